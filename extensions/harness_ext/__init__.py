@@ -1,0 +1,1 @@
+"""Adapters and tools built on the public API of `harness`, each behind its own extra."""

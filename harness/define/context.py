@@ -1,0 +1,154 @@
+"""What running code is given."""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+import attrs
+
+from harness.define.handle import Handle
+from harness.define.outcome import Outcome
+from harness.define.policies import Duration
+from harness.define.steps import Signal
+
+if TYPE_CHECKING:
+    from harness.define.task import Task
+    from harness.define.tool import Call
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Signal)
+Work: TypeAlias = "Call[T] | Task[T]"
+
+
+@attrs.frozen
+class Caller:
+    """The task or call that started a piece of work."""
+
+    id: str
+    name: str
+
+
+class Context(Protocol):
+    """The durable operations of one phase, tool body, hook or abort handler.
+
+    Each operation has a key: the one given, or else its position among the unkeyed ones. When the
+    code runs again, the same key finds the same work, finished or not.
+    """
+
+    @property
+    def id(self) -> str:
+        """The id of this task or call."""
+
+    @property
+    def name(self) -> str:
+        """The name of this task or tool."""
+
+    @property
+    def attempt(self) -> int:
+        """1, and one more for each retry. Restarts don't count."""
+
+    @property
+    def restarted(self) -> bool:
+        """Whether this code may have been cut off by a restart, and so has run in part before."""
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether an abort, a timeout or a close has asked this code to stop."""
+
+    @property
+    def deps(self) -> Any:
+        """What the host passed as `deps`. It is never stored."""
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """What the host passed as `metadata` when it started the work above."""
+
+    @property
+    def idempotency_key(self) -> str:
+        """A UUID that is the same on every rerun and retry, and unique across journals."""
+
+    @property
+    def caller(self) -> Caller | None:
+        """Who started this work, or None if the host did."""
+
+    @property
+    def scratch(self) -> dict[Any, Any]:
+        """A cache that this task's phases share. It is never stored, and may be emptied."""
+
+    @property
+    def harness(self) -> Any:
+        """The running `Harness`. What is done through it has no key, so a rerun does it again."""
+
+    async def call(
+        self, work: "Work[T]", *, key: str | None = None, timeout: Duration | None = None
+    ) -> T:
+        """Start work and wait for its result. `timeout` is stored, and aborts the work."""
+
+    def call_blocking(
+        self, work: "Work[T]", *, key: str | None = None, timeout: Duration | None = None
+    ) -> T:
+        """`call`, for the body of a plain `def` tool."""
+
+    def start(
+        self,
+        work: "Work[T]",
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        background: bool = False,
+    ) -> Handle[T]:
+        """Start work that this task owns or, with `background`, that outlives it."""
+
+    async def map(
+        self,
+        works: Iterable["Work[T]"],
+        *,
+        window: int = 100,
+        each: Callable[[Outcome[T]], object] | None = None,
+        key: str | None = None,
+    ) -> list[T]:
+        """Run many works, `window` at a time, and report the count done as `details`.
+
+        Returns their results in order, and raises the first `Failed`. With `each`, every outcome
+        goes to that function, in order, and nothing is kept or raised.
+        """
+
+    async def child(self, key: str | int) -> Handle[Any] | None:
+        """The work that this task started with a key, or at a position. It starts nothing."""
+
+    async def sleep(self, seconds: Duration | datetime, *, key: str | None = None) -> None:
+        """Wait until a time that is stored when it is first asked for."""
+
+    async def receive(
+        self, signal: type[S], *, timeout: Duration | None = None, key: str | None = None
+    ) -> S:
+        """Wait for a signal to this task. A timeout raises `Failed` with code `timeout`."""
+
+    async def ask(
+        self,
+        answer: type[T],
+        prompt: str,
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        secret: bool = False,
+    ) -> T:
+        """Wait for a person's answer. A secret one is never stored, so a restart asks again."""
+
+    async def memo(self, key: str, value: T) -> T:
+        """Store `value` unless the key has one, and return the stored one."""
+
+    def output(self, text: str | bytes) -> None:
+        """Report text. It is stored soon after, and any thread may call this."""
+
+    async def details(self, value: Any) -> None:
+        """Store a progress report in place of the last one, with the output so far."""
+
+    def append(self, stream: str, entry: Any, *, at_once: bool = False) -> None:
+        """Add an entry to a stream, in the commit that ends this code, and only if it succeeds.
+
+        With `at_once` it goes into the next commit whatever follows, and a rerun adds it again.
+        """
+
+    async def flush(self) -> None:
+        """Wait until all that was started, reported or appended `at_once` so far is durable."""

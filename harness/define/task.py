@@ -1,0 +1,150 @@
+"""Tasks: durable state, and the phases that move it on."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args, get_origin, overload
+
+import attrs
+import msgspec
+
+from harness.define.definition import Definition, Exclusive, Limits, Replay, hints_of
+from harness.define.errors import DefinitionError
+from harness.define.policies import Duration, Retry, timeout_of
+from harness.define.steps import Signal
+from harness.define.values import Codec, codec_of
+
+if TYPE_CHECKING:
+    from harness.define.context import Context
+
+T_co = TypeVar("T_co", covariant=True)
+Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
+Migrate = Callable[[dict[str, Any], int], dict[str, Any]]
+
+
+class Task(msgspec.Struct, Generic[T_co]):
+    """Work in phases. Its fields are stored after each phase, and `T` is its result's type."""
+
+    async def abort(self, ctx: "Context", reason: str) -> None:
+        """Override this to compensate. It runs when a begun task ends without success."""
+
+
+@overload
+def phase(fn: Method, /) -> Method: ...
+@overload
+def phase(
+    *, retry: Retry | None = None, timeout: Duration | None = None
+) -> Callable[[Method], Method]: ...
+def phase(
+    fn: Any = None, /, *, retry: Retry | None = None, timeout: Duration | None = None
+) -> Any:
+    """Mark a method of a `Task` as a phase. A task starts at its first one.
+
+    A phase runs again from its top after a restart. `timeout` is for one attempt.
+    """
+
+    def mark(fn: Any) -> Any:
+        if not inspect.iscoroutinefunction(fn):
+            raise DefinitionError(f"the phase {fn.__qualname__} must be an `async def`")
+        if retry is not None and not isinstance(retry, Retry):
+            raise DefinitionError(f"`retry` of {fn.__qualname__} must be a Retry(attempts)")
+        fn.__phase__ = (retry, timeout_of(timeout, fn.__qualname__))  # type: ignore[attr-defined]
+        return fn
+
+    return mark if fn is None else mark(fn)
+
+
+@attrs.frozen
+class Phase:
+    """One checked phase. It `receives` a third argument if it follows a `Receive` or a `Join`."""
+
+    fn: Callable[..., Awaitable[Any]]
+    retry: Retry | None
+    timeout: float | None
+    receives: bool
+    signals: dict[str, Codec]
+
+
+def _check_phase(fn: Any) -> Phase:
+    names = list(inspect.signature(fn).parameters)
+    if len(names) not in (2, 3):
+        raise DefinitionError(
+            f"the phase {fn.__qualname__} must take (self, ctx), and after those at most a signal "
+            "or the outcomes of a Join"
+        )
+    hint = hints_of(fn, fn.__qualname__).get(names[2]) if len(names) == 3 else None
+    classes = [cls for cls in (hint, *get_args(hint)) if get_origin(cls) is None]
+    signals = [cls for cls in classes if isinstance(cls, type) and issubclass(cls, Signal)]
+    retry, timeout = fn.__phase__
+    codecs = {cls.__name__: codec_of(cls) for cls in signals}
+    return Phase(fn, retry, timeout, len(names) == 3, codecs)
+
+
+def _result_type(cls: type) -> Any:
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        origin = get_origin(base) or base
+        if isinstance(origin, type) and issubclass(origin, Task):
+            found = T_co if origin is Task else _result_type(origin)  # type: ignore[misc]
+            given = dict(zip(getattr(origin, "__parameters__", ()), get_args(base), strict=False))
+            return given.get(found, Any) if isinstance(found, TypeVar) else found
+    return Any
+
+
+class TaskDefinition(Definition):
+    """A checked `Task` class with its options."""
+
+    kind: Literal["task"] = "task"
+
+    def __init__(
+        self,
+        cls: type[Task[Any]],
+        *,
+        name: str | None = None,
+        version: int = 1,
+        migrate: Migrate | None = None,
+        limit: Limits = None,
+        exclusive: Exclusive = None,
+        replay: Replay = "safe",
+    ) -> None:
+        if not (isinstance(cls, type) and issubclass(cls, Task)):
+            raise DefinitionError(f"{cls!r} must subclass Task; a function takes `@ext.tool`")
+        super().__init__(cls.__name__ if name is None else name, replay, limit, exclusive)
+        if not isinstance(version, int) or version < 1:
+            raise DefinitionError(f"`version` of {self.name} must be a whole number from 1")
+        members = {key: each for base in reversed(cls.__mro__) for key, each in vars(base).items()}
+        self.phases = {k: _check_phase(fn) for k, fn in members.items() if hasattr(fn, "__phase__")}
+        if not self.phases:
+            raise DefinitionError(f"{self.name} has no phase: mark an `async def` with `@phase`")
+        self.first = next(iter(self.phases))
+        if self.phases[self.first].receives:
+            raise DefinitionError(
+                f"{self.name} starts at its first phase, {self.first}, which must take (self, ctx)"
+            )
+        handler = members["abort"]
+        if (
+            "abort" in self.phases
+            or not inspect.iscoroutinefunction(handler)
+            or len(inspect.signature(handler).parameters) != 3
+        ):
+            raise DefinitionError(
+                f"{self.name}.abort is the abort handler: write `async def abort(self, ctx, reason)`"
+            )
+        self.cls = cls
+        self.version = version
+        self.migrate = migrate
+        self.description = inspect.cleandoc(cls.__doc__ or "")
+        self.input = Codec(cls, f"the fields of {self.name}")
+        self.result = Codec(_result_type(cls), f"the result of {self.name}")
+        cls.__definition__ = self  # type: ignore[attr-defined]
+
+    @property
+    def has_handler(self) -> bool:
+        """Whether the class overrides `abort`."""
+        return self.cls.abort is not Task.abort
+
+
+def definition_of(task: Task[Any]) -> TaskDefinition:
+    """The definition that `@ext.task` made of this task's class."""
+    definition: TaskDefinition | None = vars(type(task)).get("__definition__")
+    if definition is None:
+        raise DefinitionError(f"{type(task).__name__} is not declared: put `@ext.task` above it")
+    return definition

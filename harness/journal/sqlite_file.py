@@ -1,0 +1,139 @@
+"""What makes a SQLite file a journal, and what to say when it isn't one."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import apsw
+
+from harness.define.errors import JournalError
+from harness.journal.store import FORMAT, Sync
+
+APPLICATION_ID = int.from_bytes(b"Hrns")
+BUSY_MS = 30_000
+
+# `status` changes once in a row's life, so a checkpoint touches no index.
+SCHEMA = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE tasks (
+    seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, depth INTEGER NOT NULL, name TEXT NOT NULL,
+    status TEXT NOT NULL, created_ms INTEGER NOT NULL, record TEXT NOT NULL
+);
+CREATE INDEX tasks_not_completed ON tasks (status) WHERE status != 'completed';
+CREATE INDEX tasks_roots ON tasks (seq) WHERE depth = 0;
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY, at_ms INTEGER NOT NULL, task TEXT NOT NULL, kind TEXT NOT NULL,
+    detail TEXT NOT NULL, previous INTEGER NOT NULL, stream TEXT
+);
+CREATE INDEX events_streams ON events (stream) WHERE stream IS NOT NULL;
+CREATE TABLE signals (
+    seq INTEGER PRIMARY KEY, task TEXT NOT NULL, name TEXT NOT NULL, key TEXT,
+    value TEXT NOT NULL, pending INTEGER NOT NULL
+);
+CREATE INDEX signals_keys ON signals (task, key);
+CREATE INDEX signals_pending ON signals (seq) WHERE pending;
+"""
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """The companion file of a journal, such as its `-wal`."""
+    return path.with_name(f"{path.name}-{suffix}")
+
+
+def create_private(path: Path) -> None:
+    """Create an empty file that only its owner can read, unless there is one."""
+    # Closing a descriptor of an existing database would drop this process's locks on it.
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+def connect_read_only(path: Path, query: str) -> apsw.Connection:
+    """A connection that can't write, with URI parameters."""
+    flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+    return apsw.Connection(f"{path.as_uri()}?{query}", flags=flags)
+
+
+def retry_soon(tries: int) -> bool:
+    """A busy handler that keeps its pauses short, unlike SQLite's own."""
+    time.sleep(0.001)
+    return tries < BUSY_MS
+
+
+def use_wal(connection: apsw.Connection, sync: Sync) -> None:
+    """Switch to WAL mode, with commits that are as durable as `sync` says."""
+    connection.pragma("fullfsync", "on")  # On macOS, a plain sync stops at the drive's cache.
+    tries = 0
+    while True:
+        try:
+            mode = connection.pragma("journal_mode", "wal")
+            break
+        except apsw.BusyError:
+            # SQLite doesn't call the busy handler when two connections make this switch at once.
+            if not retry_soon(tries := tries + 1):
+                raise
+    if mode != "wal":
+        raise JournalError(f"{connection.filename} can't use WAL mode: put it on a local disk")
+    connection.pragma("synchronous", sync)
+
+
+def check_place(path: Path) -> None:
+    """Refuse a path at which there can be no journal."""
+    if not path.parent.is_dir():
+        raise JournalError(f"the folder {path.parent} doesn't exist: create it, or mend the path")
+    if path.exists() and not path.is_file():
+        raise JournalError(f"{path} is not a file: name a file for the journal")
+
+
+def check_identity(connection: apsw.Connection, path: Path) -> bool:
+    """True for a journal and False for an empty database. Anything else is refused."""
+    application_id = connection.pragma("application_id")
+    if not application_id and not connection.execute("SELECT 1 FROM sqlite_schema").fetchall():
+        return False
+    if application_id != APPLICATION_ID:
+        raise JournalError(f"{path} is another program's database, not a journal: use a new file")
+    if (found := connection.pragma("user_version")) != FORMAT:
+        raise JournalError(
+            f"{path} has format {found}, and this release reads format {FORMAT}: upgrade Harness"
+        )
+    return True
+
+
+def check_untouched(path: Path) -> None:
+    """Refuse somebody else's file without recovering, locking or changing it."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with closing(connect_read_only(path, "immutable=1")) as connection:
+        try:
+            # A journal gets its identity before it has a WAL, so this WAL isn't one of ours.
+            if not check_identity(connection, path) and beside(path, "wal").exists():
+                raise JournalError(f"{path} is another program's database: use a new file")
+        except apsw.CorruptError:
+            # A crash during a write leaves the file torn, and its WAL or rollback journal mends it.
+            if not any(beside(path, suffix).exists() for suffix in ("wal", "journal")):
+                raise
+
+
+def explain(error: Exception, path: Path) -> JournalError:
+    """An error from SQLite or the system, with its likely cause."""
+    match error:
+        case apsw.NotADBError():
+            return JournalError(f"{path} is not a journal: it isn't a SQLite file, or is damaged")
+        case apsw.CorruptError() | apsw.SQLError() | UnicodeError():
+            return JournalError(f"{path} is damaged ({error}): restore it from a backup")
+        case apsw.FullError():
+            return JournalError(f"the disk that holds {path} is full: make room, and open it again")
+        case apsw.CantOpenError() | apsw.ReadOnlyError() | PermissionError():
+            return JournalError(f"can't use {path} ({error}): check its and its folder's permissions")
+    return JournalError(f"can't use {path}: {error}")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn errors from SQLite and the system into `JournalError`."""
+    try:
+        yield
+    except (apsw.Error, OSError, UnicodeError) as error:
+        raise explain(error, path) from error

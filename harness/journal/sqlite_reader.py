@@ -1,0 +1,73 @@
+"""Reads a journal file without changing it or any file beside it."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from harness.define.errors import JournalError
+from harness.journal import sqlite_file
+from harness.journal.reader import Reader
+from harness.journal.sqlite_file import beside, explained
+
+# SQLite shares one mapping of a `-shm` file within a process, so a runner that opened while a
+# reader had it mapped read-only couldn't write.
+READING = threading.RLock()
+
+
+class SqliteReader(Reader):
+    """Holds no connection between snapshots, so a stalled program can't make the WAL grow."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+        self._connection: apsw.Connection | None = None
+        if not path.is_file():
+            raise JournalError(f"there is no journal at {path}")
+        with explained(path):
+            sqlite_file.check_untouched(path)
+            with READING, closing(self._connect()) as connection:
+                if not sqlite_file.check_identity(connection, path):
+                    raise JournalError(f"{path} is empty: no runner has made it a journal yet")
+
+    def _connect(self) -> apsw.Connection:
+        if not beside(self.path, "wal").exists():
+            connection = sqlite_file.connect_read_only(self.path, "immutable=1")
+        elif beside(self.path, "shm").exists():
+            connection = sqlite_file.connect_read_only(self.path, "readonly_shm=1")
+        else:
+            # A copy with its WAL alone: index the WAL in memory.
+            connection = sqlite_file.connect_read_only(self.path, "vfs=unix-none")
+            connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+            connection.pragma("locking_mode", "exclusive")
+        connection.set_busy_timeout(sqlite_file.BUSY_MS)
+        return connection
+
+    @contextmanager
+    def connection(self) -> Iterator[apsw.Connection]:
+        """A read-only connection inside one transaction."""
+        with READING, explained(self.path):
+            if self._connection is not None:
+                yield self._connection
+                return
+            with closing(self._connect()) as self._connection:
+                try:
+                    self._connection.execute("BEGIN")
+                    yield self._connection
+                finally:
+                    self._connection = None
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with self.connection():
+            yield
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        with self.connection() as connection:
+            return connection.execute(sql, parameters).fetchall()
+
+    def close(self) -> None:
+        """Nothing is held."""

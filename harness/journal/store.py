@@ -1,0 +1,96 @@
+"""What the scheduler needs from a place that keeps journals."""
+
+import abc
+from typing import Any, Literal, Protocol
+
+import attrs
+
+from harness.journal.reader import Reader
+from harness.rules.records import Event, Queued, Record, encode_record
+
+FORMAT = 1
+Sync = Literal["full", "normal"]
+
+
+@attrs.define
+class Batch:
+    """The changes of one commit, which are stored all together or not at all."""
+
+    inserted: dict[str, Record] = attrs.field(factory=dict)
+    updated: dict[str, Record] = attrs.field(factory=dict)
+    events: list[Event] = attrs.field(factory=list)
+    signals: list[Queued] = attrs.field(factory=list)
+    consumed: list[int] = attrs.field(factory=list)
+    """Signals, by `seq`, that are no longer pending. They may be among `signals`."""
+    forgotten: list[str] = attrs.field(factory=list)
+    """Roots whose records and signals are deleted, with all below them, before the rest applies."""
+    erased: list[int] = attrs.field(factory=list)
+    """Events, by `seq`, that are deleted."""
+
+    def inserted_rows(self) -> list[tuple[Any, ...]]:
+        """(seq, id, depth, name, status, created_ms, record) for each new record."""
+        return [
+            (
+                r.seq,
+                r.id,
+                r.id.count("/"),
+                r.name,
+                "unfinished" if r.ended_ms is None else r.status,
+                r.created_ms,
+                encode_record(r),
+            )
+            for r in self.inserted.values()
+        ]
+
+
+class Store(Reader):
+    """A journal that is open for its one runner. Every method raises `JournalError` on failure.
+
+    Queries must work while `commit` runs on another thread.
+    """
+
+    remote = False
+    """Whether a commit waits on a network, and so never runs on the event loop."""
+    doorbell: int | None = None
+    """A descriptor that becomes readable when a command comes. Without one, the runner polls."""
+
+    @abc.abstractmethod
+    def stage(self, batch: Batch) -> None:
+        """Do the part of a commit that doesn't wait for a disk or a network."""
+
+    @abc.abstractmethod
+    def commit(self) -> None:
+        """Make the staged batch durable. After a failure, it may or may not be stored."""
+
+    @abc.abstractmethod
+    def commands(self) -> list[tuple[int, str]]:
+        """Quieten the doorbell, and give the oldest commands from clients as (number, JSON)."""
+
+    @abc.abstractmethod
+    def drop_commands(self, numbers: list[int]) -> None:
+        """Remove commands whose effects are committed."""
+
+    @abc.abstractmethod
+    def release_space(self) -> bool:
+        """Give back some of the space of deleted rows, between commits. True if more is left."""
+
+
+class Inbox(Protocol):
+    """Where other processes leave commands, whether or not a runner is up."""
+
+    def put(self, command: str) -> None:
+        """Store a command durably, and ring the runner's doorbell."""
+
+    def pending(self) -> list[tuple[int, str]]:
+        """The commands that no runner has dropped yet, oldest first."""
+
+    def close(self) -> None:
+        """Let go of the inbox."""
+
+
+class Backend(Protocol):
+    """What an entry point of the group `harness.stores` names, for the URL scheme of its name."""
+
+    def open_store(self, url: str, sync: Sync) -> Store: ...
+    def open_reader(self, url: str) -> Reader: ...
+    def open_inbox(self, url: str) -> Inbox: ...

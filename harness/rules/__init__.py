@@ -1,0 +1,1 @@
+"""The decisions, as pure functions: no I/O, no clock and no event loop."""

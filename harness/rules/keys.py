@@ -1,0 +1,51 @@
+"""How callers' ids and keys become parts of a stored id, with no two of them colliding."""
+
+import re
+from typing import TypeVar
+from urllib.parse import quote
+
+from harness.define.errors import BadValue
+
+# A leading `@` marks the key space of a hook or handler, and a leading `=` a named key of digits.
+_SPECIAL = re.compile(r"^[@=]|[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+ABORT_SPACE = "@abort."
+T = TypeVar("T")
+
+
+def escape(text: str) -> str:
+    """`text` as one part of an id."""
+    return _SPECIAL.sub(lambda found: quote(found[0], safe="", errors="surrogatepass"), text)
+
+
+def checked(text: object, what: str, chars_max: int) -> str:
+    """A caller's id or key, escaped."""
+    if not isinstance(text, str) or not text:
+        raise BadValue(f"{what} must be text that isn't empty, not {text!r}")
+    if len(text) > chars_max:
+        raise BadValue(
+            f"{what} has {len(text):,} characters, and `key_chars_max` is {chars_max:,}: "
+            "use a hash of it"
+        )
+    return escape(text)
+
+
+def named_key(key: object, chars_max: int) -> str:
+    """A named key, kept apart from the positions that serve as default keys."""
+    escaped = checked(key, "a key", chars_max)
+    return "=" + escaped if escaped.isdigit() else escaped
+
+
+def may_be_stored_form(text: str) -> bool:
+    """Whether `text` could be a stored id other than the one that escaping it gives."""
+    return text != escape(text) and _UNSTORABLE.search(text) is None
+
+
+def either(text: str, given: T | None, stored: T | None) -> T | None:
+    """Choose between the work that was given `text` as its id and the work stored under it."""
+    if given is not None and stored is not None:
+        raise BadValue(
+            f"the id {text!r} fits two pieces of work: pass a Handle, or {escape(text)!r} for the "
+            "one that the host started with that id"
+        )
+    return stored if given is None else given

@@ -1,0 +1,1 @@
+"""The scheduler, and what it offers to hosts and to running code."""
