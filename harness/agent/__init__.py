@@ -1,0 +1,43 @@
+"""Durable agents: conversations with a model, on the kernel's tasks and streams."""
+
+from harness.agent.model import (
+    Content,
+    ContextOverflow,
+    Emit,
+    Image,
+    Message,
+    Model,
+    ModelError,
+    ModelMessage,
+    Part,
+    Price,
+    Reasoning,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    Usage,
+    UserMessage,
+)
+
+__all__ = [
+    "Content",
+    "ContextOverflow",
+    "Emit",
+    "Image",
+    "Message",
+    "Model",
+    "ModelError",
+    "ModelMessage",
+    "Part",
+    "Price",
+    "Reasoning",
+    "Request",
+    "Text",
+    "ToolCall",
+    "ToolResult",
+    "ToolSpec",
+    "Usage",
+    "UserMessage",
+]
