@@ -1,0 +1,262 @@
+"""Views as lines for a terminal or a pipe. All text goes through `line`, which makes it inert."""
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from harness.cli.text import as_json, clip, inert, moment, one_line, span
+from harness.cli.views import Attention, Detail, Fate, Listing, Overview, Restart, View
+from harness.cli.work import Work
+from harness.journal import Event
+
+Lines = Iterator[Text]
+VALUE_CHARS_MAX = 4000
+
+_RUNNERS = {
+    "running": ("a runner is up", "green"),
+    "crashed": ("NO RUNNER: the last one didn't close the journal", "bold red"),
+    "closed": ("no runner: closed cleanly", "yellow"),
+    "unknown": ("left open: its runner is up, or has crashed", "yellow"),
+}
+_COLOURS = {
+    **dict.fromkeys(("completed", "start", "reattach"), "green"),
+    **dict.fromkeys(("running", "rerun", "clean_up"), "cyan"),
+    **dict.fromkeys(("waiting", "held", "ending", "question", "aborted", "abandon"), "yellow"),
+    **dict.fromkeys(("failed", "orphaned", "cleanup_failed", "retire", "expire"), "red"),
+    **dict.fromkeys(("blocked", "block", "interrupted", "interrupt"), "magenta"),
+}
+
+
+def open_console(*, stderr: bool = False) -> Console:
+    """A console that, under NO_COLOR, doesn't use bold or dim text either."""
+    return Console(stderr=stderr, color_system=None if os.environ.get("NO_COLOR") else "auto")
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """One line from pieces of text, each with or without a style."""
+    pairs = [(part, "") if isinstance(part, str) else part for part in parts]
+    return Text.assemble(*((inert(text).replace("\n", "\\n"), style) for text, style in pairs))
+
+
+def fit(text: Text) -> Padding:
+    """A line that, where it is too long, goes on below at its own indentation."""
+    indent = len(text.plain) - len(text.plain.lstrip(" "))
+    return Padding(text[indent:], (0, 0, 0, min(indent, 12)), expand=False)
+
+
+def show(console: Console, lines: Iterable[Text]) -> None:
+    """Print lines: folded for a terminal, and whole for a pipe."""
+    for text in lines:
+        if console.is_terminal and text.cell_len > console.width:
+            console.print(fit(text))
+        else:
+            console.print(text, soft_wrap=True)
+
+
+def title(text: str, counts: Mapping[Any, int] | None = None) -> Lines:
+    """The heading of a section."""
+    yield line()
+    tally = ", ".join(f"{count:,} {word}" for word, count in (counts or {}).items())
+    yield line((text, "bold"), f": {tally}" if tally else "")
+
+
+def block(text: str, chars_max: int | None, style: str = "", indent: int = 2) -> Lines:
+    """Text of many lines, indented so that none of it can pass for a heading."""
+    for each in clip(text, chars_max).replace("\r\n", "\n").rstrip("\n").split("\n"):
+        yield line(" " * indent, (each, style))
+
+
+def _word(word: str) -> tuple[str, str]:
+    return f"{word:<11} ", _COLOURS.get(word, "")
+
+
+def timing(work: Work, now_ms: int) -> str:
+    """How long work took, or has been there."""
+    if work.ended_ms is not None:
+        return f"took {span(work.ended_ms - work.created_ms)}"
+    due = "" if work.due_ms is None else f", due in {span(work.due_ms - now_ms)}"
+    if work.due_ms is not None and work.due_ms <= now_ms:
+        due = f", overdue by {span(now_ms - work.due_ms)}"
+    return f"{span(now_ms - work.created_ms)} old{due}"
+
+
+def label(work: Work) -> str:
+    """The name of work, with the phase that it is in or failed in."""
+    name = work.name or work.kind
+    return f"{name}.{work.phase}" if work.phase and work.status != "completed" else name
+
+
+def note(work: Work) -> str:
+    """What else there is to say of work in a few words."""
+    code = work.code if work.code not in ("error", "aborted") else None
+    notes = [
+        ": ".join(filter(None, (code, one_line(work.reason)))),
+        f"attempt {work.attempt}" if work.attempt > 1 and work.status != "waiting" else "",
+        "background" if work.background else "",
+        f"retry of {work.retry_of}" if work.retry_of else "",
+    ]
+    if work.status != "completed" and work.details is not None:
+        notes.append(one_line(as_json(work.details), 100))
+    return "; ".join(filter(None, notes))
+
+
+def _row(work: Work, now_ms: int, word: str = "", why: str | None = None) -> Text:
+    why = note(work) if why is None else why
+    when = timing(work, now_ms)
+    if work.ended_ms is not None and not work.depth:
+        when += f", {span(now_ms - work.ended_ms)} ago"
+    return line(
+        "  " * (work.depth + 1),
+        _word(word or work.status),
+        (work.id, "bold"),
+        f"  {label(work)}  ",
+        (when, "dim"),
+        f"  {why}" if why else "",
+    )
+
+
+def _tree(rows: list[Work], now_ms: int) -> Lines:
+    for work in rows:
+        yield _row(work, now_ms)
+        inside = "  " * (work.depth + 2)
+        if work.ended_ms is None and work.last_output:
+            yield line(inside, (f"| {work.last_output}", "dim"))
+        if work.omitted:
+            yield line(inside, (f"({work.omitted:,} more below it)", "dim"))
+
+
+def _remedy(item: Attention, journal: str) -> str:
+    def command(verb: str, id: str) -> str:
+        return shlex.join(["harness", verb, journal, *(["--"] if id.startswith("-") else []), id])
+
+    work = item.work
+    if item.need == "blocked":
+        return f"deploy the code that it needs, or: {command('abort', work.id)}"
+    if item.need == "failed" and work.parent is None:
+        return f"once the cause is mended: {command('retry', work.id)}"
+    if item.need != "question":
+        return f"check its effect: {command('inspect', work.id)}"
+    if item.question.secret:
+        return "a secret: only the runner's own `h.answer` takes it"
+    schema = item.question.schema
+    shapes = {"boolean": "true|false", "string": "'\"TEXT\"'", "integer": "N", "number": "N"}
+    choices = "|".join(shlex.quote(as_json(each)) for each in schema.get("enum", ()))
+    return f"{command('answer', work.id)} {choices or shapes.get(str(schema.get('type')), 'JSON')}"
+
+
+def _attention(items: list[Attention], view: View) -> Lines:
+    for item in items:
+        yield _row(item.work, view.now_ms, item.need, "")
+        why = item.question.prompt if item.question else item.work.reason
+        yield line("    ", one_line(why, 400))
+        yield line("    ", (_remedy(item, view.journal), "dim"))
+
+
+def _more(complete: bool) -> Lines:
+    if not complete:
+        yield line("  ", ("(there is more: raise --limit, or pass --all)", "dim"))
+
+
+def heading(view: View) -> Text:
+    """The first line of every view."""
+    return line((view.journal, "bold"), "  ", _RUNNERS[view.runner])
+
+
+def overview(view: Overview) -> Lines:
+    """The first screen."""
+    yield heading(view)
+    needs = "Needs attention" if view.attention else "Nothing needs attention"
+    yield from title(needs, view.attention_counts)
+    yield from _attention(view.attention, view)
+    yield from _more(len(view.attention) == sum(view.attention_counts.values()))
+    unfinished = "Unfinished" if view.unfinished else "Nothing is unfinished"
+    yield from title(unfinished, view.unfinished_counts)
+    yield from _tree(view.unfinished, view.now_ms)
+    yield from _more(view.complete)
+    if view.finished:
+        yield from title("Latest finished")
+        yield from _tree(view.finished, view.now_ms)
+
+
+def listing(view: Listing) -> Lines:
+    """The rows that passed the filters."""
+    yield heading(view)
+    yield from title("Matching work, newest first" if view.work else "No work matches")
+    yield from (_row(work, view.now_ms) for work in view.work)
+    yield from _more(view.complete)
+
+
+def progress(view: Detail) -> Lines:
+    """The tree of one piece of work, and the open questions in it."""
+    yield from _attention([item for item in view.attention if item.question], view)
+    yield from _tree(view.tree, view.now_ms)
+
+
+def event_line(event: Event, *, named: bool = False) -> Text:
+    """One event, and with `named` also whose it is."""
+    whose = f"{event.task or event.stream}  " if named else ""
+    detail = one_line(event.detail, 400)
+    return line("  ", (moment(event.at_ms), "dim"), f"  {whose}{event.kind}  {detail}".rstrip())
+
+
+def detail(view: Detail, chars_max: int | None) -> Lines:
+    """One piece of work."""
+    yield heading(view)
+    if view.attention:
+        yield from title("Needs attention")
+        yield from _attention(view.attention, view)
+    yield from title("Work")
+    yield from _tree(view.tree, view.now_ms)
+    yield from _more(view.complete)
+    values = {
+        "Arguments": view.input,
+        "State": view.state,
+        "Metadata": view.metadata,
+        "Details": view.work.details,
+        "Signals not yet received": view.signals or None,
+        "Result": view.result,
+    }
+    texts = {name: _value(value) for name, value in values.items() if value is not None}
+    texts |= {"Output": view.output, "Reason": "" if view.traceback else view.work.reason}
+    texts |= {"Traceback": view.traceback, "Idempotency key": view.idempotency_key}
+    for name, text in texts.items():
+        if text:
+            yield from title(name)
+            yield from block(text, chars_max)
+    yield from title("History")
+    yield from _more(not view.history or not view.history[0].previous)
+    yield from map(event_line, view.history)
+
+
+def _value(value: Any) -> str:
+    compact = as_json(value)
+    return compact if len(compact) < 76 else as_json(value, indent=2)
+
+
+def _fate(fate: Fate, now_ms: int, limit: int | None) -> Lines:
+    blocked = f"; then blocked: {fate.blocked}" if fate.blocked not in (None, fate.why) else ""
+    yield _row(fate.work, now_ms, fate.action, fate.why + blocked)
+    shown = fate.reattaches[:limit]
+    for child in shown:
+        kept = "its outcome is kept" if child.ended_ms is not None else "unfinished"
+        yield line("    ", _word("reattach"), f"{child.id}  {label(child)}  {child.status}: {kept}")
+    if left := len(fate.reattaches) - len(shown):
+        yield line("    ", _word("reattach"), f"{left:,} more")
+
+
+def restart(view: Restart, limit: int | None) -> Lines:
+    """What a restart would do, with at most `limit` records for each action."""
+    yield heading(view)
+    start = "A restart after a crash" if view.crashed else "A restart"
+    yield from title(start if view.decisions else f"{start} has nothing to do", view.counts)
+    seen = dict.fromkeys(view.counts, 0)
+    for fate in view.decisions:
+        seen[fate.action] += 1
+        if limit is None or seen[fate.action] <= limit:
+            yield from _fate(fate, view.now_ms, limit)
+    yield from _more(limit is None or max(seen.values(), default=0) <= limit)

@@ -1,0 +1,254 @@
+"""What `inspect` shows, as data. `--json` prints these, and docs/json.md describes them.
+
+Each is read inside one snapshot, and nothing here prints.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+from harness.cli.work import Work, asked, gather, plain, tree, work_of
+from harness.define.definition import Definition
+from harness.journal import Event, Reader, Record
+from harness.rules.records import NULL
+from harness.rules.recovery import plan_recovery
+
+Runner = Literal["running", "crashed", "closed", "unknown"]
+Need = Literal["blocked", "question", "interrupted", "cleanup_failed", "failed"]
+_NEEDS: tuple[Need, ...] = ("blocked", "question", "interrupted", "cleanup_failed", "failed")
+_UNSUCCESSFUL_SCANNED = 500
+
+
+class View(Struct, tag_field="view", tag=str.lower):
+    """What all views of one journal have."""
+
+    journal: str
+    runner: Runner
+    now_ms: int
+
+
+class Attention(Struct):
+    """Something for a person to look at. A question has its `prompt`, `schema` and `secret`."""
+
+    need: Need
+    work: Work
+    question: Any = None
+
+
+class Overview(View):
+    """The first screen. The counts include what the lists leave out."""
+
+    attention_counts: dict[Need, int]
+    attention: list[Attention]
+    unfinished_counts: dict[str, int]
+    unfinished: list[Work]
+    finished: list[Work]
+    complete: bool
+
+
+class Listing(View):
+    """The newest work that passes the filters."""
+
+    work: list[Work]
+    complete: bool
+
+
+class Detail(View):
+    """All about one piece of work."""
+
+    work: Work
+    attention: list[Attention]
+    input: Any
+    state: Any
+    metadata: Any
+    result: Any
+    traceback: str
+    output: str
+    idempotency_key: str
+    signals: list[dict[str, Any]]
+    history: list[Event]
+    tree: list[Work]
+    complete: bool
+
+
+class Fate(Struct):
+    """What a restart does with one record, and the children that its rerun would find by key."""
+
+    action: str
+    why: str
+    blocked: str | None
+    work: Work
+    reattaches: list[Work]
+
+
+class Restart(View):
+    """What a restart would do."""
+
+    crashed: bool
+    counts: dict[str, int]
+    decisions: list[Fate]
+
+
+def _heading(reader: Reader, now_ms: int) -> tuple[str, Runner, int]:
+    alive = reader.has_runner()
+    if alive:
+        return reader.name, "running", now_ms
+    if not reader.left_open():
+        return reader.name, "closed", now_ms
+    return reader.name, "unknown" if alive is None else "crashed", now_ms
+
+
+def _need(record: Record) -> Need | None:
+    if record.ended_ms is None:
+        if record.kind == "question" and not record.stopping:
+            return "question"
+        return None if record.blocked is None else "blocked"
+    if record.cleanup_error is not None:
+        return "cleanup_failed"
+    if record.status == "failed" and _is_interrupted(record):
+        return "interrupted"
+    # An owner sees its child's failure, and either deals with it or fails too.
+    unseen = record.owner is None and record.abort_reason in (None, "timeout", "budget")
+    return "failed" if unseen and record.status != "completed" else None
+
+
+def _is_interrupted(record: Record) -> bool:
+    return record.ending is not None and record.ending.code == "interrupted"
+
+
+def _attention(
+    records: Iterable[Record], limit: int | None
+) -> tuple[dict[Need, int], list[Attention]]:
+    needy: dict[Need | None, list[Record]] = {}
+    for record in records:
+        needy.setdefault(_need(record), []).append(record)
+    items = [
+        Attention(need, work_of(record), asked(record) if need == "question" else None)
+        for need in _NEEDS
+        for record in sorted(needy.get(need, ()), key=lambda record: -record.seq)[:limit]
+    ]
+    return {need: len(needy[need]) for need in _NEEDS if need in needy}, items
+
+
+def _unsuccessful(reader: Reader, limit: int | None) -> list[Record]:
+    scanned = None if limit is None else max(limit, _UNSUCCESSFUL_SCANNED)
+    # One status a query, since the index has each of them in order.
+    statuses = ("failed", "aborted", "orphaned")
+    return [record for s in statuses for record in islice(reader.records(status=s), scanned)]
+
+
+def overview(reader: Reader, now_ms: int, limit: int | None) -> Overview:
+    """What needs attention, then the trees of unfinished work, then the latest finished roots."""
+    unfinished = list(reader.records(status="unfinished"))
+    notable = unfinished + _unsuccessful(reader, limit)
+    # Oldest first: what is stuck is seldom the newest.
+    roots = list(dict.fromkeys(record.root for record in reversed(unfinished)))
+    live = [root for id in roots[:limit] if (root := reader.record(id))]
+    shown = set(roots)
+    ended = list(islice((r for r in reader.records(roots=True) if r.id not in shown), limit))
+    records, complete = gather(reader, live, notable, limit)
+    return Overview(
+        *_heading(reader, now_ms),
+        *_attention(notable, limit),
+        dict(Counter(record.status for record in unfinished)),
+        [work for root in live for work in tree(root, records, limit)],
+        [work_of(root) for root in ended],
+        complete and len(live) == len(roots),
+    )
+
+
+def listing(
+    reader: Reader,
+    now_ms: int,
+    limit: int | None,
+    top: Record | None,
+    statuses: Collection[str],
+    **filters: Any,
+) -> Listing:
+    """Records by status, name and age. As a status, `interrupted` means that code."""
+    exact = set(statuses) - {"interrupted"}
+    wider = exact | {"failed", "aborted"} if "interrupted" in statuses else exact
+    found = (
+        work_of(record)
+        for record in reader.records(status=wider, **filters)
+        if top is None or f"{record.id}/".startswith(f"{top.id}/")
+        if record.status in exact or record.status not in wider or _is_interrupted(record)
+    )
+    rows = list(islice(found, limit))
+    return Listing(*_heading(reader, now_ms), rows, next(found, None) is None)
+
+
+def detail(reader: Reader, now_ms: int, limit: int | None, record: Record) -> Detail:
+    """One record's values, its history and the tree below it."""
+
+    def notable() -> Iterable[Record]:
+        yield from reader.records(status="unfinished")
+        yield from _unsuccessful(reader, limit)
+
+    records, complete = gather(reader, [record], notable(), limit)
+    root = reader.record(record.root) or record
+    return Detail(
+        *_heading(reader, now_ms),
+        work_of(record),
+        _attention(records.values(), limit)[1],
+        plain(record.input),
+        plain(record.state),
+        plain(root.metadata),
+        plain(record.ending.value if record.ending else NULL),
+        record.ending.traceback if record.ending else "",
+        record.output,
+        record.idempotency_key(root),
+        [
+            {"name": signal.name, "key": signal.key, "value": plain(Raw(signal.value))}
+            for signal in (reader.signals() if record.ended_ms is None else ())
+            if signal.task == record.id
+        ],
+        reader.history(record, 2**62 if limit is None else 5 * limit),
+        list(tree(record, records, limit)),
+        complete,
+    )
+
+
+class _NoHost:
+    """Lets stored handles be decoded. A plan never uses one."""
+
+
+def restart(
+    reader: Reader,
+    now_ms: int,
+    top: Record | None,
+    definitions: Mapping[str, Definition] | None,
+    restart_limit: int,
+) -> Restart:
+    """The plan that a recovery would make now, by the recovery's own code."""
+    crashed = reader.left_open()
+    host: Any = _NoHost()
+    unfinished = reader.records(status="unfinished")
+    plan = plan_recovery(
+        unfinished, definitions, crashed=crashed, restart_limit=restart_limit, host=host
+    )
+    fates = [
+        Fate(
+            decision.action,
+            decision.why,
+            decision.after.blocked,
+            work_of(decision.before),
+            _reattached(reader, decision.before) if decision.action == "rerun" else [],
+        )
+        for decision in plan
+        if top is None or f"{decision.before.id}/".startswith(f"{top.id}/")
+    ]
+    counts = dict(Counter(fate.action for fate in fates))
+    return Restart(*_heading(reader, now_ms), crashed, counts, fates)
+
+
+def _reattached(reader: Reader, record: Record) -> list[Work]:
+    children = [
+        child
+        for child in reader.below(record.id)
+        if child.parent == record.id and child.space == "body" and child.owner_visit == record.visit
+    ]
+    return [work_of(child) for child in sorted(children, key=lambda child: child.seq)]

@@ -1,0 +1,166 @@
+"""Records as the rows and trees that every view is made of."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from harness.cli.text import one_line
+from harness.define.errors import HarnessError
+from harness.journal import Reader, Record
+from harness.rules.records import Asked, Asleep, Joining, Receiving
+
+# A long-lived task may have a million finished children, and a view must not slow down with them.
+SCAN_RECORDS_MAX = 2000
+_PREVIEW_CHARS = 200
+
+
+class Work(Struct):
+    """One task, call or wait. In a tree, `omitted` counts its children that are not listed."""
+
+    id: str
+    parent: str | None
+    kind: str
+    name: str
+    status: str
+    code: str | None
+    phase: str | None
+    reason: str
+    abort_reason: str | None
+    attempt: int
+    background: bool
+    retry_of: str | None
+    created_ms: int
+    began_ms: int | None
+    ended_ms: int | None
+    due_ms: int | None
+    details: Any
+    last_output: str
+    depth: int = 0
+    omitted: int = 0
+
+
+def plain(stored: Raw) -> Any:
+    """Stored JSON as plain data."""
+    return msgspec.json.decode(stored)
+
+
+def asked(record: Record) -> Asked:
+    """What a record of kind `question` asks."""
+    return msgspec.json.decode(record.input, type=Asked)
+
+
+def find(reader: Reader, id: str) -> Record:
+    """The record that a person means by `id`."""
+    record = reader.resolve(id)
+    if record is None:
+        raise HarnessError(f"{reader.name} has no work with the id {id!r}: `inspect` lists the ids")
+    return record
+
+
+def work_of(record: Record) -> Work:
+    """The row of a record."""
+    return Work(
+        record.id,
+        record.parent,
+        record.kind,
+        record.name,
+        record.status,
+        record.ending.code if record.ending else None,
+        record.phase,
+        _reason(record),
+        record.abort_reason,
+        record.attempt,
+        record.background,
+        record.retry_of,
+        record.created_ms,
+        record.began_ms,
+        record.ended_ms,
+        record.due_ms if record.ended_ms is None else None,
+        plain(record.details),
+        record.output.rstrip()[-_PREVIEW_CHARS:].replace("\r", "\n").rpartition("\n")[2],
+    )
+
+
+def _reason(record: Record) -> str:
+    """Why the record has its status."""
+    if record.blocked is not None:
+        return record.blocked
+    if record.ending is not None:
+        cleanup = record.cleanup_error and f"its cleanup failed: {record.cleanup_error}"
+        return "; ".join(filter(None, (record.ending.message, cleanup)))
+    if record.abort_reason is not None:
+        return f"being aborted, with the reason {record.abort_reason}"
+    match record.wait:
+        case Receiving(signal):
+            return f"for the signal {signal}"
+        case Joining(ids, policy):
+            return f"to join {len(ids):,} ({policy})"
+        case Asleep() if record.attempt > 1:
+            return f"before attempt {record.attempt}"
+    if record.kind == "question":
+        return f"for an answer: {one_line(asked(record).prompt)}"
+    if record.kind == "receive":
+        return "for a signal"
+    if record.began_ms is None and record.in_hooks:
+        return "in its hooks"
+    if record.began_ms is None and record.exclusive is not None:
+        return f"needs the exclusive key {record.exclusive}"
+    return ""
+
+
+def gather(
+    reader: Reader, tops: list[Record], known: Iterable[Record], limit: int | None
+) -> tuple[dict[str, Record], bool]:
+    """The records at and below `tops`, and whether those are all of them.
+
+    With a `limit`, it reads a bounded part of each tree, and adds what is `known` to be in it.
+    """
+    scan_max = None if limit is None else max(SCAN_RECORDS_MAX, limit)
+    records = {top.id: top for top in tops}
+    partial = []
+    for top in tops:
+        below = list(islice(reader.below(top.id), scan_max))
+        records.update((record.id, record) for record in below)
+        if len(below) == scan_max:
+            partial.append(top.id + "/")
+    prefixes = tuple(partial)
+    for record in known if partial else ():
+        missing: Record | None = record if record.id.startswith(prefixes) else None
+        while missing is not None and missing.id not in records:
+            records[missing.id] = missing
+            missing = records.get(missing.parent or "") or reader.record(missing.parent or "")
+    return records, not partial
+
+
+def tree(top: Record, records: dict[str, Record], limit: int | None) -> Iterator[Work]:
+    """`top` and the work below it, each after its parent, with at most `limit` children each.
+
+    Trouble is kept first, then what is under way, then the latest of the rest.
+    """
+    children: dict[str | None, list[Record]] = defaultdict(list)
+    urgency: dict[str | None, int] = defaultdict(int)
+    prefix = top.id + "/"
+    inside = [record for record in records.values() if record.id.startswith(prefix)]
+    for record in sorted(inside, key=lambda record: -record.seq):
+        children[record.parent].append(record)
+        urgency[record.id] = max(urgency[record.id], _urgency(record))
+        urgency[record.parent] = max(urgency[record.parent], urgency[record.id])
+    stack = [(top, 0)]
+    while stack:
+        record, depth = stack.pop()
+        kept = sorted(children[record.id], key=lambda child: -urgency[child.id])[:limit]
+        work = work_of(record)
+        work.depth, work.omitted = depth, len(children[record.id]) - len(kept)
+        yield work
+        stack += [(child, depth + 1) for child in sorted(kept, key=lambda child: -child.seq)]
+
+
+def _urgency(record: Record) -> int:
+    if record.kind == "question" and record.ended_ms is None:
+        return 3
+    levels = {"completed": 0, "pending": 1, "held": 1, "aborted": 1, "waiting": 1, "running": 2}
+    return levels.get(record.status, 3)
