@@ -49,5 +49,5 @@ $(VENV)/.core: pyproject.toml requirements.lock | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(INSTALL) --no-deps --requirement requirements.lock
+	$(INSTALL) --no-deps --no-compile --requirement requirements.lock
 	@touch $@
