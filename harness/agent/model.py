@@ -133,12 +133,14 @@ class Request:
     It starts with a `UserMessage`, doesn't end with a `ModelMessage`, and has no empty message.
     Each call's one result follows its message, in order. Two messages in a row may be of one kind.
     `output_tokens_max` is what a budget has left, and only ever lowers the model's own limit.
+    `turn` counts the conversation's replies so far, and is None in a request for a summary.
     """
 
     instructions: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
     output_tokens_max: int | None = None
+    turn: int | None = 0
 
 
 Emit = Callable[[Text | Reasoning | Usage], None]
@@ -157,7 +159,7 @@ class Price:
 class Model(abc.ABC):
     """The base of an adapter. `name` and `provider` are as genai-prices knows them.
 
-    Set `price` and `context_tokens` for a model that it doesn't know.
+    Set `price` and `context_tokens` for a model that it doesn't know, or that has no `provider`.
     """
 
     name: str

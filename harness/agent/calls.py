@@ -1,0 +1,115 @@
+"""A model's tool calls: checking what it wrote, and telling it what came of them."""
+
+import re
+from collections.abc import Collection
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from harness.agent.model import (
+    Content,
+    Image,
+    ModelMessage,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from harness.define.definition import Definition
+from harness.define.outcome import Outcome
+from harness.define.values import codec_of, storable
+
+# What every provider accepts.
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_QUOTED_CHARS_MAX = 500
+_OUTPUT_CHARS_MAX = 4000
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def clip(text: str, chars_max: int) -> str:
+    """`text`, without its middle if it is too long."""
+    if len(text) <= chars_max:
+        return text
+    half = chars_max // 2
+    cut = len(text) - 2 * half
+    return f"{text[:half]}\n[{cut:,} characters left out]\n{text[half + cut :]}"
+
+
+def mend(
+    reply: ModelMessage, model: str, taken: Collection[str]
+) -> tuple[ModelMessage, dict[str, dict[str, Any] | str]]:
+    """A reply that any provider takes back, and for each call its arguments or what is wrong."""
+    parts: list[Part] = []
+    arguments: dict[str, dict[str, Any] | str] = {}
+    for part in reply.parts:
+        if isinstance(part, Text):
+            if part.text.strip():
+                parts.append(Text(storable(part.text)))
+        elif isinstance(part, Reasoning):
+            parts.append(Reasoning(storable(part.text), part.data))
+        else:
+            id, numbers = part.id, count(len(taken) + len(arguments) + 1)
+            while id in taken or id in arguments or not _CALL_ID.fullmatch(id):
+                id = f"call_{next(numbers)}"
+            text = storable(part.arguments).strip() or "{}"
+            cut_off = reply.stop != "end" and part is reply.parts[-1]
+            arguments[id] = found = _arguments(text, cut_off)
+            name = part.name if TOOL_NAME.fullmatch(part.name) else "invalid_name"
+            parts.append(ToolCall(id, name, "{}" if isinstance(found, str) else text))
+    return ModelMessage(tuple(parts), reply.stop, model), arguments
+
+
+def _arguments(text: str, cut_off: bool) -> dict[str, Any] | str:
+    if cut_off:
+        return "your reply was cut off before this call was complete. Make it again, shorter"
+    try:
+        return _decode_object(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return f"its arguments are not a JSON object ({error}): {clip(text, _QUOTED_CHARS_MAX)}"
+
+
+def refusal(call: ToolCall, code: str, why: str) -> ToolResult:
+    """The result of a call that was never started."""
+    return ToolResult((Text(f"Error: the call was not run: {why}"),), call.id, call.name, code)
+
+
+def result_of(
+    call: ToolCall, outcome: Outcome[Any], definition: Definition | None, chars_max: int
+) -> ToolResult:
+    """What the model is told of a call that has ended."""
+    value = outcome.value
+    parts: list[Content]
+    if outcome.status != "completed":
+        parts = [Text(_failure(outcome))]
+    elif isinstance(value, str):
+        parts = [Text(value)]
+    elif isinstance(value, Text | Image):
+        parts = [value]
+    elif value and isinstance(value, list | tuple) and all(isinstance(v, Content) for v in value):
+        parts = list(value)
+    elif value is None:
+        parts = []
+    else:
+        codec = definition.result if definition else codec_of(Any)
+        parts = [Text(bytes(codec.pack(value, 2**62)[0]).decode())]
+    shown = tuple(
+        Text(storable(clip(part.text, chars_max))) if isinstance(part, Text) else part
+        for part in parts
+        if isinstance(part, Image) or part.text.strip()
+    )
+    shown = shown or (Text("Done, with no output."),)
+    return ToolResult(shown, call.id, call.name, outcome.code, outcome.id)
+
+
+def _failure(outcome: Outcome[Any]) -> str:
+    lines = [f"Error ({outcome.code}): {outcome.message}"]
+    if not outcome.began:
+        lines.append("The call was not run.")
+    elif outcome.code != "error":
+        lines.append("The call had begun, so its effect is unknown. Check before you repeat it.")
+    if outcome.output:
+        lines.append(f"Its output so far:\n{clip(outcome.output, _OUTPUT_CHARS_MAX)}")
+    return "\n".join(lines)
