@@ -10,14 +10,15 @@ from rich.padding import Padding
 from rich.text import Text
 
 from harness.cli.text import as_json, clip, inert, moment, one_line, span
-from harness.cli.views import Attention, Detail, Fate, Listing, Overview, Restart, View
+from harness.cli.views import Attention, Detail, Facts, Fate, Listing, Overview, Restart, View
 from harness.cli.work import Work
 from harness.journal import Event
 
 Lines = Iterator[Text]
 VALUE_CHARS_MAX = 4000
+_OUTPUT_LINES = 8
 
-_RUNNERS = {
+RUNNERS = {
     "running": ("a runner is up", "green"),
     "crashed": ("NO RUNNER: the last one didn't close the journal", "bold red"),
     "closed": ("no runner: closed cleanly", "yellow"),
@@ -130,7 +131,9 @@ def _tree(rows: list[Work], now_ms: int) -> Lines:
             yield line(inside, (f"({work.omitted:,} more below it)", "dim"))
 
 
-def _remedy(item: Attention, journal: str) -> str:
+def remedy(item: Attention, journal: str) -> str:
+    """What a person can do about it, as a command that is safe to paste."""
+
     def command(verb: str, id: str) -> str:
         return shlex.join(["harness", verb, journal, *(["--"] if id.startswith("-") else []), id])
 
@@ -154,7 +157,7 @@ def _attention(items: list[Attention], view: View) -> Lines:
         yield _row(item.work, view.now_ms, item.need, "")
         why = item.question.prompt if item.question else item.work.reason
         yield line("    ", one_line(why, 400))
-        yield line("    ", (_remedy(item, view.journal), "dim"))
+        yield line("    ", (remedy(item, view.journal), "dim"))
 
 
 def _more(complete: bool) -> Lines:
@@ -164,7 +167,7 @@ def _more(complete: bool) -> Lines:
 
 def heading(view: View) -> Text:
     """The first line of every view."""
-    return line((view.journal, "bold"), "  ", _RUNNERS[view.runner])
+    return line((view.journal, "bold"), "  ", RUNNERS[view.runner])
 
 
 def overview(view: Overview) -> Lines:
@@ -195,6 +198,9 @@ def progress(view: Detail) -> Lines:
     """The tree of one piece of work, and the open questions in it."""
     yield from _attention([item for item in view.attention if item.question], view)
     yield from _tree(view.tree, view.now_ms)
+    if view.record.output:
+        yield from title("Output")
+        yield from block("\n".join(view.record.output.splitlines()[-_OUTPUT_LINES:]), 1000)
 
 
 def event_line(event: Event, *, named: bool = False) -> Text:
@@ -213,24 +219,29 @@ def detail(view: Detail, chars_max: int | None) -> Lines:
     yield from title("Work")
     yield from _tree(view.tree, view.now_ms)
     yield from _more(view.complete)
+    waiting = {"Signals not yet received": _value(view.signals)} if view.signals else {}
+    for name, text in (sections(view.work, view.record) | waiting).items():
+        yield from title(name)
+        yield from block(text, chars_max)
+    history = view.record.history
+    yield from title("History")
+    yield from _more(not history or not history[0].previous)
+    yield from map(event_line, history)
+
+
+def sections(work: Work, facts: Facts) -> dict[str, str]:
+    """The values that a record has, as text under their headings."""
     values = {
-        "Arguments": view.input,
-        "State": view.state,
-        "Metadata": view.metadata,
-        "Details": view.work.details,
-        "Signals not yet received": view.signals or None,
-        "Result": view.result,
+        "Arguments": facts.input or None,
+        "State": facts.state,
+        "Metadata": facts.metadata,
+        "Details": work.details,
+        "Result": facts.result,
     }
     texts = {name: _value(value) for name, value in values.items() if value is not None}
-    texts |= {"Output": view.output, "Reason": "" if view.traceback else view.work.reason}
-    texts |= {"Traceback": view.traceback, "Idempotency key": view.idempotency_key}
-    for name, text in texts.items():
-        if text:
-            yield from title(name)
-            yield from block(text, chars_max)
-    yield from title("History")
-    yield from _more(not view.history or not view.history[0].previous)
-    yield from map(event_line, view.history)
+    texts |= {"Output": facts.output, "Reason": work.reason, "Traceback": facts.traceback}
+    texts |= {"Idempotency key": facts.idempotency_key}
+    return {name: text for name, text in texts.items() if text}
 
 
 def _value(value: Any) -> str:
@@ -260,3 +271,15 @@ def restart(view: Restart, limit: int | None) -> Lines:
         if limit is None or seen[fate.action] <= limit:
             yield from _fate(fate, view.now_ms, limit)
     yield from _more(limit is None or max(seen.values(), default=0) <= limit)
+
+
+def journals(rows: list[dict[str, Any]]) -> Lines:
+    """The journals of a database, as a table."""
+    yield line(f"{len(rows):,} journals: add `?journal=NAME` to the URL to see one")
+    table = [[key.removesuffix("_ms") for key in row] for row in rows[:1]]
+    for row in rows:
+        shown = {key: moment(v) if v and key.endswith("_ms") else v for key, v in row.items()}
+        table.append(["-" if value is None else str(value) for value in shown.values()])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        yield line("  ", "  ".join(map(str.ljust, cells, widths)).rstrip())

@@ -5,6 +5,8 @@ import re
 from datetime import datetime
 from typing import Any
 
+import click
+
 # Control characters, those that reorder or break a line, and halves of surrogate pairs.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PASSWORD = re.compile(r"(:/+[^:/\s]*:)\S*(?=@)|(password=)[^&\s]*")
@@ -32,6 +34,11 @@ def one_line(text: str, chars_max: int = 200) -> str:
 def error_line(message: str) -> str:
     """A message as one harmless line, without the password of any URL in it."""
     return inert(_PASSWORD.sub(r"\1\2***", " ".join(message.split())))
+
+
+def say(message: str, *, aside: bool = False) -> None:
+    """Print one line. An `aside` goes to standard error, so that a script can read the rest."""
+    click.echo(inert(message), err=aside)
 
 
 def as_json(value: Any, indent: int | None = None) -> str:

@@ -3,14 +3,16 @@
 Each is read inside one snapshot, and nothing here prints.
 """
 
+import sys
+import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from harness.cli.work import Work, asked, gather, plain, tree, work_of
+from harness.cli.work import Work, asked, gather, plain, tree, within, work_of
 from harness.define.definition import Definition
 from harness.journal import Event, Reader, Record
 from harness.rules.records import NULL
@@ -56,11 +58,9 @@ class Listing(View):
     complete: bool
 
 
-class Detail(View):
-    """All about one piece of work."""
+class Facts(Struct):
+    """The stored values of one record, and its latest events."""
 
-    work: Work
-    attention: list[Attention]
     input: Any
     state: Any
     metadata: Any
@@ -68,8 +68,16 @@ class Detail(View):
     traceback: str
     output: str
     idempotency_key: str
-    signals: list[dict[str, Any]]
     history: list[Event]
+
+
+class Detail(View):
+    """All about one piece of work."""
+
+    work: Work
+    record: Facts
+    signals: list[dict[str, Any]]
+    attention: list[Attention]
     tree: list[Work]
     complete: bool
 
@@ -92,8 +100,8 @@ class Restart(View):
     decisions: list[Fate]
 
 
-def _heading(reader: Reader, now_ms: int) -> tuple[str, Runner, int]:
-    alive = reader.has_runner()
+def _heading(reader: Reader) -> tuple[str, Runner, int]:
+    alive, now_ms = reader.has_runner(), time.time_ns() // 10**6
     if alive:
         return reader.name, "running", now_ms
     if not reader.left_open():
@@ -133,17 +141,19 @@ def _attention(
     return {need: len(needy[need]) for need in _NEEDS if need in needy}, items
 
 
-def _unsuccessful(reader: Reader, limit: int | None) -> list[Record]:
+def _notable(reader: Reader, limit: int | None) -> Iterator[Record]:
+    """All unfinished work, and the latest that didn't succeed."""
+    yield from reader.records(status="unfinished")
     scanned = None if limit is None else max(limit, _UNSUCCESSFUL_SCANNED)
     # One status a query, since the index has each of them in order.
-    statuses = ("failed", "aborted", "orphaned")
-    return [record for s in statuses for record in islice(reader.records(status=s), scanned)]
+    for status in ("failed", "aborted", "orphaned"):
+        yield from islice(reader.records(status=status), scanned)
 
 
-def overview(reader: Reader, now_ms: int, limit: int | None) -> Overview:
+def overview(reader: Reader, limit: int | None) -> Overview:
     """What needs attention, then the trees of unfinished work, then the latest finished roots."""
-    unfinished = list(reader.records(status="unfinished"))
-    notable = unfinished + _unsuccessful(reader, limit)
+    notable = list(_notable(reader, limit))
+    unfinished = [record for record in notable if record.ended_ms is None]
     # Oldest first: what is stuck is seldom the newest.
     roots = list(dict.fromkeys(record.root for record in reversed(unfinished)))
     live = [root for id in roots[:limit] if (root := reader.record(id))]
@@ -151,7 +161,7 @@ def overview(reader: Reader, now_ms: int, limit: int | None) -> Overview:
     ended = list(islice((r for r in reader.records(roots=True) if r.id not in shown), limit))
     records, complete = gather(reader, live, notable, limit)
     return Overview(
-        *_heading(reader, now_ms),
+        *_heading(reader),
         *_attention(notable, limit),
         dict(Counter(record.status for record in unfinished)),
         [work for root in live for work in tree(root, records, limit)],
@@ -162,9 +172,8 @@ def overview(reader: Reader, now_ms: int, limit: int | None) -> Overview:
 
 def listing(
     reader: Reader,
-    now_ms: int,
     limit: int | None,
-    top: Record | None,
+    top: str | None,
     statuses: Collection[str],
     **filters: Any,
 ) -> Listing:
@@ -174,26 +183,16 @@ def listing(
     found = (
         work_of(record)
         for record in reader.records(status=wider, **filters)
-        if top is None or f"{record.id}/".startswith(f"{top.id}/")
+        if within(record.id, top)
         if record.status in exact or record.status not in wider or _is_interrupted(record)
     )
     rows = list(islice(found, limit))
-    return Listing(*_heading(reader, now_ms), rows, next(found, None) is None)
+    return Listing(*_heading(reader), rows, next(found, None) is None)
 
 
-def detail(reader: Reader, now_ms: int, limit: int | None, record: Record) -> Detail:
-    """One record's values, its history and the tree below it."""
-
-    def notable() -> Iterable[Record]:
-        yield from reader.records(status="unfinished")
-        yield from _unsuccessful(reader, limit)
-
-    records, complete = gather(reader, [record], notable(), limit)
-    root = reader.record(record.root) or record
-    return Detail(
-        *_heading(reader, now_ms),
-        work_of(record),
-        _attention(records.values(), limit)[1],
+def facts(reader: Reader, record: Record, root: Record, limit: int | None) -> Facts:
+    """What is stored of a record, with five events for each unit of `limit`."""
+    return Facts(
         plain(record.input),
         plain(record.state),
         plain(root.metadata),
@@ -201,12 +200,24 @@ def detail(reader: Reader, now_ms: int, limit: int | None, record: Record) -> De
         record.ending.traceback if record.ending else "",
         record.output,
         record.idempotency_key(root),
-        [
-            {"name": signal.name, "key": signal.key, "value": plain(Raw(signal.value))}
-            for signal in (reader.signals() if record.ended_ms is None else ())
-            if signal.task == record.id
-        ],
-        reader.history(record, 2**62 if limit is None else 5 * limit),
+        reader.history(record, sys.maxsize if limit is None else 5 * limit),
+    )
+
+
+def detail(reader: Reader, limit: int | None, record: Record) -> Detail:
+    """One record's values, its history and the tree below it."""
+    records, complete = gather(reader, [record], _notable(reader, limit), limit)
+    signals = [
+        {"name": signal.name, "key": signal.key, "value": plain(Raw(signal.value))}
+        for signal in (reader.signals() if record.ended_ms is None else ())
+        if signal.task == record.id
+    ]
+    return Detail(
+        *_heading(reader),
+        work_of(record),
+        facts(reader, record, reader.record(record.root) or record, limit),
+        signals,
+        _attention(records.values(), limit)[1],
         list(tree(record, records, limit)),
         complete,
     )
@@ -218,8 +229,7 @@ class _NoHost:
 
 def restart(
     reader: Reader,
-    now_ms: int,
-    top: Record | None,
+    top: str | None,
     definitions: Mapping[str, Definition] | None,
     restart_limit: int,
 ) -> Restart:
@@ -239,10 +249,10 @@ def restart(
             _reattached(reader, decision.before) if decision.action == "rerun" else [],
         )
         for decision in plan
-        if top is None or f"{decision.before.id}/".startswith(f"{top.id}/")
+        if within(decision.before.id, top)
     ]
     counts = dict(Counter(fate.action for fate in fates))
-    return Restart(*_heading(reader, now_ms), crashed, counts, fates)
+    return Restart(*_heading(reader), crashed, counts, fates)
 
 
 def _reattached(reader: Reader, record: Record) -> list[Work]:

@@ -61,6 +61,11 @@ def find(reader: Reader, id: str) -> Record:
     return record
 
 
+def within(id: str, top: str | None) -> bool:
+    """Whether `id` is `top` or below it. Everything is within None."""
+    return top is None or f"{id}/".startswith(f"{top}/")
+
+
 def work_of(record: Record) -> Work:
     """The row of a record."""
     return Work(

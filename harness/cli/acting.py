@@ -1,0 +1,123 @@
+"""The commands that leave a request for a journal's runner."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from harness.cli.arguments import parse_fields, parse_json, seconds
+from harness.cli.text import say
+from harness.cli.work import find
+from harness.client import Client, Receipt, connect
+from harness.define.errors import HarnessError
+from harness.define.tool import Call
+from harness.journal import open_reader
+
+wait_option = click.option(
+    "--wait",
+    metavar="TIME",
+    callback=seconds,
+    help="How long to wait for the runner's reply: 10s if a runner is up, and otherwise 0.",
+)
+_REFUSALS = {
+    "closed": "it has already ended",
+    "not_found": "there is no such work, or it is of another kind",
+    "expired": "the question has expired",
+    "cancelled": "the question was cancelled",
+}
+
+
+@contextmanager
+def asking(
+    journal: str, id: str | None, wait: float | None
+) -> Iterator[tuple[Client, float]]:
+    """A client and the time to wait for a reply, once the journal and the id are known to exist."""
+    with open_reader(journal) as reader, connect(journal) as client:
+        if id is not None:
+            find(reader, id)
+        if wait is None:
+            wait = 0 if reader.has_runner() is False or not reader.left_open() else 10
+        yield client, wait
+
+
+def reply_to(receipt: Receipt, wait: float) -> str | None:
+    """The runner's reply or, after saying that the command is queued, None."""
+    try:
+        return receipt.reply(wait)
+    except TimeoutError:
+        say("queued: no runner has replied, and the next one to look will apply it", aside=True)
+        return None
+
+
+def _report(receipt: Receipt, wait: float, id: str) -> None:
+    reply = reply_to(receipt, wait)
+    if reply in _REFUSALS:
+        raise HarnessError(f"{id}: {reply}: {_REFUSALS[reply]}")
+    if reply:
+        say(reply)
+
+
+@click.command()
+@click.argument("journal")
+@click.argument("name")
+@click.argument("arguments", metavar="[JSON]", default="{}")
+@click.option("--id", help="The id of the work. The same id finds the same work.")
+@wait_option
+def start(journal: str, name: str, arguments: str, id: str | None, wait: float | None) -> None:
+    """Have the runner start the task or tool NAME, and print its id."""
+    with asking(journal, None, wait) as (client, wait):
+        started = client.start(Call(name, parse_fields(arguments)), id=id)
+        reply_to(started, wait)
+        say(started.id)
+
+
+@click.command()
+@click.argument("journal")
+@click.argument("id")
+@click.argument("signal")
+@click.argument("fields", metavar="[JSON]", default="{}")
+@click.option("--key", help="A signal with a key that was sent before is dropped.")
+@wait_option
+def send(
+    journal: str, id: str, signal: str, fields: str, key: str | None, wait: float | None
+) -> None:
+    """Send a task a SIGNAL, by the name of its class."""
+    with asking(journal, id, wait) as (client, wait):
+        _report(client.send(id, signal, parse_fields(fields), key=key), wait, id)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # So that -1 is an answer.
+@click.argument("journal")
+@click.argument("id")
+@click.argument("value", metavar="JSON")
+@wait_option
+def answer(journal: str, id: str, value: str, wait: float | None) -> None:
+    """Answer the question ID. An approval takes true or false."""
+    with asking(journal, id, wait) as (client, wait):
+        _report(client.answer(id, parse_json(value)), wait, id)
+
+
+@click.command()
+@click.argument("journal")
+@click.argument("id")
+@wait_option
+def abort(journal: str, id: str, wait: float | None) -> None:
+    """Abort work and all that it owns. Its abort handlers run."""
+    with asking(journal, id, wait) as (client, wait):
+        _report(client.abort(id), wait, id)
+
+
+@click.command()
+@click.argument("journal")
+@click.argument("id")
+@click.option("--id", "new_id", help="The id of the new run.")
+@click.option("--repeat-interrupted", is_flag=True, help="Also repeat interrupted unsafe calls.")
+@wait_option
+def retry(
+    journal: str, id: str, new_id: str | None, repeat_interrupted: bool, wait: float | None
+) -> None:
+    """Run failed work again as a new run, and print its id."""
+    with asking(journal, id, wait) as (client, wait):
+        receipt = client.retry(id, new_id=new_id, repeat_interrupted=repeat_interrupted)
+        if reply := reply_to(receipt, wait):
+            say(reply)

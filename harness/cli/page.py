@@ -1,0 +1,180 @@
+"""One self-contained HTML page, with no script. All text goes through `_tag`, which escapes it."""
+
+import html
+import os
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from itertools import pairwise
+from pathlib import Path
+
+import attrs
+
+from harness.cli import terminal, views
+from harness.cli.text import clip, inert, moment, span
+from harness.cli.timeline import Axis
+from harness.cli.work import Work, find
+from harness.define.errors import HarnessError
+from harness.journal import Reader
+from harness.rules.records import OPENED, RUNS
+
+_DOCTYPE = "<!doctype html>"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_RUNS_READ = 1000
+
+
+class _Html(str):
+    """Markup, as opposed to text."""
+
+
+def _tag(name: str, *children: str | Iterable[str], **attributes: str) -> _Html:
+    """An element. `name` can end in classes, as in `div.row.wide`."""
+    name, *classes = name.split(".")
+    attributes |= {"class": " ".join(classes)} if classes else {}
+    pieces = [p for child in children for p in ([child] if isinstance(child, str) else child)]
+    inside = "".join(p if isinstance(p, _Html) else html.escape(inert(p)) for p in pieces)
+    given = "".join(f' {key}="{html.escape(inert(value))}"' for key, value in attributes.items())
+    return _Html(f"<{name}{given}>{inside}</{name}>")
+
+
+@attrs.frozen
+class _Content:
+    view: views.Overview | views.Detail
+    rows: list[tuple[Work, views.Facts]]
+    restarts: list[tuple[int, bool]]  # When, and whether it followed a crash.
+
+
+def _read(reader: Reader, id: str | None, limit: int | None) -> _Content:
+    view: views.Overview | views.Detail
+    if id is not None:
+        view = views.detail(reader, limit, find(reader, id))
+        trees = [view.tree]
+    else:
+        view = views.overview(reader, limit)
+        tops = [work.id for work in (*view.unfinished, *view.finished) if not work.depth]
+        tops += [item.work.id.partition("/")[0] for item in view.attention]
+        roots = sorted(filter(None, map(reader.record, set(tops))), key=lambda root: root.seq)
+        trees = [views.detail(reader, limit, root).tree for root in roots]
+    rows = []
+    for works in trees:
+        root = reader.record(works[0].id.partition("/")[0])
+        for work in works:
+            if record := reader.record(work.id):
+                rows.append((work, views.facts(reader, record, root or record, limit)))
+    runs = pairwise(reader.latest(_RUNS_READ, stream=RUNS))
+    restarts = [(now.at_ms, was.detail == OPENED) for was, now in runs if now.detail == OPENED]
+    return _Content(view, rows, restarts)
+
+
+def write_page(reader: Reader, id: str | None, limit: int | None, path: Path) -> None:
+    """Write the page for one piece of work, or for the work on the first screen."""
+    with reader.snapshot():
+        content = _read(reader, id, limit)
+    try:
+        _check_target(reader, path)
+        # It has what the journal has, so it is as private as the journal.
+        with open(path, "w", encoding="utf-8", opener=lambda p, f: os.open(p, f, 0o600)) as file:
+            file.write(_page(content))
+    except OSError as error:
+        raise HarnessError(f"can't write {path}: {error.strerror}") from error
+
+
+def _check_target(reader: Reader, path: Path) -> None:
+    foreign = f"{path.resolve()}-".startswith(f"{reader.name}-") and path.suffix != ".html"
+    if not foreign and path.is_file():
+        with path.open("rb") as file:
+            foreign = file.read(len(_DOCTYPE)) not in (b"", _DOCTYPE.encode())
+    if foreign:
+        raise HarnessError(f"{path} is not an earlier page, so it is left alone: name a new file")
+
+
+def _page(content: _Content) -> str:
+    view = content.view
+    style = _Html(files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
+    head = _Html(
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width">'
+    )
+    name = view.journal.rpartition("/")[2]
+    state = f"{terminal.RUNNERS[view.runner][0]} · as of {moment(view.now_ms)[:19]}"
+    body = _tag(
+        "body",
+        _tag("header", _tag("h1", name, title=view.journal), _tag("p", state)),
+        _attention(view),
+        _tag("h2", "Timeline"),
+        _timeline(content) if content.rows else _tag("p", "There is no work in this journal."),
+    )
+    head = _tag("head", head, _tag("title", name), _tag("style", style))
+    return _DOCTYPE + _tag("html", head, body, lang="en")
+
+
+def _attention(view: views.Overview | views.Detail) -> Iterator[_Html]:
+    if view.attention:
+        yield _tag("h2", "Needs attention")
+    for item in view.attention:
+        why = item.question.prompt if item.question else item.work.reason
+        yield _tag(
+            f"div.need.{item.need}",
+            _tag("span.word", item.need),
+            _tag("div", _tag("b", item.work.id), f" {terminal.label(item.work)}: {clip(why, 400)}"),
+            _tag("code", terminal.remedy(item, view.journal)),
+        )
+
+
+def _timeline(content: _Content) -> _Html:
+    rows, now_ms = content.rows, content.view.now_ms
+    marks = [ms for work, _ in rows for ms in (work.created_ms, work.ended_ms or now_ms)]
+    marks += [event.at_ms for _, facts in rows for event in facts.history]
+    first, last = min(marks), max(marks)
+    restarts = [each for each in content.restarts if first <= each[0] <= last]
+    axis = Axis(marks + [at_ms for at_ms, _ in restarts])
+    overlay = [
+        _tag("div.cut", _tag("span", span(end - start)), style=_extent(axis, start, end))
+        for start, end in axis.cuts
+    ]
+    for at_ms, crashed in restarts:
+        words = _tag("span", "restart after a crash" if crashed else "restart", title=moment(at_ms))
+        overlay.append(_tag("div.restart", words, style=f"left:{axis.place(at_ms):.3f}%"))
+    for place in range(0, 100, 20):
+        words = f"+{span(axis.time(place) - first)}" if place else moment(first)[:19]
+        overlay.append(_tag("div.tick", _tag("span", words), style=f"left:{place}%"))
+    lanes = [_lane(work, facts, axis, now_ms) for work, facts in rows]
+    return _tag("div.timeline", _tag("div.overlay", overlay), lanes)
+
+
+def _extent(axis: Axis, start_ms: int, end_ms: int) -> str:
+    left = axis.place(start_ms)
+    return f"left:{left:.3f}%;width:{max(0, axis.place(end_ms) - left):.3f}%"
+
+
+def _lane(work: Work, facts: views.Facts, axis: Axis, now_ms: int) -> _Html:
+    end_ms = work.ended_ms or now_ms
+    # A thin bar for its whole life, and a thick one for each stretch of running.
+    bars = [_tag("i.life", style=_extent(axis, work.created_ms, end_ms))]
+    since = work.began_ms if work.kind in ("task", "tool") else None
+    for event in facts.history:
+        if event.kind in ("waiting", "retry", "blocked") and since is not None:
+            bars.append(_tag("i", style=_extent(axis, since, event.at_ms)))
+            since = None
+        elif event.kind in ("began", "phase") and since is None:
+            since = event.at_ms
+    if since is not None:
+        bars.append(_tag("i", style=_extent(axis, since, end_ms)))
+    word = "interrupted" if work.code == "interrupted" else work.status
+    key = "/" + work.id.rpartition("/")[2] if work.depth else work.id
+    more = f" (+{work.omitted:,} not shown)" if work.omitted else ""
+    indent = f"padding-left:{min(work.depth, 12)}em"
+    summary = _tag(
+        "summary",
+        _tag("span.name", _tag("b", key), f" {terminal.label(work)}{more}", style=indent),
+        _tag("span.word", word),
+        _tag("span.took", span(end_ms - work.created_ms)),
+        _tag("span.bars", bars),
+        title=f"{work.id} {terminal.note(work)}",
+    )
+    history = "\n".join(terminal.event_line(event).plain.strip() for event in facts.history)
+    texts = {"Id": work.id, **terminal.sections(work, facts), "History": history}
+    terms = [
+        _tag("dt", name) + _tag("dd", clip(text, terminal.VALUE_CHARS_MAX))
+        for name, text in texts.items()
+    ]
+    return _tag(f"details.{word}", summary, _tag("dl", map(_Html, terms)))
