@@ -1,0 +1,160 @@
+"""The tools that work in one folder."""
+
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+import msgspec
+
+from harness import BadValue, Call, Context, DefinitionError, Extension, Handle, Tool
+from harness_ext.coding import files, search
+from harness_ext.coding.root import Patience, inside, replace_file
+from harness_ext.process import stream_process, supervise
+
+_SHELL_CHARS_MAX = 30_000
+_FOREGROUND_SECONDS = 120
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Workspace:
+    """File tools that stay inside `root`, and a shell that starts there and is NOT a sandbox.
+
+    Declare it with `ext.add`, and give an agent its `tools`. Commands get the host's secrets named
+    in `grant`, and wait for `approval`. `prefix` tells the tools of two workspaces apart.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        grant: Collection[str] = (),
+        approval: bool | Callable[[Call[Any]], bool] = False,
+        prefix: str = "",
+    ) -> None:
+        self.root = Path(root).resolve()
+        if not self.root.is_dir():
+            raise DefinitionError(f"the workspace {self.root} is not a folder: create it first")
+        self._grant = grant
+
+        def in_turn(_: object) -> str:
+            # One key for all files, since a file can have many names.
+            return f"workspace {self.root}"
+
+        self.read = Tool(self._read, name=f"{prefix}read", replay="safe", read_only=True)
+        self.search = Tool(self._search, name=f"{prefix}search", replay="safe", read_only=True)
+        self.write = Tool(self._write, name=f"{prefix}write", replay="safe", exclusive=in_turn)
+        self.edit = Tool(self._edit, name=f"{prefix}edit", exclusive=in_turn)
+        self.shell = Tool(self._shell, name=f"{prefix}shell", approval=approval)
+        self.read_shell = Tool(
+            self._read_shell, name=f"{prefix}read_shell", replay="safe", read_only=True
+        )
+        self.stop_shell = Tool(self._stop_shell, name=f"{prefix}stop_shell", replay="safe")
+        self._background = Tool(self._run, name=f"{prefix}background_shell", callers="code")
+        self.file_tools: list[Tool[..., str]] = [self.read, self.search, self.write, self.edit]
+        self.tools = [*self.file_tools, self.shell, self.read_shell, self.stop_shell]
+
+    def declare(self, extension: Extension) -> None:
+        """Called by `Extension.add`."""
+        for tool in (*self.tools, self._background):
+            extension.add(tool)
+        extension.lifespan(supervise)
+
+    def _read(self, ctx: Context, path: str, offset: Count = 1, limit: Count = 2000) -> str:
+        """Read a text file, from line `offset`. Each line is shown after its number and a tab."""
+        return files.read_lines(inside(self.root, path), offset, limit, Patience(ctx))
+
+    def _search(
+        self,
+        ctx: Context,
+        pattern: str = "",
+        path: str = ".",
+        glob: str | None = None,
+        limit: Count = 200,
+    ) -> str:
+        """Find the lines that match a regular expression (RE2) or, without one, list the files.
+
+        `glob`, such as `*.py`, picks files. Start the pattern with `(?i)` to ignore case.
+        """
+        start = inside(self.root, path)
+        return search.search(self.root, start, pattern, glob, limit, Patience(ctx))
+
+    def _write(self, ctx: Context, path: str, content: str) -> str:
+        """Create a file and its folders, or replace all that it holds."""
+        data = content.encode()
+        replace_file(inside(self.root, path), data, ctx.idempotency_key)
+        return f"Wrote {len(data):,} bytes to {path}."
+
+    def _edit(
+        self,
+        ctx: Context,
+        path: str,
+        old: Annotated[str, msgspec.Meta(min_length=1)],
+        new: str,
+        replace_all: bool = False,
+    ) -> str:
+        """Replace the exact text `old`, which must be in the file once unless `replace_all`."""
+        file = inside(self.root, path)
+        data, count = files.edited(file, old, new, replace_all)
+        replace_file(file, data, ctx.idempotency_key)
+        return f"Replaced {count} {'place' if count == 1 else 'places'} in {path}."
+
+    async def _shell(
+        self, ctx: Context, command: str, timeout: Seconds | None = None, background: bool = False
+    ) -> str:
+        """Run a bash command in the workspace. Whatever it leaves running is then stopped.
+
+        For a server or a long job, set `background`, which returns an id at once. `timeout` is in
+        seconds: 120 unless given, or 4 hours in the background.
+        """
+        if not background:
+            return await self._run(ctx, command, timeout or _FOREGROUND_SECONDS)
+        return ctx.start(self._background(command, timeout), background=True).id
+
+    async def _run(self, ctx: Context, command: str, timeout: float | None = None) -> str:
+        """Run a bash command that `shell` has put in the background."""
+        summary = await stream_process(
+            ctx,
+            ["bash", "-c", command],
+            cwd=self.root,
+            grant=self._grant,
+            merge_stderr=True,
+            timeout=timeout,
+            stdout_chars_max=_SHELL_CHARS_MAX,
+        )
+        if summary.status == "timeout":
+            return _noted(summary.stdout, f"Timed out after {summary.duration_seconds:.1f} s")
+        return _noted(summary.stdout, f"Exit code {summary.exit_code}")
+
+    async def _read_shell(self, ctx: Context, id: str, wait: float = 0) -> str:
+        """Show a background command's latest output, waiting up to `wait` seconds for its end."""
+        handle = await self._command(ctx, id)
+        with anyio.move_on_after(wait):
+            await handle.outcome()
+        record = ctx.harness.record(id)
+        if record.ended_ms is None:
+            return _noted(record.output[-_SHELL_CHARS_MAX:], "Still running")
+        outcome = await handle.outcome()
+        return outcome.value or _noted(
+            outcome.output[-_SHELL_CHARS_MAX:], f"Ended ({outcome.code}): {outcome.message}"
+        )
+
+    async def _stop_shell(self, ctx: Context, id: str) -> str:
+        """Stop a background command and all that it started, and show its latest output."""
+        handle = await self._command(ctx, id)
+        await handle.abort()
+        await handle.outcome()
+        return await self._read_shell(ctx, id)
+
+    async def _command(self, ctx: Context, id: str) -> Handle[str]:
+        record = ctx.harness.record(id)
+        if record is None or record.name != self._background.name:
+            raise BadValue(f"{id!r} is not a background command: use an id that `shell` returned")
+        handle: Handle[str] = await ctx.harness.handle(id)
+        return handle
+
+
+def _noted(output: str, note: str) -> str:
+    return f"{output.rstrip()}\n[{note}]".lstrip("\n")

@@ -1,0 +1,106 @@
+"""Records processes in the journal, and stops those that outlived their host."""
+
+import os
+import uuid
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from harness import DefinitionError, Harness
+from harness_ext.process.family import Family, birth_of
+
+GRACE_SECONDS = 5.0
+STREAM = "@processes"
+_ENTRIES_BETWEEN_SUMMARIES = 64
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Commands that may be running. The last `span` entries of the stream name them all."""
+
+    mark: str = ""  # A variable that this host gives to each command. Empty if there were none.
+    journal: str = ""
+    host: dict[int, str | None] = {}  # Pids, each with its `birth_of`.
+    leaders: dict[int, str | None] = {}
+    span: int = 1
+
+
+class Ledger:
+    """The commands that one open harness is running."""
+
+    def __init__(self, h: Harness) -> None:
+        self.mark = f"HARNESS_PROCESS_{uuid.uuid4().hex}"
+        self._h = h
+        self._running: dict[int, str | None] = {}
+        self._span = 0
+        self._mark_stored = False
+
+    async def prepare(self) -> None:
+        """Store the mark, which finds a command whose host died before it could record the pid."""
+        if not self._mark_stored:
+            await self._append({})
+            self._mark_stored = True
+
+    async def add(self, pid: int) -> None:
+        """Store a command's pid, which finds it even if it clears its environment."""
+        self._running[pid] = birth_of(pid)
+        await self._append({pid: self._running[pid]})
+
+    def discard(self, pid: int) -> None:
+        """Leave a command out of the next summary. Until then, its entry matches no process."""
+        self._running.pop(pid, None)
+
+    async def _append(self, leaders: dict[int, str | None]) -> None:
+        self._span += 1
+        if self._span > _ENTRIES_BETWEEN_SUMMARIES + len(self._running):
+            self._span, leaders = 1, dict(self._running)
+        host = {os.getpid(): birth_of(os.getpid())}
+        await self._h.append(
+            STREAM, Entry(self.mark, self._h.journal.name, host, leaders, self._span)
+        )
+
+
+_ledgers: dict[Harness, Ledger] = {}
+
+
+def ledger_of(h: Harness) -> Ledger:
+    """The ledger of a harness that was opened with `supervise`."""
+    if h not in _ledgers:
+        raise DefinitionError(
+            "nothing would stop this process after a crash: pass `harness_ext.process.processes` "
+            "to `open_harness`, or call `ext.lifespan(supervise)` on your own extension"
+        )
+    return _ledgers[h]
+
+
+async def supervise(h: Harness) -> AsyncIterator[None]:
+    """The lifespan that stops what the last host left running, and lets new commands start."""
+    if h in _ledgers:
+        yield
+        return
+    await _stop_survivors(h)
+    _ledgers[h] = Ledger(h)
+    try:
+        yield
+    finally:
+        del _ledgers[h]
+
+
+async def _stop_survivors(h: Harness) -> None:
+    last = next(iter(_latest(h, 1)), Entry())
+    if not last.mark:
+        return
+    # A copy of a journal that is in use names commands that still have their host.
+    if last.journal == h.journal.name or not _alive(last.host):
+        leaders = [pid for entry in _latest(h, last.span) for pid in _alive(entry.leaders)]
+        survivors = Family(leaders, lambda environment: last.mark in environment)
+        h.recovery.processes_stopped += await survivors.stop(GRACE_SECONDS)
+    await h.append(STREAM, Entry())
+
+
+def _latest(h: Harness, count: int) -> list[Entry]:
+    events = h.journal.latest(count, stream=STREAM)
+    return [msgspec.json.decode(event.detail, type=Entry) for event in events]
+
+
+def _alive(births: dict[int, str | None]) -> list[int]:
+    return [pid for pid, birth in births.items() if birth is not None and birth == birth_of(pid)]

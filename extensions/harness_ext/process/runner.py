@@ -1,0 +1,285 @@
+"""Runs one command, streams its output, and ends all that it started."""
+
+import codecs
+import copy
+import inspect
+import logging
+import math
+import os
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from io import FileIO
+from typing import Any, Literal
+
+import anyio
+import psutil
+from anyio.abc import ByteSendStream, Process
+
+from harness import BadValue, Context, HarnessError
+from harness.extend import Duration, seconds_of
+from harness_ext.process.family import Family
+from harness_ext.process.ledger import GRACE_SECONDS, ledger_of
+from harness_ext.process.output import BackstopWarning, Excerpt, JsonLines, ProcessEvent, Summary
+from harness_ext.process.secrets import Redactor, child_environment
+
+BACKSTOP_SECONDS = 4 * 3600.0
+_WARNING_RATIO = 0.75
+_STDERR_CHARS_KEPT = 4096
+_CHUNK_BYTES = 2**16
+_PIPE_BYTES_MAX = 2**20
+_log = logging.getLogger("harness.process")
+
+Argv = Sequence[str | os.PathLike[str]]
+
+
+class CannotStart(HarnessError):
+    """A command never began, so it has had no effect."""
+
+
+async def stream_process(
+    ctx: Context,
+    argv: Argv,
+    *,
+    stdin: str | bytes | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    grant: Collection[str] = (),
+    json_lines: bool = False,
+    merge_stderr: bool = False,
+    on_event: Callable[[ProcessEvent], object] | None = None,
+    on_meaningful: Callable[[ProcessEvent], object] | None = None,
+    on_warning: Callable[[BackstopWarning], object] | None = None,
+    timeout: Duration | None = None,
+    idle_timeout: Duration | None = None,
+    warning_ratio: float | None = None,
+    heartbeat: Duration = 15,
+    grace: Duration = GRACE_SECONDS,
+    stdout_chars_max: int = 2**16,
+) -> Summary:
+    """Run a command to its end, or to `timeout` (4 hours), and stop all that it started.
+
+    Output is redacted, and goes to `ctx.output` and the callbacks, which may be async. A command
+    that fails or runs out of time gives a summary too. One that can't begin raises `CannotStart`.
+    """
+    ledger = ledger_of(ctx.harness)
+    environment, redactor = child_environment(env, grant)
+    limits = _Limits(timeout, idle_timeout, warning_ratio, heartbeat)
+    grace_seconds = seconds_of(grace, "`grace`")
+    data = stdin.encode() if isinstance(stdin, str) else stdin
+    kept = Excerpt(stdout_chars_max // 2, stdout_chars_max - stdout_chars_max // 2)
+    environment[ledger.mark] = token = uuid.uuid4().hex
+    await ledger.prepare()
+    with ExitStack() as pipes:
+        (out, out_end), (err, err_end) = _pipe(pipes), _pipe(pipes)
+        strangers = set(psutil.pids())
+        with anyio.CancelScope(shield=True), out_end, err_end:
+            stderr = out_end if merge_stderr else err_end
+            process = await _spawn(argv, cwd, environment, data is not None, out_end, stderr)
+        family = Family([process.pid], lambda found: found.get(ledger.mark) == token, strangers)
+        run = _Run(ctx, redactor, kept, JsonLines() if json_lines else None)
+        run.callbacks = {"event": on_event, "meaningful": on_meaningful, "warning": on_warning}
+        try:
+            async with anyio.create_task_group() as tasks:
+                try:
+                    tasks.start_soon(run.pump, out, "text")
+                    tasks.start_soon(run.pump, err, "stderr")
+                    await ledger.add(process.pid)
+                    reason = await run.wait(process, data, limits)
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await family.stop(grace_seconds)
+                run.drain()
+        finally:
+            ledger.discard(process.pid)
+            # Closing waits for the exit, which never comes if the process can't be killed.
+            with anyio.move_on_after(1, shield=True), suppress(PermissionError):
+                await process.aclose()
+    return run.summary(process.returncode, reason)
+
+
+def _pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    return stack.enter_context(FileIO(reader)), stack.enter_context(FileIO(writer, "w"))
+
+
+async def _spawn(
+    argv: Argv, cwd: Any, env: dict[str, str], fed: bool, stdout: FileIO, stderr: FileIO
+) -> Process:
+    if isinstance(argv, str | bytes | os.PathLike) or not argv:
+        raise CannotStart("`argv` is a list of a command and its arguments, such as ['ls', '-l']")
+    command = os.fspath(argv[0])
+    if cwd is not None and not os.path.isdir(cwd):
+        raise CannotStart(f"{command!r} can't run in {os.fspath(cwd)!r}: there is no such folder")
+    stdin = subprocess.PIPE if fed else subprocess.DEVNULL
+    try:
+        return await anyio.open_process(
+            argv, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, env=env,
+            start_new_session=True,
+        )  # fmt: skip
+    except FileNotFoundError:
+        raise CannotStart(
+            f"the command {command!r} was not found: install it (or its #! interpreter), or give "
+            "its path, with each argument as an item of its own"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise CannotStart(f"the command {command!r} can't be run: {error}") from None
+
+
+class _Limits:
+    def __init__(
+        self, timeout: Duration | None, idle: Duration | None, ratio: float | None, beat: Duration
+    ) -> None:
+        self.backstop = BACKSTOP_SECONDS if timeout is None else _positive(timeout, "timeout")
+        self.idle = math.inf if idle is None else _positive(idle, "idle_timeout")
+        self.ratio = ratio if ratio is not None and 0 < ratio < 1 else _WARNING_RATIO
+        self.heartbeat = _positive(beat, "heartbeat")
+
+
+def _positive(duration: Duration, name: str) -> float:
+    if seconds := seconds_of(duration, f"`{name}`"):
+        return seconds
+    raise BadValue(f"`{name}` must be above zero, not {duration!r}")
+
+
+async def _sleep_until(moment: float) -> None:
+    # A child lives in real time, even where a test has made the event loop's clock jump.
+    while (left := moment - time.monotonic()) > 0:
+        await anyio.sleep(left)
+
+
+class _Run:
+    """The output and the clocks of a command that has begun."""
+
+    def __init__(
+        self, ctx: Context, redactor: Redactor, stdout: Excerpt, lines: JsonLines | None
+    ) -> None:
+        self.callbacks: dict[str, Callable[[Any], object] | None] = {}
+        self._ctx, self._redactor, self._stdout, self._lines = ctx, redactor, stdout, lines
+        self._stderr = Excerpt(0, _STDERR_CHARS_KEPT)
+        self._began = self._heard = time.monotonic()
+        self._events = self._delivering = 0
+        self._result: Any = None
+        self._failed: set[str] = set()
+        self._turn = anyio.Lock(fast_acquire=True)
+        self._waits: dict[FileIO, anyio.CancelScope] = {}
+        self._draining = False
+
+    async def wait(
+        self, process: Process, data: bytes | None, limits: _Limits
+    ) -> Literal["backstop", "idle"] | None:
+        """Wait for the command's exit, or give the limit that came first."""
+        backstop = self._began + limits.backstop
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._beat, limits.heartbeat)
+            tasks.start_soon(self._warn, limits)
+            if process.stdin is not None and data is not None:
+                tasks.start_soon(_feed, process.stdin, data)
+            while process.returncode is None:
+                now = time.monotonic()
+                # While a slow callback holds up the pipe, the silence isn't the child's.
+                due = min(backstop, (now if self._delivering else self._heard) + limits.idle)
+                if due <= now:
+                    break
+                with anyio.move_on_after(due - now):
+                    await process.wait()
+            tasks.cancel_scope.cancel()
+            reason: Literal["backstop", "idle"] = (
+                "backstop" if time.monotonic() >= backstop else "idle"
+            )
+            exited = process.returncode is not None
+        return None if exited else reason
+
+    async def _beat(self, seconds: float) -> None:
+        while True:
+            await _sleep_until(time.monotonic() + seconds)
+            await self._deliver([ProcessEvent("heartbeat")])
+
+    async def _warn(self, limits: _Limits) -> None:
+        threshold = limits.backstop * limits.ratio
+        await _sleep_until(self._began + threshold)
+        now_ms, elapsed = self._ctx.harness.now_ms(), time.monotonic() - self._began
+        warning = BackstopWarning(now_ms, limits.ratio, threshold, limits.backstop, elapsed)
+        await self._call("warning", warning)
+
+    async def pump(self, pipe: FileIO, kind: Literal["text", "stderr"]) -> None:
+        """Pass on all that comes out of one pipe."""
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        redactor = copy.copy(self._redactor)
+        # After the end, only a process that is out of reach could go on writing.
+        bytes_left, final = _PIPE_BYTES_MAX, False
+        while not final:
+            if not self._draining:
+                with anyio.CancelScope() as self._waits[pipe]:
+                    await anyio.wait_readable(pipe)
+            data = pipe.read(_CHUNK_BYTES)
+            if data is None and not self._draining:
+                continue
+            bytes_left -= len(data or b"") * self._draining
+            final = not data or bytes_left <= 0
+            text = redactor.feed(decoder.decode(data or b"", final), final=final)
+            self._delivering += 1
+            await self._deliver(self._take(text, kind, final))
+            self._delivering -= 1
+            self._heard = time.monotonic()
+
+    def drain(self) -> None:
+        """Let the pumps end once the pipes are empty, even if something still holds them open."""
+        self._draining = True
+        for wait in self._waits.values():
+            wait.cancel()
+
+    def _take(
+        self, text: str, kind: Literal["text", "stderr"], final: bool
+    ) -> Iterable[ProcessEvent]:
+        if text:
+            self._ctx.output(text)
+            (self._stdout if kind == "text" else self._stderr).add(text)
+        if kind == "text" and self._lines:
+            return self._lines.feed(text, final)
+        return [ProcessEvent(kind, text)] if text else []
+
+    async def _deliver(self, events: Iterable[ProcessEvent]) -> None:
+        async with self._turn:
+            for event in events:
+                await self._call("event", event)
+                if event.meaningful:
+                    if event.kind != "stderr":
+                        self._events, self._result = self._events + 1, event.value
+                    await self._call("meaningful", event)
+
+    async def _call(self, name: str, argument: object) -> None:
+        if (callback := self.callbacks[name]) is None:
+            return
+        try:
+            if (waiting := callback(argument)) is not None and inspect.isawaitable(waiting):
+                await waiting
+        except Exception:
+            # A callback that fails once tends to fail for each of a million lines.
+            level = logging.DEBUG if name in self._failed else logging.ERROR
+            self._failed.add(name)
+            _log.log(level, "`on_%s` of %s raised", name, self._ctx.id, exc_info=True)
+
+    def summary(self, code: int | None, limit: Literal["backstop", "idle"] | None) -> Summary:
+        """How it went."""
+        return Summary(
+            status="timeout" if limit else "success" if code == 0 else "error",
+            reason=limit or ("signal" if code and code < 0 else "exit"),
+            exit_code=code,
+            duration_seconds=round(time.monotonic() - self._began, 3),
+            events=self._events,
+            stdout=str(self._stdout),
+            stderr=str(self._stderr),
+            stdout_chars_cut=self._stdout.chars_cut,
+            result=self._result,
+        )
+
+
+async def _feed(stdin: ByteSendStream, data: bytes) -> None:
+    # A command is free to end without reading its input.
+    with suppress(anyio.BrokenResourceError, BrokenPipeError, ConnectionResetError):
+        await stdin.send(data)
+        await stdin.aclose()

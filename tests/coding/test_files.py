@@ -1,0 +1,210 @@
+import os
+import threading
+import tracemalloc
+
+import pytest
+
+from harness import DefinitionError, Extension, Failed, open_harness
+from harness_ext.coding import Workspace
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+@pytest.fixture
+def space(root):
+    return Workspace(root)
+
+
+@pytest.fixture
+async def call(tmp_path, space):
+    ext = Extension("coder")
+    ext.add(space)
+    async with open_harness(tmp_path / "j.db", ext, sync="normal") as h:
+
+        async def call(*works):
+            results = [await each.result() for each in await h.start_all(works)]
+            return results[-1]
+
+        yield call
+
+
+def populate(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def test_only_what_can_be_repeated_is_replay_safe(space):
+    assert {tool.name for tool in space.tools if tool.replay == "unsafe"} == {"edit", "shell"}
+    assert {tool.name for tool in space.tools if tool.read_only} == {"read", "search", "read_shell"}
+
+
+def test_a_missing_root_is_refused(tmp_path):
+    with pytest.raises(DefinitionError, match="not a folder"):
+        Workspace(tmp_path / "missing")
+
+
+async def test_a_written_file_is_read_back_a_page_at_a_time(call, space):
+    await call(space.write("src/a.txt", "one\ntwo\nthree"))
+    assert await call(space.read("src/a.txt")) == "1\tone\n2\ttwo\n3\tthree"
+    page = await call(space.read("src/a.txt", offset=2, limit=1))
+    assert page == "2\ttwo\n[More follows: read on with offset=3.]"
+    assert await call(space.read("src/a.txt", offset=9)) == "[The file has 3 lines.]"
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["../outside/key", "{outside}/key", "door/key", "door/new", "key", "dangling", "../work2/x",
+     "loop/../door/key"],
+)  # fmt: skip
+async def test_no_path_or_link_leads_out_of_the_root(call, space, root, tmp_path, path):
+    outside = tmp_path / "outside"
+    populate(outside, {"key": "private"})
+    links = {"door": outside, "key": outside / "key", "dangling": outside / "new", "loop": "loop"}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    path = path.format(outside=outside)
+    for work in (
+        space.read(path),
+        space.write(path, "x"),
+        space.edit(path, "private", "x"),
+        space.search("private", path),
+    ):
+        with pytest.raises(Failed, match="outside the workspace"):
+            await call(work)
+    assert await call(space.search("private")) == "[Nothing found.]"
+    assert {file.name: file.read_text() for file in outside.iterdir()} == {"key": "private"}
+
+
+async def test_an_edit_keeps_a_link_inside_the_root_and_the_files_mode(call, space, root):
+    populate(root, {"run.sh": "echo one"})
+    (root / "run.sh").chmod(0o750)
+    (root / "link").symlink_to("run.sh")
+    await call(space.edit("link", "one", "two"))
+    assert (root / "link").is_symlink() and (root / "run.sh").read_text() == "echo two"
+    assert (root / "run.sh").stat().st_mode & 0o777 == 0o750
+    assert sorted(os.listdir(root)) == ["link", "run.sh"]
+
+
+async def test_a_reader_never_sees_half_a_write(call, space, root):
+    versions, seen, done = ["a" * 300_000, "b" * 200_000], set(), threading.Event()
+    populate(root, {"f": versions[0]})
+
+    def watch():
+        while not done.is_set():
+            seen.add((root / "f").read_text())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        await call(*[space.write("f", text) for text in versions * 5])
+    finally:
+        done.set()
+        watcher.join()
+    assert seen == set(versions)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
+async def test_line_ends_and_byte_order_marks_are_hidden_and_kept(
+    call, space, root, end, mark, encoding
+):
+    def saved(text):
+        return (mark + text.replace("\n", end)).encode(encoding)
+
+    (root / "f").write_bytes(saved("é\nb\nc\n"))
+    assert await call(space.read("f")) == "1\té\n2\tb\n3\tc"
+    assert await call(space.search("^[éc]$")) == "f:1:é\nf:3:c"
+    await call(space.edit("f", "é\nb", "x\ny\r\nz"))
+    assert (root / "f").read_bytes() == saved("x\ny\nz\nc\n")
+
+
+async def test_untouched_lines_keep_their_own_ends(call, space, root):
+    (root / "f").write_bytes(b"a\nb\r\nc\r\nd\r\ne\nf")
+    await call(space.edit("f", "b\nc", "1\n2\n3"))
+    assert (root / "f").read_bytes() == b"a\n1\r\n2\r\n3\r\nd\r\ne\nf"
+
+
+async def test_an_edit_must_name_one_place_unless_it_asks_for_all(call, space, root):
+    populate(root, {"f": "x x aaa"})
+    for old, complaint in [("y", "is not in"), ("x", "more than once"), ("aa", "more than once")]:
+        with pytest.raises(Failed, match=complaint):
+            await call(space.edit("f", old, "z"))
+    assert await call(space.edit("f", "x", r"\1", replace_all=True)) == "Replaced 2 places in f."
+    assert (root / "f").read_text() == r"\1 \1 aaa"
+
+
+async def test_parallel_edits_apply_in_the_order_given(call, space, root):
+    await call(
+        space.write("f", "<0>"), *[space.edit("f", f"<{n}>", f"<{n + 1}>") for n in range(20)]
+    )
+    assert (root / "f").read_text() == "<20>"
+
+
+async def test_what_is_not_a_text_file_is_refused_untouched(call, space, root):
+    (root / "latin").write_bytes("café".encode("latin-1"))
+    (root / "binary").write_bytes(b"caf\0")
+    os.mkfifo(root / "pipe")
+    complaints = {
+        "latin": "not UTF-8",
+        "binary": "is binary",
+        "pipe": "not a regular file",
+        ".": "not a regular file",
+        "missing": "doesn't exist",
+    }
+    for name, complaint in complaints.items():
+        for work in (space.read(name), space.edit(name, "caf", "x")):
+            with pytest.raises(Failed, match=complaint):
+                await call(work)
+    with pytest.raises(Failed, match="not a regular file"):
+        await call(space.write("pipe", "x"))
+    assert await call(space.search("caf")) == "latin:1:caf\ufffd"
+
+
+async def test_a_huge_file_takes_little_memory(call, space, root):
+    populate(root, {"huge": "x" * 30_000_000 + "needle\nlast\n", "small": "x" * 10_000})
+    tracemalloc.start()
+    try:
+        assert (await call(space.read("huge"))).endswith("[29,998,006 more characters]\n2\tlast")
+        assert (await call(space.search("needle"))).endswith("xneedle")
+        for work in (space.edit("huge", "last", ""), space.edit("small", "x", "y" * 10_000, True)):
+            with pytest.raises(Failed, match="over 8,388,608 bytes"):
+                await call(work)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+async def test_search_skips_what_git_ignores_unless_asked_to_look_there(call, space, root):
+    names = "a.py a.log .git/config build/b.py src/c.py src/keep.log src/gen.py src/deep/d.log"
+    populate(root, dict.fromkeys(names.split(), "one\nHit\n"))
+    populate(root, {".gitignore": "*.log\r\n/build/\r\n", "src/.gitignore": "!keep.log\n/gen.py"})
+    assert await call(space.search("(?i)hit")) == "a.py:2:Hit\nsrc/c.py:2:Hit\nsrc/keep.log:2:Hit"
+    assert await call(space.search(glob="*.py")) == "a.py\nsrc/c.py"
+    assert await call(space.search(path="src", glob="*.log")) == "src/keep.log"
+    assert await call(space.search(path="build")) == "build/b.py"
+    assert await call(space.search("Hit", "a.log")) == "a.log:2:Hit"
+
+
+async def test_search_numbers_lines_across_blocks_and_says_when_it_stops(call, space, root):
+    populate(root, {"f": "".join(f"line {n}\n" for n in range(1, 50_001))})
+    assert await call(space.search("^line 49999$")) == "f:49999:line 49999"
+    assert await call(space.search("line", limit=1)) == (
+        "f:1:line 1\n[There are more: narrow the search.]"
+    )
+
+
+async def test_no_pattern_can_hang_a_search(call, space, root):
+    populate(root, {"a" * 200: "a" * 5000 + "!"})
+    assert await call(space.search("^(a+)+$")) == "[Nothing found.]"
+    assert await call(space.search(glob="*a" * 30 + "*b")) == "[Nothing found.]"
+    for pattern in ["(", "(?<=a)b", "((a{1000}){1000}){1000}"]:
+        with pytest.raises(Failed, match="not a valid RE2 expression"):
+            await call(space.search(pattern))
