@@ -1,0 +1,73 @@
+"""What a `postgresql://` URL says. No message from here repeats a password."""
+
+import re
+from urllib.parse import quote, unquote
+
+import attrs
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from harness import JournalError
+
+NAME_CHARS_MAX = 256
+# Without these, a connection to a machine that has vanished would wait for hours.
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "10000",
+    "fallback_application_name": "harness",
+}
+
+
+@attrs.frozen
+class Server:
+    """A database, and how this process uses it. `name` is its URL with no secret."""
+
+    conninfo: str = attrs.field(repr=False)
+    name: str
+    connections: int
+    lease_seconds: float
+    patience_seconds: float
+
+    def name_of(self, journal: str) -> str:
+        """What messages call one of its journals."""
+        return f"{self.name}?journal={quote(journal, safe='/:@')}"
+
+
+def parse(url: str) -> tuple[Server, str | None]:
+    """The database that a URL names, and the journal if it names one."""
+    base, _, query = url.partition("?")
+    try:
+        # libpq would take the rest of a password with a bare @ or / for a host, and print it.
+        if not re.fullmatch(r"postgres(ql)?://([^@/]*@)?[^@]*", base) or "\0" in unquote(url):
+            raise ValueError
+        pairs = [pair.split("=", 1) for pair in query.split("&") if pair]
+        options = {key: unquote(value, errors="strict") for key, value in pairs}
+        journal = options.pop("journal", None)
+        connections = int(_number(options, "connections", 8, least=2))
+        lease = _number(options, "lease", 5, least=0.5)
+        patience = _number(options, "patience", 60, least=0)
+        given = conninfo_to_dict(base, **options)
+        conninfo = make_conninfo("", **{**_DEFAULTS, **given, "client_encoding": "utf8"})
+    except (ValueError, TypeError, psycopg.Error):
+        raise JournalError(
+            "that isn't a valid PostgreSQL URL: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
+            "?journal=NAME, check the names of any other options, and percent-encode any of "
+            "@ / ? & % or a space inside a part"
+        ) from None
+    if journal is not None and not 0 < len(journal) <= NAME_CHARS_MAX:
+        raise JournalError(f"`journal=` needs a name of 1 to {NAME_CHARS_MAX} characters")
+    user, host, port, database = (
+        quote(str(given.get(part, "")), safe=",") for part in ("user", "host", "port", "dbname")
+    )
+    name = f"postgresql://{user and user + '@'}{host}{port and ':' + port}/{database}"
+    return Server(conninfo, name, connections, lease, patience), journal
+
+
+def _number(options: dict[str, str], key: str, default: float, *, least: float) -> float:
+    text = options.pop(key, str(default))
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or float(text) < least:
+        raise JournalError(f"`{key}=` in the URL must be a number from {least} to 999999")
+    return float(text)

@@ -1,0 +1,52 @@
+"""`harness worker`."""
+
+import logging
+import signal
+from typing import Any
+
+import anyio
+import click
+
+from harness.cli import load_extensions, load_object
+from harness_ext.postgres.worker import Worker
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("url")
+@click.argument("modules", metavar="MODULE...", nargs=-1, required=True)
+@click.option("--journals", default=100, help="How many journals to run at once.")
+@click.option("--linger", default=1.0, help="Seconds to keep a journal that only waits.")
+@click.option("--grace", default=25.0, help="Seconds that running bodies get after SIGTERM.")
+@click.option("--deps-for", metavar="MODULE:NAME", help="Gives `deps` from a journal's name.")
+@click.option("--asyncio", is_flag=True, help="Run the bodies on asyncio, not trio.")
+def worker(
+    url: str, modules: tuple[str, ...], deps_for: str | None, asyncio: bool, **options: Any
+) -> None:
+    """Run the journals of a PostgreSQL database that have work, beside any other workers.
+
+    SIGTERM or Ctrl-C lets running bodies finish and hands the journals over. A second one doesn't
+    wait for the bodies.
+    """
+    if deps_for:
+        options["deps_for"] = load_object(deps_for)
+    runner = Worker(url, *load_extensions(modules, installed=True), **options)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("harness.worker").setLevel(logging.INFO)
+    anyio.run(_run_until_signalled, runner, backend="asyncio" if asyncio else "trio")
+
+
+async def _run_until_signalled(runner: Worker) -> None:
+    async def obey() -> None:
+        await anext(signals)
+        runner.drain()
+        await anext(signals)
+        group.cancel_scope.cancel()
+
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(obey)
+                await runner.run()
+                group.cancel_scope.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None

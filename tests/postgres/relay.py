@@ -1,0 +1,69 @@
+"""A network between a client and the test's server, which can lose a reply or be cut."""
+
+import select
+import socket
+import threading
+from contextlib import suppress
+
+SOCKET = ".s.PGSQL.5432"
+
+
+class Relay:
+    """Runs for the length of a `with`."""
+
+    def __init__(self, server):
+        self.server = server
+        self.folder = server.folder / "relay"
+        self.is_cut = False
+        self.lose_reply_to = None
+        """Bytes of a request. The server gets it and answers, and then the connection breaks."""
+        self.requests = 0
+        self._stopped = False
+
+    def __enter__(self):
+        self.folder.mkdir(exist_ok=True)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(self.folder / SOCKET))
+        self._listener.listen()
+        self._thread = threading.Thread(target=self._run)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception):
+        self._stopped = True
+        self._thread.join()
+        self._listener.close()
+        (self.folder / SOCKET).unlink()
+
+    def through(self, url):
+        """The same URL, by way of this relay."""
+        return url.replace(self.server.url(""), self.server.url("", self.folder))
+
+    def _run(self):
+        peers, clients, doomed = {}, set(), set()
+
+        def hang_up(end):
+            other = peers.pop(end)
+            del peers[other]
+            end.close()
+            other.close()
+
+        while not self._stopped:
+            for end in select.select([self._listener, *peers], [], [], 0.02)[0]:
+                if end is self._listener:
+                    client, upstream = end.accept()[0], socket.socket(socket.AF_UNIX)
+                    upstream.connect(str(self.server.folder / SOCKET))
+                    peers |= {client: upstream, upstream: client}
+                    clients.add(client)
+                elif end in peers:
+                    with suppress(OSError):
+                        if (data := end.recv(2**16)) and not self.is_cut and end not in doomed:
+                            self.requests += end in clients
+                            if end in clients and self.lose_reply_to and self.lose_reply_to in data:
+                                self.lose_reply_to = None
+                                doomed.add(peers[end])
+                            peers[end].sendall(data)
+                            continue
+                    hang_up(end)
+        while peers:
+            hang_up(next(iter(peers)))

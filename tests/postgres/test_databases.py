@@ -1,0 +1,163 @@
+"""URLs, and the databases that they name."""
+
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from urllib.parse import quote
+
+import pytest
+from msgspec import Raw
+
+from harness import JournalBusy, JournalError
+from harness.journal import Batch, Event, Queued, Record, open_inbox, open_reader, open_store
+from harness_ext.postgres import delete_journal, journals
+from harness_ext.postgres.reader import translate
+from tests.postgres.server import PASSWORD, execute
+
+
+def fill(store, *ids):
+    numbered = list(enumerate(ids, 1))
+    records = {id: Record(seq, id, "tool", "work", Raw(b"{}"), 0) for seq, id in numbered}
+    events = [Event(seq, 0, id, "entry", "1", 0, id) for seq, id in numbered]
+    signals = [Queued(seq, id, "Go", id, "{}") for seq, id in numbered]
+    store.stage(Batch(records, events=events, signals=signals))
+    store.commit()
+
+
+def test_journals_of_one_database_are_apart_whatever_their_names(database):
+    names = ["a", "A", "a b+c&d=e?", "ann@example.com", "'; DROP SCHEMA harness; --", "🫖" * 256]
+    with ExitStack() as stack:
+        stores = [stack.enter_context(open_store(f"{database}?journal={quote(n)}")) for n in names]
+        for n, store in enumerate(stores):
+            fill(store, "same", f"only-{n}")
+        stores[0].stage(Batch(forgotten=["same"], erased=[1], consumed=[2]))
+        stores[0].commit()
+        for n, store in list(enumerate(stores))[1:]:
+            assert [record.id for record in store.records()] == [f"only-{n}", "same"]
+            assert len(store.events()) == len(store.signals()) == 2
+    assert [journal["name"] for journal in journals(database)] == sorted(names)
+
+
+def test_a_url_that_names_no_journal_means_the_default_one(database):
+    assert journals(database) == []
+    with open_store(database.replace("postgresql:", "postgres:")) as store:
+        fill(store, "a")
+        [listed] = journals(database)
+    assert (listed["name"], listed["state"], listed["unfinished"]) == ("default", "running", 1)
+    assert listed["owner"] and journals(database)[0]["owner"] is None
+
+
+@pytest.mark.parametrize(
+    ("written", "complaint"),
+    [
+        ("harness:{pw}@{pw}@{host}/postgres", "percent-encode"),
+        ("harness:{pw}/{pw}@{host}/postgres", "percent-encode"),
+        ("harness:{pw}?{pw}@{host}/postgres?journal=a", "percent-encode"),
+        ("harness:{pw}%zz@{host}/postgres", "percent-encode"),
+        ("harness:{pw}@{host}/postgres?jurnal=a", "names of any other options"),
+        ("harness:{pw}@{host}/postgres?journal=a%00", "percent-encode"),
+        ("harness:{pw}@{host}/postgres?journal=", "needs a name"),
+        ("harness:{pw}@{host}/postgres?journal=" + "n" * 257, "1 to 256"),
+        ("harness:{pw}@{host}/postgres?lease=soon", "`lease=` in the URL must be a number"),
+        ("harness:{pw}@{host}/postgres?connections=0", "`connections=`"),
+        ("harness:{pw}@{host}/nowhere", '"nowhere" does not exist'),
+        ("harness:{pw}@{host}%2Fnothing/postgres", "Is the server running"),
+        ("stranger:{pw}@{host}/postgres", "password authentication failed"),
+        ("stranger@{host}/postgres?password={pw}", "password authentication failed"),
+    ],
+)
+def test_a_wrong_url_is_explained_in_one_line_without_its_password(server, written, complaint):
+    url = "postgresql://" + written.format(pw=PASSWORD, host=quote(str(server.folder), ""))
+    for opener in (open_store, open_reader, open_inbox, journals):
+        with pytest.raises(JournalError, match=complaint) as raised:
+            opener(url)
+        assert "\n" not in str(raised.value)
+        assert PASSWORD not in "".join(traceback.format_exception(raised.value))
+
+
+def test_runners_that_start_together_on_an_empty_database_all_get_going(database):
+    def run(n):  # Other options give each a pool of its own, as in separate processes.
+        with open_store(f"{database}?journal={n}&application_name={n}") as store:
+            fill(store, "a")
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(run, range(6)))
+    assert len(journals(database)) == 6
+
+
+def test_a_database_that_is_not_ours_to_use_is_refused_untouched(server, database):
+    execute(database, "CREATE SCHEMA harness; CREATE TABLE harness.horses ()")
+    with pytest.raises(JournalError, match="another program's"):
+        open_store(database)
+    execute(database, "CREATE TABLE harness.format AS SELECT 2 AS number")
+    with pytest.raises(JournalError, match=r"format 2.*upgrade"):
+        open_store(database)
+    assert len(execute(database, "SELECT 1 FROM pg_tables WHERE schemaname = 'harness'")) == 2
+    with pytest.raises(JournalError, match="UTF8"):
+        open_store(server.create_database("ENCODING LATIN1 TEMPLATE template0"))
+
+
+def test_a_role_needs_only_a_schema_to_run_and_only_select_to_read(database):
+    execute(
+        database,
+        f"""CREATE ROLE app LOGIN PASSWORD '{PASSWORD}'; CREATE SCHEMA harness AUTHORIZATION app;
+        CREATE ROLE auditor LOGIN PASSWORD '{PASSWORD}' IN ROLE pg_read_all_data""",
+    )
+    with open_store(database.replace("//harness:", "//app:")) as store:
+        fill(store, "a")
+    with open_reader(database.replace("//harness:", "//auditor:")) as reader:
+        assert reader.record("a")
+    with pytest.raises(JournalError, match="permission denied"):
+        open_store(database.replace("//harness:", "//auditor:"))
+
+
+@pytest.mark.parametrize(("sync", "setting"), [("full", "on"), ("normal", "off")])
+def test_sync_decides_how_durable_a_commit_is_whatever_the_servers_default(database, sync, setting):
+    execute(database, f"ALTER DATABASE {database.rpartition('/')[2]} SET synchronous_commit = off")
+    with open_store(database, sync) as store:
+        column = "synced text DEFAULT current_setting('synchronous_commit')"
+        execute(database, f"ALTER TABLE harness.events ADD {column}")
+        fill(store, "a")
+    assert execute(database, "SELECT synced FROM harness.events") == [(setting,)]
+
+
+def test_a_journal_is_deleted_whole_unless_it_is_open(database):
+    for name in ("old", "kept"):
+        with open_store(f"{database}?journal={name}") as store:
+            fill(store, name)
+            with closing(open_inbox(f"{database}?journal={name}")) as inbox:
+                inbox.put("command")
+            with pytest.raises(JournalBusy):
+                delete_journal(f"{database}?journal={name}")
+    with pytest.raises(JournalError, match="name the journal"):
+        delete_journal(database)
+    delete_journal(f"{database}?journal=old")
+    for table in ("journals", "tasks", "events", "signals", "commands"):
+        assert execute(database, f"SELECT count(*) FROM harness.{table}") == [(1,)]
+    assert journals(database)[0]["name"] == "kept"
+
+
+@pytest.mark.parametrize("analysed", [False, True])
+def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analysed):
+    with open_store(database) as store:
+        fill(store, *(f"{n}/child" for n in range(10_000)))
+        if analysed:
+            execute(database, "ANALYZE")
+        pages = []
+
+        def explain(sql, parameters=()):
+            sql = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {translate(sql)}"
+            plan = store._database.run(sql, (store.id, *parameters))[0][0][0]["Plan"]
+            pages.append(plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
+            return []
+
+        store.rows = explain
+        store.record("77/child")
+        list(store.below("77"))
+        store.events(stream="77/child")
+        store.latest(stream="77/child")
+        store.latest()
+        store.signalled("77/child", "77/child")
+        list(store.records(roots=True))
+        list(store.records(status="failed"))
+    assert len(pages) == 8 and max(pages) < 10, pages

@@ -1,0 +1,3 @@
+from tests.postgres.fixtures import server, url
+
+__all__ = ["server", "url"]
