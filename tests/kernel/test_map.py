@@ -1,0 +1,85 @@
+"""`ctx.map` runs many works through a window."""
+
+import itertools
+
+import pytest
+import trio
+
+from harness import Context, Failed
+
+
+@pytest.fixture
+def square(ext, log):
+    @ext.tool(replay="safe")
+    async def square(number: int) -> int:
+        log.append(number)
+        await trio.sleep(10 - number % 3)
+        if number < 0:
+            raise ValueError("negative")
+        return number**2
+
+    return square
+
+
+async def test_results_come_in_order_and_only_a_window_is_in_flight(
+    opened, ext, log, square, autojump_clock
+):
+    @ext.tool(replay="safe")
+    async def squares(ctx: Context) -> list[int]:
+        assert await ctx.map([]) == []
+        return await ctx.map(map(square, range(10)), window=3)
+
+    async with opened(ext) as h:
+        handle = await h.start(squares())
+        await trio.sleep(5)
+        assert sorted(log) == [0, 1, 2]
+        assert await handle.result() == [number**2 for number in range(10)]
+        assert 10 in (await handle.outcome()).details.values()
+
+
+async def test_a_restart_repeats_only_what_was_in_flight(
+    ending, opened, ext, log, square, autojump_clock
+):
+    @ext.tool(replay="safe")
+    async def squares(ctx: Context) -> list[int]:
+        return await ctx.map(map(square, range(6)), window=3, key="all")
+
+    async with ending(ext) as h:
+        await h.start(squares(), id="s")
+        await trio.sleep(15)
+    async with opened(ext) as h:
+        assert await h.call(squares(), id="s") == [0, 1, 4, 9, 16, 25]
+    assert sorted(log) == [0, 1, 2, 3, 3, 4, 4, 5, 5]
+
+
+async def test_the_first_failure_stops_an_endless_map(opened, ext, square, autojump_clock):
+    @ext.tool(replay="safe")
+    async def squares(ctx: Context) -> list[int]:
+        return await ctx.map(map(square, itertools.count(3, -1)), window=2)
+
+    async with opened(ext) as h:
+        with pytest.raises(Failed, match="negative"):
+            await h.call(squares())
+        assert h.live() == []
+
+
+async def test_each_is_given_every_outcome_in_order(opened, ext, square, autojump_clock):
+    seen = []
+
+    @ext.tool(replay="safe")
+    async def squares(ctx: Context) -> list[int]:
+        return await ctx.map(map(square, [3, -1, 2]), each=seen.append)
+
+    async with opened(ext) as h:
+        assert await h.call(squares()) == []
+    assert [outcome.code or outcome.value for outcome in seen] == [9, "error", 4]
+
+
+async def test_a_window_of_nothing_is_refused(opened, ext, square):
+    @ext.tool(replay="safe")
+    async def squares(ctx: Context) -> list[int]:
+        return await ctx.map([square(1)], window=0)
+
+    async with opened(ext) as h:
+        with pytest.raises(Failed, match="window"):
+            await h.call(squares())
