@@ -1,0 +1,1 @@
+"""Measurements of Harness, alone and beside its peers. See README.md."""

@@ -1,0 +1,1 @@
+"""The side-by-side table: what is run, in which order, and how it is shown."""

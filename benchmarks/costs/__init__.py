@@ -1,0 +1,1 @@
+"""What the features cost that the side-by-side table leaves out."""

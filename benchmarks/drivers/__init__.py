@@ -1,0 +1,1 @@
+"""Programs that run one workload once, and print its figures as a line of JSON."""

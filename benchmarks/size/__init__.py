@@ -1,0 +1,1 @@
+"""Checks that Harness stays flat with size."""
