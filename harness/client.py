@@ -26,6 +26,7 @@ from harness.journal import Inbox, Location, Reader, open_inbox, open_reader
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite_file import beside, check_place
 from harness.rules import commands, keys, transitions
+from harness.runtime.starting import describe
 
 T = TypeVar("T")
 _POLL_SECONDS_MAX = 0.02
@@ -183,7 +184,13 @@ class Client:
         return codec_of(annotation).pack(value, self._bounds.value_bytes_max)[0]
 
     def _describe(self, work: Work[Any]) -> tuple[str, Definition | None, msgspec.Raw]:
-        raise NotImplementedError
+        own = definition_of(work) if isinstance(work, Task) else getattr(work, "tool", None)
+        order = describe(work, {own.name: own} if own else {}, self._bounds.value_bytes_max)
+        if own is None and isinstance(work, Call):
+            return work.name, None, self._pack(dict(work.args))
+        if order.refusal is not None:
+            raise BadValue(order.refusal.message)
+        return order.name, own, order.input
 
     def _put(self, kind: Callable[..., commands.Command], *fields: Any) -> str:
         command = kind(uuid.uuid4().hex, *fields)

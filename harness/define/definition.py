@@ -21,6 +21,8 @@ class Definition:
     result: Codec
     description: str
     version = 1
+    needs_no_record = False
+    """Whether it may begin before its record is durable, since a crash leaves nothing to do."""
 
     def __init__(self, name: str, replay: Replay, limit: Limits, exclusive: Exclusive) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():

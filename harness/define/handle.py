@@ -18,10 +18,11 @@ class Host(Protocol):
 class Handle(Generic[T_co]):
     """Started work. A handle can be kept in a task's fields, or passed as an argument."""
 
-    __slots__ = ("_host", "ended", "id")
+    __slots__ = ("_host", "definition", "ended", "id")
 
-    def __init__(self, id: str, host: Host) -> None:
+    def __init__(self, id: str, host: Host, definition: Any = None) -> None:
         self.id = id
+        self.definition = definition  # What reads its result, if the starter knew.
         self._host = host
         # The runtime leaves the final record here, which saves reading it back.
         self.ended: Any = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import attrs
@@ -19,6 +19,15 @@ def seconds_of(duration: Duration, subject: str) -> float:
     if not isinstance(seconds, int | float) or math.isnan(seconds):
         raise DefinitionError(f"{subject} must be seconds or a timedelta, not {duration!r}")
     return max(0, min(seconds, _SECONDS_MAX))
+
+
+def until_ms_of(when: Duration | datetime, now_ms: int) -> int:
+    """The end of a wait that begins now."""
+    if not isinstance(when, datetime):
+        return now_ms + round(seconds_of(when, "the time to wait") * 1000)
+    if when.utcoffset() is None:
+        raise DefinitionError(f"{when} has no time zone, so it could mean any of several times")
+    return round(when.timestamp() * 1000)
 
 
 def timeout_of(timeout: Duration | None, subject: str) -> float | None:

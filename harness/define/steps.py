@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 import attrs
 import msgspec
 
+from harness.define.errors import DefinitionError
 from harness.define.handle import Handle
 from harness.define.policies import Duration
 
@@ -17,6 +18,13 @@ JoinPolicy = Literal["all", "any", "fail_fast"]
 
 class Signal(msgspec.Struct):
     """The base of messages to a task. A signal is known by the name of its class."""
+
+
+def signal_name(cls: object) -> str:
+    """The name under which signals of this class are stored."""
+    if not (isinstance(cls, type) and issubclass(cls, Signal)):
+        raise DefinitionError(f"only a subclass of Signal can be received, not {cls!r}")
+    return cls.__name__
 
 
 @attrs.define

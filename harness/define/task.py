@@ -128,6 +128,7 @@ class TaskDefinition(Definition):
             raise DefinitionError(
                 f"{self.name}.abort is the abort handler: write `async def abort(self, ctx, reason)`"
             )
+        self._names = {phase.fn: name for name, phase in self.phases.items()}
         self.cls = cls
         self.version = version
         self.migrate = migrate
@@ -140,6 +141,19 @@ class TaskDefinition(Definition):
     def has_handler(self) -> bool:
         """Whether the class overrides `abort`."""
         return self.cls.abort is not Task.abort
+
+    def phase_name(self, method: Any, step: str) -> str:
+        """The name of the phase that a step leads to, if it can follow such a step."""
+        name = self._names.get(getattr(method, "__func__", None))  # type: ignore[arg-type]
+        if name is None:
+            raise DefinitionError(
+                f"{step} leads to {getattr(method, '__name__', method)!r}, which is not a phase "
+                f"of {self.name}: pass `self.name` of a method that has `@phase`"
+            )
+        if self.phases[name].receives != (step in ("Receive", "Join")):
+            takes = "(self, ctx, value)" if step in ("Receive", "Join") else "(self, ctx)"
+            raise DefinitionError(f"the phase {name} follows {step}, so it must take {takes}")
+        return name
 
 
 def definition_of(task: Task[Any]) -> TaskDefinition:

@@ -88,6 +88,7 @@ class Tool(Definition, Generic[P, T_co]):
         self._schema = options.get("schema")
         self._check_options()
         self._read_signature()
+        self.needs_no_record = replay == "safe" and not self.takes_context
 
     def _check_options(self) -> None:
         if self.retry is not None and not isinstance(self.retry, Retry):
@@ -116,7 +117,7 @@ class Tool(Definition, Generic[P, T_co]):
                 "Arguments", fields, kw_only=True, forbid_unknown_fields=True
             )
         else:
-            self._positional = []
+            self._positional, self.takes_context = [], True
         self.input = Codec(arguments, f"the arguments of {self.name}")
         self.result = Codec(hints.get("return", Any), f"the result of {self.name}")
 
@@ -159,7 +160,7 @@ class Tool(Definition, Generic[P, T_co]):
     def on_abort(self, handler: Handler) -> Handler:
         """Add `async def handler(ctx, call, reason)`, for a begun call that doesn't succeed."""
         check_async(handler, f"the abort handler of {self.name}", "ctx, call, reason")
-        self.handler = handler
+        self.handler, self.needs_no_record = handler, False
         return handler
 
     def call_of(self, arguments: Any) -> Call[Any]:

@@ -39,6 +39,18 @@ class Reader(abc.ABC):
     def close(self) -> None:
         """Let go of the journal."""
 
+    @abc.abstractmethod
+    def reopen(self) -> "Reader":
+        """Another reader of this journal, for another thread."""
+
+    @abc.abstractmethod
+    def pending_commands(self) -> list[str]:
+        """The commands from clients that no runner has dropped yet, oldest first."""
+
+    @abc.abstractmethod
+    def has_runner(self) -> bool:
+        """Whether a live process has the journal open."""
+
     def __enter__(self) -> Self:
         return self
 
@@ -49,6 +61,15 @@ class Reader(abc.ABC):
         """The record with exactly this stored id."""
         rows = self.rows("SELECT record FROM tasks WHERE id = ?", (id,))
         return self._decode(rows[0][0]) if rows else None
+
+    def records_by_id(self, ids: Sequence[str]) -> dict[str, Record]:
+        """Those of these stored ids that have a record."""
+        found = {}
+        for start in range(0, len(ids), _PAGE_ROWS):
+            page = ids[start : start + _PAGE_ROWS]
+            sql = f"SELECT id, record FROM tasks WHERE id IN ({', '.join('?' * len(page))})"
+            found |= {id: self._decode(data) for id, data in self.rows(sql, page)}
+        return found
 
     def records(
         self,
@@ -133,9 +154,20 @@ class Reader(abc.ABC):
 
     def signals(self, *, pending: bool = True) -> list[Queued]:
         """The signals that wait to be received or, without `pending`, all of them."""
-        where = "WHERE pending" if pending else ""
+        return self._signals("WHERE pending" if pending else "")
+
+    def signals_to(self, task: str) -> list[Queued]:
+        """All the signals that one task was sent."""
+        return self._signals("WHERE task = ?", task)
+
+    def _signals(self, where: str, *given: str) -> list[Queued]:
         sql = f"SELECT seq, task, name, key, value, pending FROM signals {where} ORDER BY seq"
-        return [Queued(*row[:5], bool(row[5])) for row in self.rows(sql)]  # type: ignore[call-arg]
+        return [Queued(*row[:5], bool(row[5])) for row in self.rows(sql, given)]  # type: ignore[call-arg]
+
+    def old_entries(self, prefix: str, before_ms: int) -> list[int]:
+        """The `seq` of some old entries, in streams whose names start with `prefix` and a slash."""
+        sql = "SELECT seq FROM events WHERE stream >= ? AND stream < ? AND at_ms < ? LIMIT ?"
+        return [seq for (seq,) in self.rows(sql, (prefix, prefix[:-1] + "0", before_ms, 5000))]
 
     def signalled(self, task: str, key: str) -> bool:
         """Whether a signal with this key was ever sent to this task."""

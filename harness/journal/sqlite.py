@@ -13,8 +13,9 @@ from msgspec.structs import astuple
 from harness.define.errors import JournalBusy
 from harness.journal import sqlite_file
 from harness.journal.inbox import SqliteInbox, hang_bell
+from harness.journal.reader import Reader
 from harness.journal.sqlite_file import beside, explain, explained
-from harness.journal.sqlite_reader import READING
+from harness.journal.sqlite_reader import READING, SqliteReader
 from harness.journal.store import Batch, Store, Sync
 from harness.rules.records import encode_record
 
@@ -108,6 +109,9 @@ class SqliteStore(Store):
     def snapshot(self) -> Iterator[None]:
         with explained(self.path), self._reader:
             yield
+
+    def reopen(self) -> Reader:
+        return SqliteReader(self.path)
 
     def stage(self, batch: Batch) -> None:
         try:

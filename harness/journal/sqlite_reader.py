@@ -1,5 +1,7 @@
 """Reads a journal file without changing it or any file beside it."""
 
+import errno
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -68,6 +70,25 @@ class SqliteReader(Reader):
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         with self.connection() as connection:
             return connection.execute(sql, parameters).fetchall()
+
+    def reopen(self) -> Reader:
+        return SqliteReader(self.path)
+
+    def pending_commands(self) -> list[str]:
+        if not beside(self.path, "inbox").exists():
+            return []
+        inbox = SqliteReader.__new__(SqliteReader)  # The same way of reading, for another schema.
+        inbox.path, inbox._connection = beside(self.path, "inbox"), None
+        return [text for (text,) in inbox.rows("SELECT command FROM commands ORDER BY number")]
+
+    def has_runner(self) -> bool:
+        # Only a runner keeps the bell open for reading. Testing its lock could turn one away.
+        try:
+            os.close(os.open(beside(self.path, "bell"), os.O_WRONLY | os.O_NONBLOCK))
+        except OSError as error:
+            locked = beside(self.path, "lock").exists()
+            return error.errno != errno.ENXIO and locked and self.left_open()
+        return True
 
     def close(self) -> None:
         """Nothing is held."""

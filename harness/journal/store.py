@@ -54,6 +54,13 @@ class Store(Reader):
     doorbell: int | None = None
     """A descriptor that becomes readable when a command comes. Without one, the runner polls."""
 
+    def has_runner(self) -> bool:
+        return True
+
+    def pending_commands(self) -> list[str]:
+        with self.reopen() as reader:
+            return reader.pending_commands()
+
     @abc.abstractmethod
     def stage(self, batch: Batch) -> None:
         """Do the part of a commit that doesn't wait for a disk or a network."""

@@ -49,3 +49,11 @@ def either(text: str, given: T | None, stored: T | None) -> T | None:
             "one that the host started with that id"
         )
     return stored if given is None else given
+
+
+def check_stream(name: object, chars_max: int) -> None:
+    """Refuse what can't name a stream, and the names of the runner's own."""
+    if not isinstance(name, str) or not 0 < len(name) <= 2 * chars_max or _UNSTORABLE.search(name):
+        raise BadValue(f"a stream's name must be short, valid text, not {name!r:.100}")
+    if name[0] == "@":
+        raise BadValue(f"streams that start with @ are the runner's own: rename {name!r}")

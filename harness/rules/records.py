@@ -97,7 +97,10 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     # Set on a root, and read from there by all work below it.
     salt: str = ""
     metadata: Raw = NULL
+    repeats: bool = False  # Whether this retry may repeat interrupted unsafe calls.
+    # Set by a retry: the record that this follows, and where its idempotency key is from.
     retry_of: str | None = None
+    place: str = ""
 
     # How far it has come.
     held: bool = False
@@ -124,6 +127,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     abort_reason: Reason | None = None
     forced: bool = False  # A requested abort has reached it, so it won't wait for missing code.
     ending: Ending | None = None
+    compensated: bool = False  # Its abort handler has run.
     cleanup_error: str | None = None
     ended_ms: int | None = None
     last_event: int = 0
@@ -178,7 +182,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
 
     def idempotency_key(self, root: "Record") -> str:
         """A UUID from the tree's random salt and this record's place in the tree."""
-        place = self.id.partition("/")[2]
+        place = self.place or self.id.partition("/")[2]
         return str(uuid.uuid5(uuid.NAMESPACE_URL, f"{self.salt or root.salt}/{place}"))
 
 
@@ -213,6 +217,8 @@ class Queued(Struct, frozen=True, gc=False):
 RUNS = "@runs"
 OPENED = '"opened"'
 CLOSED = '"closed"'
+# The start of each stream that has an entry for every beginning under a rate limit.
+RATES = "@rate/"
 
 encode_record = msgspec.json.Encoder().encode
 decode_record = msgspec.json.Decoder(Record).decode

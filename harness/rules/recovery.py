@@ -73,7 +73,9 @@ def plan_recovery(
         owner = decided.get(record.owner)
         definition = definitions.get(record.name) if definitions else None
         action, why, after = _fate(record, owner.after if owner else None, definition)
-        if crashed and _was_executing(record, action) and record.id not in owners:
+        # An owner was most likely just waiting. If so, its count is cleared when it waits again.
+        spared = record.id in owners and (restart_limit == 1 or action != "rerun")
+        if crashed and _was_executing(record, action) and not spared:
             if record is culprit or restart_limit == 1:
                 action, why, after = _retire(after, restart_limit)
             else:

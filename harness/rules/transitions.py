@@ -78,11 +78,13 @@ def back_off(record: Record, until_ms: int) -> Record:
 def time_up(record: Record) -> Record:
     """The end of a wait whose time has come."""
     wait = record.wait
-    if not isinstance(wait, Receiving):
-        return replace(record, wait=None)
-    if wait.on_timeout is None:
-        return conclude(record, failure("timeout", f"no {wait.signal} signal came in time"))
-    return replace(record, wait=None, phase=wait.on_timeout)
+    phase = wait.on_timeout if isinstance(wait, Receiving) else record.phase
+    return replace(record, wait=None, phase=phase)
+
+
+def no_signal(name: str) -> Ending:
+    """The ending of a wait for a signal that ran out."""
+    return failure("timeout", f"no {name} signal came in time")
 
 
 def conclude(record: Record, ending: Ending) -> Record:
@@ -160,14 +162,17 @@ def load(record: Record, definition: Definition | None, host: Host | None = None
                 raise BadValue(
                     f"it needs the phase {phase!r}, which {record.name} no longer has: restore it"
                 )
+        signal = record.wait.signal if isinstance(record.wait, Receiving) else record.delivered
+        if signal is not None and signal not in definition.phases[record.phase or ""].signals:
+            raise BadValue(f"its phase {record.phase!r} no longer takes {signal}: restore that")
     if record.state == NULL:
         return upgrade(record.input, record.input_version, definition, host)
     return upgrade(record.state, record.version, definition, host)
 
 
 def upgrade(data: Raw, version: int, definition: Definition, host: Host | None) -> Any:
-    """Stored fields or arguments as today's definition reads them."""
-    if version != definition.version and isinstance(definition, TaskDefinition):
+    """Stored fields or arguments as today's definition reads them. Version 0 is any."""
+    if version and version != definition.version and isinstance(definition, TaskDefinition):
         if version > definition.version or definition.migrate is None:
             raise BadValue(
                 f"it was stored by version {version} of {definition.name}, and version "

@@ -1,1 +1,1 @@
-"""The scheduler, and what it offers to hosts and to running code."""
+"""The scheduler, `Harness`, and the running `Context`."""

@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from harness.define.errors import JournalError
-from harness.journal import Batch, Store
+from harness.journal import Batch, Reader, Store
 from harness.testing.disk import Disk
 
 Mode = Literal["crash", "close", "power", "kill"]
@@ -91,6 +91,9 @@ class Life(Store):
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         return self._store.rows(sql, parameters)
+
+    def reopen(self) -> Reader:
+        return self._store.reopen()
 
     def snapshot(self) -> AbstractContextManager[None]:
         return self._store.snapshot()

@@ -10,7 +10,7 @@ from harness import DefinitionError, Harness
 from harness_ext.process.family import Family, birth_of
 
 GRACE_SECONDS = 5.0
-STREAM = "@processes"
+STREAM = "harness_ext.process"
 _ENTRIES_BETWEEN_SUMMARIES = 64
 
 

@@ -1,0 +1,59 @@
+"""Tools, tasks and agents that survive restarts."""
+
+from harness.client import connect
+from harness.define.context import Context
+from harness.define.errors import (
+    BadValue,
+    Blocked,
+    DefinitionError,
+    HarnessError,
+    JournalBusy,
+    JournalError,
+    KeyConflict,
+)
+from harness.define.extension import Extension
+from harness.define.handle import Handle
+from harness.define.outcome import Failed, Outcome
+from harness.define.policies import Bounds, Limit, NoWait, Retry
+from harness.define.steps import Done, Join, Next, Receive, Signal, Sleep, Step
+from harness.define.task import Task, phase
+from harness.define.tool import Call, Tool
+from harness.rules.records import Event
+from harness.runtime.harness import Harness
+from harness.runtime.mail import Question
+from harness.runtime.opening import open_harness
+
+__all__ = [
+    "BadValue",
+    "Blocked",
+    "Bounds",
+    "Call",
+    "Context",
+    "DefinitionError",
+    "Done",
+    "Event",
+    "Extension",
+    "Failed",
+    "Handle",
+    "Harness",
+    "HarnessError",
+    "Join",
+    "JournalBusy",
+    "JournalError",
+    "KeyConflict",
+    "Limit",
+    "Next",
+    "NoWait",
+    "Outcome",
+    "Question",
+    "Receive",
+    "Retry",
+    "Signal",
+    "Sleep",
+    "Step",
+    "Task",
+    "Tool",
+    "connect",
+    "open_harness",
+    "phase",
+]

@@ -1,0 +1,93 @@
+"""Applies the commands that other processes leave, each exactly once."""
+
+import functools
+import logging
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from harness.define.errors import BadValue, HarnessError, JournalError
+from harness.define.tool import Call
+from harness.rules import commands, keys
+from harness.rules.commands import Command, Reply
+from harness.runtime import inheritance, pruning, starting
+
+if TYPE_CHECKING:
+    from harness.runtime.scheduler import Scheduler
+
+log = logging.getLogger("harness")
+_POLL_SECONDS = 0.025  # Only for a store with no doorbell.
+
+
+async def listen(k: "Scheduler") -> None:
+    """Apply commands as they come, until this is cancelled."""
+    while True:
+        if k.store.doorbell is None:
+            await k.loop.wait(k.loop.flag(), _POLL_SECONDS)
+        else:
+            await k.loop.wait_readable(k.store.doorbell)
+        await apply_all(k)
+
+
+async def apply_all(k: "Scheduler") -> None:
+    """Apply the commands that are waiting now."""
+    while not k.closing and (waiting := k.store.commands()):
+        for _, text in waiting:
+            try:
+                command = commands.decode_command(text)
+            except msgspec.DecodeError as error:
+                log.error("dropped a command that this release can't read: %s", error)
+                continue
+            # Its reply commits with its effect, so one that a crash left here is not applied again.
+            stream = commands.reply_stream(command.uid)
+            if not k.store.latest(stream=stream):
+                reply = await _reply_to(k, command)
+                k.writer.event("", "entry", msgspec.json.encode(reply).decode(), 0, stream)
+        await k.barrier.durable()
+        drop = functools.partial(k.store.drop_commands, [number for number, _ in waiting])
+        await k.loop.in_thread(drop, spare=True)
+
+
+async def _reply_to(k: "Scheduler", command: Command) -> Reply:
+    try:
+        if isinstance(command, commands.Prune):
+            return Reply(str(await pruning.prune(k, command.older_than_seconds)))
+        return Reply(_apply(k, command))
+    except JournalError:
+        raise
+    except HarnessError as error:
+        return Reply(str(error), type(error).__name__)
+
+
+def _apply(k: "Scheduler", command: Command) -> str:
+    match command:
+        case commands.Start():
+            return _start(k, command)
+        case commands.Send():
+            record, key = k.table.resolve(command.id), command.key
+            k.mail.check_signal(record, command.signal, command.value)
+            key = None if key is None else keys.checked(key, "a key", k.bounds.key_chars_max)
+            return k.mail.send(record, command.signal, command.value, key)
+        case commands.Answer():
+            value = msgspec.json.decode(command.value)
+            return k.mail.answer(k.table.resolve(command.id), value, stored=True)
+        case commands.Abort():
+            record = k.table.resolve(command.id)
+            return "aborted" if k.request_abort(record) else "closed" if record else "not_found"
+        case commands.Retry() if record := k.table.resolve(command.id):
+            return inheritance.retry(k, record, command.new_id, command.repeat_interrupted).id
+    raise HarnessError("there is no such work to retry")
+
+
+def _start(k: "Scheduler", command: commands.Start) -> str:
+    id = keys.checked(command.id, "an id", k.bounds.key_chars_max)
+    call: Call[object] = Call(command.name, msgspec.json.decode(command.input))
+    order = starting.describe(call, k.registry.definitions, k.bounds.value_bytes_max, k.waits)
+    if (existing := k.table.record(id)) is not None:
+        starting.check_same(existing, order, k.waits)
+        return id
+    if order.refusal is not None and order.refusal.code != "unknown_tool":
+        raise BadValue(order.refusal.message)
+    # The client may be ahead of a deploy, so work with an unknown name waits for its code.
+    order.refusal = None
+    return starting.start_root(k, id, order, command.metadata).id

@@ -1,0 +1,80 @@
+"""Opens a journal and runs it for the length of a block."""
+
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, TypedDict, Unpack
+
+from harness.define.errors import BadValue
+from harness.define.extension import Extension
+from harness.define.policies import Bounds
+from harness.define.registry import Registry
+from harness.journal import Location, Store, Sync, open_store
+from harness.runtime.harness import Harness
+from harness.runtime.lifecycle import Lifecycle
+from harness.runtime.loop import Loop
+from harness.runtime.scheduler import Scheduler
+from harness.runtime.trio_loop import TrioLoop
+
+
+class Options(TypedDict, total=False):
+    """The options of `open_harness`, on any event loop."""
+
+    sync: Sync
+    paused: bool
+    restart_limit: int
+    deps: Any
+    bounds: Bounds
+    clock: Callable[[], float]
+
+
+def open_harness(
+    journal: Location | Store, *extensions: Extension, **options: Unpack[Options]
+) -> AbstractAsyncContextManager[Harness]:
+    """Open or create a journal, recover its unfinished work, and run it inside the block.
+
+    `sync="normal"` survives the death of the process, but not a power loss. With `paused=True`
+    nothing changes until `resume`. Work that `restart_limit` crashes in a row cut off is ended.
+    `deps` reaches running code as `ctx.deps`, and `clock` stands in for `time.time`.
+    """
+    return open_on(TrioLoop, journal, *extensions, **options)
+
+
+@asynccontextmanager
+async def open_on(
+    make_loop: Callable[[], Loop],
+    journal: Location | Store,
+    *extensions: Extension,
+    sync: Sync = "full",
+    paused: bool = False,
+    restart_limit: int = 5,
+    deps: Any = None,
+    bounds: Bounds = Bounds(),  # noqa: B008
+    clock: Callable[[], float] | None = None,
+) -> AsyncIterator[Harness]:
+    """`open_harness`, for one kind of event loop."""
+    if sync not in ("full", "normal"):
+        raise BadValue(f"`sync` must be 'full' or 'normal', not {sync!r}")
+    if not isinstance(restart_limit, int) or restart_limit < 1:
+        raise BadValue(f"`restart_limit` must be a whole number from 1, not {restart_limit!r}")
+    registry, loop = Registry(extensions), make_loop()
+    if not isinstance(journal, Store):
+        journal = await loop.in_thread(functools.partial(open_store, journal, sync), spare=True)
+    with journal as store:
+        k = Scheduler(store, loop, registry, bounds, restart_limit, clock or loop.wall_seconds)
+        life = Lifecycle(k)
+        k.harness = Harness(k, life, deps)
+        try:
+            with loop.host_scope() as life.stop_host:
+                if paused:
+                    life.plan()
+                else:
+                    await life.resume()
+                yield k.harness
+        except Exception:
+            if life.error is None:  # Otherwise this one is only its echo.
+                raise
+        finally:
+            await life.close()
+        if life.error is not None:
+            raise life.error

@@ -1,0 +1,97 @@
+"""The primitives of trio."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import trio
+
+from harness.runtime.loop import Flag, Loop
+
+T = TypeVar("T")
+_VIRTUAL_EPOCH = int(time.time())
+_VIRTUAL_THREAD_PATIENCE_SECONDS = 0.5
+
+
+class TrioLoop(Loop):
+    """Workers are system tasks, so no deadline of the host's reaches them, and no Ctrl-C."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._token = trio.lowlevel.current_trio_token()
+        self._clock: Any = trio.lowlevel.current_clock()
+        self.virtual = hasattr(self._clock, "autojump_threshold")
+        self._spare_threads = trio.CapacityLimiter(math.inf)
+
+    flag = staticmethod(trio.Event)  # type: ignore[assignment]
+    pause = staticmethod(trio.lowlevel.checkpoint)  # type: ignore[assignment]
+    current_task = staticmethod(trio.lowlevel.current_task)  # type: ignore[assignment]
+
+    def spawn(self, work: Callable[[Callable[[], object]], Awaitable[None]]) -> None:
+        async def worker() -> None:
+            with trio.CancelScope() as scope:
+                await work(scope.cancel)
+
+        trio.lowlevel.spawn_system_task(worker, name="harness worker")
+
+    async def wait(self, flag: Flag, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            await flag.wait()
+
+    async def wait_shielded(self, flag: Flag) -> None:
+        with trio.CancelScope(shield=True):
+            await flag.wait()
+
+    async def wait_readable(self, descriptor: int) -> None:
+        await trio.lowlevel.wait_readable(descriptor)
+
+    async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
+        if not spare:
+            with self._holding_virtual_time():
+                return await trio.to_thread.run_sync(fn)
+        with self._holding_virtual_time(), trio.CancelScope(shield=True):
+            return await trio.to_thread.run_sync(fn, limiter=self._spare_threads)
+
+    @contextmanager
+    def _holding_virtual_time(self) -> Iterator[None]:
+        """A test's clock jumps when all tasks wait, which would time out every thread at once."""
+        if not self.virtual:
+            yield
+            return
+        clock = self._clock
+        threads, usual = _threads.get(clock, (0, clock.autojump_threshold))
+        _threads[clock] = threads + 1, usual
+        clock.autojump_threshold = max(usual, _VIRTUAL_THREAD_PATIENCE_SECONDS)
+        try:
+            yield
+        finally:
+            threads, _ = _threads.pop(clock)
+            if threads > 1:
+                _threads[clock] = threads - 1, usual
+            else:
+                clock.autojump_threshold = usual
+
+    def from_thread(self, fn: Callable[[], object]) -> None:
+        self._token.run_sync_soon(fn)
+
+    @contextmanager
+    def host_scope(self) -> Iterator[Callable[[], object]]:
+        with trio.CancelScope() as scope:
+            yield scope.cancel
+
+    def under_deadline(self) -> bool:
+        return math.isfinite(trio.current_effective_deadline())
+
+    def is_teardown(self, error: BaseException) -> bool:
+        return isinstance(error, trio.Cancelled | KeyboardInterrupt)
+
+    def wall_seconds(self) -> float:
+        return _VIRTUAL_EPOCH + float(self._clock.current_time()) if self.virtual else time.time()
+
+    def steady_ms(self) -> int:
+        return round(float(self._clock.current_time()) * 1000)
+
+
+_threads: dict[object, tuple[int, float]] = {}

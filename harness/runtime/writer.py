@@ -1,0 +1,128 @@
+"""Group commit: every change since the last commit goes into the next one."""
+
+import functools
+import time
+from collections.abc import Callable
+
+from harness.define.errors import JournalError
+from harness.journal import Batch, Event, Store
+from harness.rules.records import EventKind
+from harness.runtime.loop import Flag, Job, Loop
+
+# A hop to a thread costs as much as a sync on a fast disk, so only slow commits make it.
+_INLINE_SECONDS_MAX = 0.002
+
+
+class Writer(Job):
+    """Changes are stored in the order in which they are made, so a later one implies all before."""
+
+    def __init__(self, store: Store, loop: Loop, now_ms: Callable[[], int]) -> None:
+        super().__init__()
+        self._store, self._loop, self._now_ms = store, loop, now_ms
+        self.batch = Batch()
+        self.seq = self.durable_seq = max((event.seq for event in store.latest()), default=0)
+        self.dirty = False
+        self.committing = False
+        self.failed = False
+        self._after: list[Callable[[], object]] = []
+        self._after_this: list[Callable[[], object]] = []
+        self._watchers: dict[str | None, Flag] = {}
+        self._slow = False
+
+    def touch(self) -> Batch:
+        """The open batch, which is then due for a commit."""
+        if not self.dirty:
+            self.dirty = True
+            if not self.committing:
+                self._loop.submit_last(self)
+        return self.batch
+
+    def event(
+        self, task: str, kind: EventKind, detail: str, previous: int, stream: str | None = None
+    ) -> int:
+        """Add an event, and give its `seq`."""
+        self.seq = seq = self.seq + 1
+        batch = self.batch if self.dirty else self.touch()
+        batch.events.append(Event(seq, self._now_ms(), task, kind, detail, previous, stream))
+        return seq
+
+    def after(self, fn: Callable[[], object]) -> None:
+        """Call `fn` once all changes so far are durable, and never if that fails."""
+        if self.dirty:
+            self._after.append(fn)
+        elif self.committing:
+            self._after_this.append(fn)
+        else:
+            fn()
+
+    def next_event(self, stream: str | None) -> Flag:
+        """A flag that is set by the next commit with an event, or with an entry of `stream`."""
+        if stream not in self._watchers:
+            self._watchers[stream] = self._loop.flag()
+        return self._watchers[stream]
+
+    def wake_watchers(self) -> None:
+        """Set every flag of `next_event`."""
+        while self._watchers:
+            self._loop.wake(self._watchers.popitem()[1])
+
+    async def run(self) -> None:
+        if self.failed or self.cancelled:
+            return
+        batch, seq = self.batch, self.seq
+        self.batch, self._after_this, self._after = Batch(), self._after, []
+        self.dirty, self.committing = False, True
+        try:
+            self._store.stage(batch)
+            if (self._slow or self._store.remote) and not self._loop.virtual:
+                await self._loop.in_thread(self._commit, spare=True)
+            else:
+                self._commit()
+        except BaseException:
+            # Its outcome is unknown. `committing` stays set, so nothing more is called durable.
+            self.failed = True
+            raise
+        self.committing, self.durable_seq = False, seq
+        if self.dirty:
+            self._loop.submit_last(self)
+        due, self._after_this = self._after_this, []
+        for fn in due:
+            fn()
+        if self._watchers and batch.events:
+            for stream in {None, *(event.stream for event in batch.events)}:
+                if flag := self._watchers.pop(stream, None):
+                    self._loop.wake(flag)
+
+    def _commit(self) -> None:
+        began = time.perf_counter()
+        self._store.commit()
+        self._slow = time.perf_counter() - began > _INLINE_SECONDS_MAX
+
+
+class Barrier:
+    """Lets tasks wait for the writer, and frees them if it fails."""
+
+    def __init__(self, writer: Writer, loop: Loop) -> None:
+        self._writer, self._loop = writer, loop
+        self._flags: dict[Flag, None] = {}
+
+    async def durable(self) -> None:
+        """Wait until all changes so far are durable."""
+        writer = self._writer
+        if not writer.failed and (writer.dirty or writer.committing):
+            self._flags[flag := self._loop.flag()] = None
+            writer.after(functools.partial(self._pass, flag))
+            await flag.wait()
+            if flag not in self._flags:
+                return
+        if writer.failed:
+            raise JournalError("the harness has stopped, because a commit failed: open it again")
+
+    def _pass(self, flag: Flag) -> None:
+        del self._flags[flag]
+        self._loop.wake(flag)
+
+    def release(self) -> None:
+        """After a failure, end every wait with an error."""
+        for flag in self._flags:
+            flag.set()
