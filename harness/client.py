@@ -13,7 +13,7 @@ import attrs
 import msgspec
 
 from harness.define import errors
-from harness.define.context import Work
+from harness.define.tool import Work
 from harness.define.definition import Definition
 from harness.define.errors import BadValue, HarnessError, JournalError
 from harness.define.outcome import Outcome

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.define.context import Caller, Context, Work
+from harness.define.context import Caller, Context
+from harness.define.tool import Work
 from harness.define.definition import Definition
 from harness.define.policies import Duration, seconds_of
 from harness.define.schema import schema_of

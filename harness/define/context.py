@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import attrs
 
@@ -12,12 +12,10 @@ from harness.define.policies import Duration
 from harness.define.steps import Signal
 
 if TYPE_CHECKING:
-    from harness.define.task import Task
-    from harness.define.tool import Call
+    from harness.define.tool import Work
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Signal)
-Work: TypeAlias = "Call[T] | Task[T]"
 
 
 @attrs.frozen

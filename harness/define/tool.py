@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
 import msgspec
@@ -14,8 +14,10 @@ from harness.define.definition import Definition, Exclusive, Limits, Replay, hin
 from harness.define.errors import DefinitionError
 from harness.define.policies import Duration, Retry, timeout_of
 from harness.define.schema import schema_of
+from harness.define.task import Task
 from harness.define.values import Codec
 
+T = TypeVar("T")
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
 Handler = TypeVar("Handler", bound=Callable[[Context, "Call[Any]", str], Awaitable[None]])
@@ -37,6 +39,10 @@ class Call(Generic[T_co]):
     def replace(self, **args: Any) -> "Call[T_co]":
         """A copy with some arguments changed, as a `before_tool` hook returns."""
         return attrs.evolve(self, args={**self.args, **args})
+
+
+Work: TypeAlias = Call[T] | Task[T]
+"""What `call` and `start` take."""
 
 
 class ToolOptions(TypedDict, total=False):

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 from msgspec.structs import replace
 
-from harness.define.context import Work
+from harness.define.tool import Work
 from harness.define.errors import BadValue, HarnessError
 from harness.define.handle import Handle
 from harness.define.outcome import Reason
@@ -63,7 +63,7 @@ class Harness:
 
     async def call(
         self,
-        work: "Work[T]",
+        work: Work[T],
         *,
         id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -75,7 +75,7 @@ class Harness:
 
     async def start(
         self,
-        work: "Work[T]",
+        work: Work[T],
         *,
         id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -87,7 +87,7 @@ class Harness:
 
     async def start_all(
         self,
-        works: "Iterable[Work[T]] | Mapping[str, Work[T]]",
+        works: Iterable[Work[T]] | Mapping[str, Work[T]],
         *,
         metadata: Mapping[str, Any] | None = None,
         timeout: Duration | None = None,

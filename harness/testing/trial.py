@@ -15,7 +15,7 @@ import trio
 import trio.testing
 
 from harness import Extension, Harness, Outcome
-from harness.define.context import Work
+from harness.define.tool import Work
 from harness.journal import Reader
 from harness.rules.recovery import Recovery
 from harness.testing import report
@@ -70,7 +70,7 @@ class Trial:
         return self._simulation.journal
 
     async def run(
-        self, work: "Work[T]", *, id: str | None = None, metadata: Mapping[str, Any] | None = None
+        self, work: Work[T], *, id: str | None = None, metadata: Mapping[str, Any] | None = None
     ) -> Outcome[T]:
         """Start work, attach to it again after each restart, and give its final outcome."""
         __tracebackhide__ = True
