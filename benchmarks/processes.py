@@ -60,7 +60,9 @@ async def measure(folder: Path) -> None:
         began = time.perf_counter()
         for _ in range(COMMANDS):
             await h.call(run_process(["true"]))
-        print(f"{'`true`, as a call':<28}{(time.perf_counter() - began) / COMMANDS * 1e3:>10.1f} ms")
+        print(
+            f"{'`true`, as a call':<28}{(time.perf_counter() - began) / COMMANDS * 1e3:>10.1f} ms"
+        )
 
 
 if __name__ == "__main__":

@@ -157,7 +157,9 @@ class Client:
                 f"{record.id} asks for a secret, which must never be stored: answer it with "
                 "`h.answer`, in the runner's own process"
             )
-        return Receipt(self, self._put(commands.Answer, question_id, self._pack(value, type(value))))
+        return Receipt(
+            self, self._put(commands.Answer, question_id, self._pack(value, type(value)))
+        )
 
     def abort(self, id: str) -> Receipt:
         """Abort work and all that it owns."""

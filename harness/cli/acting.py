@@ -28,9 +28,7 @@ _REFUSALS = {
 
 
 @contextmanager
-def asking(
-    journal: str, id: str | None, wait: float | None
-) -> Iterator[tuple[Client, float]]:
+def asking(journal: str, id: str | None, wait: float | None) -> Iterator[tuple[Client, float]]:
     """A client and the time to wait for a reply, once the journal and the id are known to exist."""
     with open_reader(journal) as reader, connect(journal) as client:
         if id is not None:

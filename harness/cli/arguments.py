@@ -18,7 +18,7 @@ def parse_json(text: str) -> Any:
         return json.loads(sys.stdin.buffer.read() if text == "-" else text)
     except (ValueError, RecursionError) as error:
         raise BadValue(
-            f"that isn't JSON ({error}): quote it for the shell, as in '{{\"sku\": \"tea\"}}' or "
+            f'that isn\'t JSON ({error}): quote it for the shell, as in \'{{"sku": "tea"}}\' or '
             "'\"text\"'"
         ) from None
 
@@ -27,7 +27,7 @@ def parse_fields(text: str) -> dict[str, Any]:
     """The arguments or fields that a JSON object gives by name."""
     fields = parse_json(text)
     if not isinstance(fields, dict):
-        raise BadValue("expected a JSON object of names and values, such as '{\"sku\": \"tea\"}'")
+        raise BadValue('expected a JSON object of names and values, such as \'{"sku": "tea"}\'')
     return fields
 
 

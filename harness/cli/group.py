@@ -13,7 +13,9 @@ from harness.define.errors import HarnessError
 _BUILT_IN = {
     "inspect": "harness.cli.inspecting:inspect",
     **{name: f"harness.cli.running:{name}" for name in ("run", "serve")},
-    **{name: f"harness.cli.acting:{name}" for name in ("start", "send", "answer", "abort", "retry")},
+    **{
+        name: f"harness.cli.acting:{name}" for name in ("start", "send", "answer", "abort", "retry")
+    },
     **{name: f"harness.cli.upkeep:{name}" for name in ("prune", "backup", "copy")},
 }
 

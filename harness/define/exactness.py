@@ -86,7 +86,8 @@ def difference(given: Any, read: Any, path: str = "$") -> str | None:
     zone = given.tzinfo if isinstance(given, datetime | time) else None
     if zone is not None and zone.utcoffset(None) is None:
         return f"`{path}` would lose its zone {zone}: convert it to UTC, and keep the zone's name"
-    if given == read or (alike and repr(given) == repr(read)):
+    comparable = type(given).__eq__ is not object.__eq__ and given == given  # Decimal has NaN.
+    if given == read or (alike and not comparable and repr(given) == repr(read)):
         return None
     if alike:
         return f"`{path}` would come back with another value"

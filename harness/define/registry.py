@@ -43,7 +43,9 @@ class Registry:
                         f"the extensions {first!r} and {extension.name!r} both define {name!r}: "
                         "give one of them another `name=`"
                     )
-        changed = {name for name, old in self.definitions.items() if definitions.get(name) is not old}
+        changed = {
+            name for name, old in self.definitions.items() if definitions.get(name) is not old
+        }
         self.extensions, self.definitions = extensions, definitions
         self.before_hooks = [hook for each in extensions.values() for hook in each.before_hooks]
         self.after_hooks = [hook for each in extensions.values() for hook in each.after_hooks]

@@ -34,9 +34,7 @@ def phase(fn: Method, /) -> Method: ...
 def phase(
     *, retry: Retry | None = None, timeout: Duration | None = None
 ) -> Callable[[Method], Method]: ...
-def phase(
-    fn: Any = None, /, *, retry: Retry | None = None, timeout: Duration | None = None
-) -> Any:
+def phase(fn: Any = None, /, *, retry: Retry | None = None, timeout: Duration | None = None) -> Any:
     """Mark a method of a `Task` as a phase. A task starts at its first one.
 
     A phase runs again from its top after a restart. `timeout` is for one attempt.
@@ -104,12 +102,25 @@ class TaskDefinition(Definition):
         limit: Limits = None,
         exclusive: Exclusive = None,
         replay: Replay = "safe",
+        **unknown: object,
     ) -> None:
         if not (isinstance(cls, type) and issubclass(cls, Task)):
             raise DefinitionError(f"{cls!r} must subclass Task; a function takes `@ext.tool`")
         super().__init__(cls.__name__ if name is None else name, replay, limit, exclusive)
         if not isinstance(version, int) or version < 1:
             raise DefinitionError(f"`version` of {self.name} must be a whole number from 1")
+        if unknown:
+            raise DefinitionError(
+                f"{self.name} has the unknown option {min(unknown)!r}: `retry` and `timeout` go on "
+                "`@phase`, and a task takes name, version, migrate, limit, exclusive and replay"
+            )
+        if migrate is not None and not callable(migrate):
+            raise DefinitionError(f"`migrate` of {self.name} takes a function (state, version)")
+        for field, default in zip(
+            cls.__struct_fields__[::-1], cls.__struct_defaults__[::-1], strict=False
+        ):
+            if hasattr(default, "__phase__"):
+                raise DefinitionError(f"{self.name}.{field} is a field and a phase: rename one")
         members = {key: each for base in reversed(cls.__mro__) for key, each in vars(base).items()}
         self.phases = {k: _check_phase(fn) for k, fn in members.items() if hasattr(fn, "__phase__")}
         if not self.phases:

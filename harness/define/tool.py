@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import PurePath
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
@@ -137,7 +138,7 @@ class Tool(Definition, Generic[P, T_co]):
         default = parameter.default
         if default is parameter.empty:
             default = msgspec.NODEFAULT
-        elif type(default).__hash__ is None:
+        elif type(default).__hash__ is None or isinstance(default, PurePath):
             default = msgspec.field(default_factory=functools.partial(copy.deepcopy, default))
         return parameter.name, hint, default
 

@@ -86,7 +86,7 @@ class Codec:
             _decoding_for.set(host)
         try:
             return self._decode(data)
-        except msgspec.DecodeError as error:
+        except Exception as error:  # A class's own checks can raise anything.
             raise BadValue(f"{self.subject}: {error}") from None
 
     def convert(self, value: Any, host: Host | None = None, *, strict: bool = True) -> Any:
@@ -97,7 +97,7 @@ class Codec:
             return msgspec.convert(
                 value, self.annotation, strict=strict, str_keys=True, dec_hook=_from_builtin
             )
-        except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+        except Exception as error:
             raise BadValue(f"{self.subject}: {error}") from None
 
     def pack(self, value: Any, bytes_max: int, host: Host | None = None) -> tuple[msgspec.Raw, Any]:

@@ -37,7 +37,9 @@ def path_of(location: Location) -> Path:
 def open_store(location: Location, sync: Sync = "full") -> Store:
     """Open a journal as its one runner, creating it if need be."""
     backend = backend_of(location)
-    return backend.open_store(str(location), sync) if backend else SqliteStore(path_of(location), sync)
+    return (
+        backend.open_store(str(location), sync) if backend else SqliteStore(path_of(location), sync)
+    )
 
 
 def open_reader(location: Location) -> Reader:

@@ -105,6 +105,8 @@ def check_untouched(path: Path) -> None:
     """Refuse somebody else's file without recovering, locking or changing it."""
     if not path.exists() or not path.stat().st_size:
         return
+    if path.stat().st_size == 1:  # SQLite takes a file of one byte for an empty one.
+        raise apsw.NotADBError
     with closing(connect_read_only(path, "immutable=1")) as connection:
         try:
             # A journal gets its identity before it has a WAL, so this WAL isn't one of ours.
@@ -126,7 +128,9 @@ def explain(error: Exception, path: Path) -> JournalError:
         case apsw.FullError():
             return JournalError(f"the disk that holds {path} is full: make room, and open it again")
         case apsw.CantOpenError() | apsw.ReadOnlyError() | PermissionError():
-            return JournalError(f"can't use {path} ({error}): check its and its folder's permissions")
+            return JournalError(
+                f"can't use {path} ({error}): check its and its folder's permissions"
+            )
     return JournalError(f"can't use {path}: {error}")
 
 

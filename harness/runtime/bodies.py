@@ -66,8 +66,12 @@ class PhaseBody(_Body):
             return phase.fn(self._task, self)
         record, waits = node.record, self.k.waits
         if record.delivered is None:
-            return phase.fn(self._task, self, waits.joined(node, msgspec.json.decode(record.delivery)))
-        return phase.fn(self._task, self, phase.signals[record.delivered].decode(record.delivery, waits))
+            return phase.fn(
+                self._task, self, waits.joined(node, msgspec.json.decode(record.delivery))
+            )
+        return phase.fn(
+            self._task, self, phase.signals[record.delivered].decode(record.delivery, waits)
+        )
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         if self.stopped:
@@ -79,7 +83,9 @@ class PhaseBody(_Body):
                 return
             except HarnessError as refusal:
                 error = refusal
-        conflicts = [e for e in failures.leaves(error) if isinstance(e, KeyConflict)] if error else []
+        conflicts = (
+            [e for e in failures.leaves(error) if isinstance(e, KeyConflict)] if error else []
+        )
         if conflicts and node.restarted:
             # The code changed under it. Failing would compensate for work that is sound.
             node.conflict, why = True, failures.describe(conflicts[0])

@@ -278,7 +278,9 @@ class Running(Run):
         waits = self.k.waits
         return waits.read(await waits.end_of(handle), handle).unwrap()
 
-    def _start(self, work: Any, part: str, timeout: Duration | None, background: bool) -> Handle[Any]:
+    def _start(
+        self, work: Any, part: str, timeout: Duration | None, background: bool
+    ) -> Handle[Any]:
         k = self.k
         order = starting.describe(work, k.registry.definitions, k.bounds.value_bytes_max, k.waits)
         if self.node.record.id.count("/") + 2 > k.bounds.depth_max:
@@ -308,7 +310,12 @@ class Running(Run):
             force_setattr(record, "owner_visit", owner.visit)
         if background or wait or inherited or self.space != "body" or owner.unhooked:
             unhooked = owner.unhooked or self.space == "hook"
-            own = {"background": background, "wait": wait, "space": self.space, "unhooked": unhooked}
+            own = {
+                "background": background,
+                "wait": wait,
+                "space": self.space,
+                "unhooked": unhooked,
+            }
             record = replace(record, **own, **inherited)
         handle = starting.launch(k, record, order, node)
         if node.record.crashes:

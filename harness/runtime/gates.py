@@ -104,7 +104,9 @@ class Gates:
             gate = self._gates[rule.name] = _Gate(rule)
             if rule.period_ms:
                 # Beginnings are stored, so that a restart doesn't refill the allowance.
-                gate.beginnings += (e.at_ms for e in self._store.latest(rule.most, stream=rule.name))
+                gate.beginnings += (
+                    e.at_ms for e in self._store.latest(rule.most, stream=rule.name)
+                )
         gate.rule = rule
         return gate
 

@@ -211,7 +211,9 @@ class Harness:
     async def _follow(self, cursor: int, stream: str | None) -> AsyncGenerator[Event, None]:
         k = self._k
         while not (k.closed or k.writer.failed):
-            page = [e for e in k.store.events(cursor, stream=stream) if e.seq <= k.writer.durable_seq]
+            page = [
+                e for e in k.store.events(cursor, stream=stream) if e.seq <= k.writer.durable_seq
+            ]
             await (k.loop.pause() if page else k.writer.next_event(stream).wait())
             for event in page:
                 cursor = event.seq

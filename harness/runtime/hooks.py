@@ -50,7 +50,9 @@ class BeforeHooks(_Hooks):
         call = tool.call_of(arguments)
         for hook in self.each(k.registry.before_hooks, "before"):
             changed = await hook(self, call)
-            if changed is not None and not (isinstance(changed, Call) and changed.name == tool.name):
+            if changed is not None and not (
+                isinstance(changed, Call) and changed.name == tool.name
+            ):
                 raise DefinitionError(
                     f"a `before_tool` hook returned {changed!r:.100}: return None or "
                     "`call.replace(...)`, or raise Blocked"

@@ -78,7 +78,9 @@ class Lifecycle:
             node = k.table.node_of(before)
             node.restarted = before.in_hooks or (before.began_ms is not None and not before.wait)
             if decision.after is not before or action == "rerun":
-                k.table.save(node, replace(decision.after), "recovered", f"{action}: {decision.why}")
+                k.table.save(
+                    node, replace(decision.after), "recovered", f"{action}: {decision.why}"
+                )
             if before.exclusive is not None:
                 admission.claim(k, node, before.exclusive)
             if before.kind == "question":

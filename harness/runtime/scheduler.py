@@ -86,7 +86,8 @@ class Scheduler:
 
     def calm(self) -> Flag:
         """A flag that is set when `executing` next falls to zero."""
-        self._calm = self._calm or self.loop.flag()
+        if self._calm is None:
+            self._calm = self.loop.flag()
         return self._calm
 
     def rest(self) -> None:
@@ -141,6 +142,8 @@ class Scheduler:
             return
         if not self.draining or self._serves_running_code(node):
             self._run(node, definition)
+        else:
+            admission.give_back(self, node, claim=record.began_ms is None)
 
     def load(self, node: Node) -> Definition | None:
         """Ready a node's `value` and give its definition, or mark it blocked."""
@@ -176,7 +179,9 @@ class Scheduler:
                 early = node.owner is not None and self._may_begin_early(node)
                 BeforeHooks(self, node, definition).schedule(early)
                 return
-        if (definition.limits or definition.exclusive) and not admission.admit(self, node, definition):
+        if (definition.limits or definition.exclusive) and not admission.admit(
+            self, node, definition
+        ):
             return
         run = (ToolBody if is_tool else PhaseBody)(self, node, definition)
         early = False

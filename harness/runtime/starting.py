@@ -42,7 +42,9 @@ class Order:
     refusal: Ending | None = None
 
 
-def pack_call(call: Call[Any], definition: Definition, bytes_max: int, host: Any) -> tuple[Raw, Any]:
+def pack_call(
+    call: Call[Any], definition: Definition, bytes_max: int, host: Any
+) -> tuple[Raw, Any]:
     """A call's checked arguments, as JSON and as the body gets them."""
     codec = definition.input
     if call.tool is definition:
@@ -82,7 +84,9 @@ def describe(
         why = f"no tool or task named {order.name!r} is installed"
         order.refusal = transitions.failure("unknown_tool", why)
     if isinstance(work, Call):
-        if isinstance(installed, Tool) and installed.callers == ("code" if work.by_model else "model"):
+        if isinstance(installed, Tool) and installed.callers == (
+            "code" if work.by_model else "model"
+        ):
             why = f"{name} is declared with `callers={installed.callers!r}`"
             order.refusal = transitions.failure("blocked", why)
         if order.input is NULL:
@@ -145,7 +149,9 @@ def new_record(k: "Scheduler", id: str, order: Order, timeout: Duration | None) 
         seq, id, order.kind, order.name, order.input, now_ms, order.version, last_event=seq
     )
     if timeout is not None:
-        force_setattr(record, "deadline_ms", now_ms + round(seconds_of(timeout, "`timeout`") * 1000))
+        force_setattr(
+            record, "deadline_ms", now_ms + round(seconds_of(timeout, "`timeout`") * 1000)
+        )
     return record
 
 

@@ -20,6 +20,8 @@ class TrioLoop(Loop):
 
     def __init__(self) -> None:
         super().__init__()
+        if not trio.lowlevel.in_trio_task():
+            raise RuntimeError("trio isn't running: on asyncio, use `harness.aio.open_harness`")
         self._token = trio.lowlevel.current_trio_token()
         self._clock: Any = trio.lowlevel.current_clock()
         self.virtual = hasattr(self._clock, "autojump_threshold")

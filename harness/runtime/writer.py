@@ -90,7 +90,7 @@ class Writer(Job):
             fn()
         if self._watchers and batch.events:
             for stream in {None, *(event.stream for event in batch.events)}:
-                if flag := self._watchers.pop(stream, None):
+                if (flag := self._watchers.pop(stream, None)) is not None:
                     self._loop.wake(flag)
 
     def _commit(self) -> None:

@@ -32,7 +32,11 @@ def describe(moment: Moment) -> str:
     if isinstance(moment.of, str):
         return f"just {moment.side} the effect `{moment.of}`"
     changes = _changes(moment.of)
-    form = "after {}, before {} was stored" if moment.side == "before" else "after {} and {} was stored"
+    form = (
+        "after {}, before {} was stored"
+        if moment.side == "before"
+        else "after {} and {} was stored"
+    )
     text = "; ".join(form.format(*change) for change in changes[:_CHANGES_MAX])
     more = len(changes) - _CHANGES_MAX
     return text + (f"; and {more} more in that commit" if more > 0 else "")

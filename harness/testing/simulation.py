@@ -84,6 +84,7 @@ class Simulation:
         self._gone = trio.Event()
         self._opened_with: tuple[Sequence[Extension], dict[str, Any]] = (), {}
         self._reader: Reader | None = None
+        self._harness: Harness | None = None
 
     def now(self) -> float:
         """What the harness's wall clock shows, in seconds since the epoch."""
@@ -92,6 +93,10 @@ class Simulation:
     def jump(self, seconds: float) -> None:
         """Set the wall clock forward or back. To let time pass, use `trio.sleep`."""
         self._epoch += seconds
+        if self._harness is not None and self.life is not None:
+            # In virtual time no timer wakes just to look at the clock.
+            self._harness._k.timers.recheck()
+            self._harness._k.gates.timers.recheck()
 
     @property
     def journal(self) -> Reader:
@@ -210,12 +215,14 @@ class Simulation:
         try:
             with life.process_scope:
                 async with open_harness(life, *extensions, **{"clock": self.now, **options}) as h:
+                    self._harness = h
                     with life.host_scope:
                         await main(h)
         except (JournalError, ExceptionGroup) as error:
             if not life.dead or ExceptionGroup("", [error]).split(JournalError)[1]:
                 raise
         finally:
+            self._harness = None
             current_life.reset(token)
             life.close()
             if life.stopped_by == "power":

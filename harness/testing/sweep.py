@@ -44,7 +44,9 @@ def every_crash(
         raise HarnessError("`every_crash` takes extensions: write `@every_crash(extension)`")
     if not modes or not set(modes) <= set(get_args(Mode)):
         raise HarnessError(f"`modes` must be a list with some of {get_args(Mode)}, not {modes!r}")
-    setup = Setup(extensions, options, seconds_of(downtime, "`downtime`"), patience, real_time, seed)
+    setup = Setup(
+        extensions, options, seconds_of(downtime, "`downtime`"), patience, real_time, seed
+    )
 
     def decorate(test: Test) -> Callable[..., None]:
         signature = inspect.signature(test)
@@ -86,7 +88,9 @@ def _sweep(run: RunTrial, modes: Sequence[Mode], twice: bool) -> None:
     if only := os.environ.get(ONLY):
         found = re.fullmatch(rf"({'|'.join(get_args(Mode))})((?::[1-9]\d*)+)", only)
         if found is None:
-            raise HarnessError(f"{ONLY} must be like 'crash:7', as a failure gives it, not {only!r}")
+            raise HarnessError(
+                f"{ONLY} must be like 'crash:7', as a failure gives it, not {only!r}"
+            )
         points = [int(point) for point in found[2].split(":")[1:]]
         if len(run(cast(Mode, found[1]), points).stops) < len(points):
             raise HarnessError(f"this test ends before it comes to {only}: unset {ONLY}")

@@ -106,7 +106,9 @@ class Trial:
                 return results[-1]
             self._simulation.jump(self._setup.downtime)
 
-    async def _live(self, main: Main[object], extensions: Sequence[Extension], options: dict[str, Any]) -> None:
+    async def _live(
+        self, main: Main[object], extensions: Sequence[Extension], options: dict[str, Any]
+    ) -> None:
         __tracebackhide__ = True
         setup, simulation = self._setup, self._simulation
 
@@ -137,7 +139,9 @@ class Trial:
             self._stop(life, report.describe(moment))
         elif self.mode == "close" and self.moments + 1 == point:
             # A close can't get in ahead of a commit that is under way, so it comes in the lull.
-            life.on_loop(lambda: self._simulation.nursery.start_soon(self._close_in_lull, life, moment))
+            life.on_loop(
+                lambda: self._simulation.nursery.start_soon(self._close_in_lull, life, moment)
+            )
 
     async def _close_in_lull(self, life: Life, last: Moment) -> None:
         await trio.testing.wait_all_tasks_blocked()
@@ -175,7 +179,9 @@ class Trial:
             words = pipe.readline()
         _, status = os.waitpid(children[0], 0)
         if not words:
-            raise AssertionError(f"the process ended by itself, with code {os.waitstatus_to_exitcode(status)}")
+            raise AssertionError(
+                f"the process ended by itself, with code {os.waitstatus_to_exitcode(status)}"
+            )
         self.moments, self.stops, now, error = msgspec.json.decode(words)
         self._simulation.jump(now - self._simulation.now())
         if error:

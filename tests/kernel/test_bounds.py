@@ -110,14 +110,14 @@ async def cost_of(work, path):
 @pytest.mark.parametrize(
     "work", [Siblings, one_by_one, Countdown], ids=["siblings", "calls", "phases"]
 )
-async def test_ten_times_the_work_costs_ten_times_the_bytes(tmp_path, work):
+async def test_ten_times_the_work_costs_ten_times_the_bytes(tmp_path, work, mock_clock):
     small = await cost_of(work(1000), tmp_path / "small.db")
     large = await cost_of(work(10_000), tmp_path / "large.db")
     assert 9 < large.bytes / small.bytes < 11
     assert large.queries <= 10 * small.queries
 
 
-async def test_a_chain_at_the_depth_limit_costs_little_more_for_each_level(tmp_path):
+async def test_a_chain_at_the_depth_limit_costs_little_more_for_each_level(tmp_path, mock_clock):
     small = await cost_of(chain(10), tmp_path / "small.db")
     large = await cost_of(chain(100), tmp_path / "large.db")
     assert large.commits <= 11 * small.commits
@@ -130,7 +130,7 @@ async def test_a_chain_at_the_depth_limit_costs_little_more_for_each_level(tmp_p
     [(Countdown(100), 100), (effects(100), 200), (one_by_one(100), 100), (Siblings(100), 3)],
     ids=["a checkpoint", "a call", "a safe call", "a fan-out"],
 )
-async def test_work_takes_no_more_commits_than_promised(location, work, commits):
+async def test_work_takes_no_more_commits_than_promised(location, work, commits, mock_clock):
     assert (await cost_of(work, location)).commits <= commits + 3
 
 

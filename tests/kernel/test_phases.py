@@ -162,9 +162,7 @@ async def test_a_sleep_keeps_its_time_through_a_restart(ending, opened, ext, aut
     assert trio.current_time() == pytest.approx(HOUR, abs=1)
 
 
-async def test_order_holds_and_each_sleep_fires_once_when_the_wall_clock_jumps(
-    opened, ext, log, autojump_clock
-):
+async def test_order_holds_and_each_sleep_fires_once_when_the_wall_clock_jumps(opened, ext, log):
     @ext.task
     class Alarm(Task[None]):
         hours: int
@@ -179,22 +177,21 @@ async def test_order_holds_and_each_sleep_fires_once_when_the_wall_clock_jumps(
             return Done()
 
     skew = 0
-    async with opened(ext, clock=lambda: 2e9 + trio.current_time() + skew) as h:
+    async with opened(ext, clock=lambda: 2e9 + skew) as h:
         alarms = await h.start_all([Alarm(hours) for hours in (1, 2, 3, 48)])
         await h.idle()
         skew = -24 * HOUR
         await h.call(Alarm(0), id="in the past")
-        await trio.sleep(HOUR / 2)
+        await h.idle()
         assert log == [0]
         assert h.list(limit=1)[0].id == "in the past"
 
         # As after a suspend: the wall clock has moved on, and the event loop's has not.
         skew = 24 * HOUR
-        woken = trio.current_time()
         for alarm in alarms[:3]:
             await alarm.result()
-        assert trio.current_time() - woken <= 60
-        skew = 0
+        assert h.record(alarms[3]).status == "waiting"
+        skew = 48 * HOUR
         await alarms[3].result()
         ends = [event.task for event in h.journal.events() if event.kind == "ended"]
     assert sorted(log) == [0, 1, 2, 3, 48]

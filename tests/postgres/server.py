@@ -55,7 +55,9 @@ class Server:
     def _spawn(self, program: str, *arguments: str) -> subprocess.Popen[bytes]:
         with (self.folder / "log").open("a") as log:
             command = [str(self.programs / program), "-D", "data", *arguments]
-            return subprocess.Popen(command, cwd=self.folder, user=self._user, stdout=log, stderr=log)
+            return subprocess.Popen(
+                command, cwd=self.folder, user=self._user, stdout=log, stderr=log
+            )
 
     def start(self) -> None:
         """Start it, and wait until it takes connections."""

@@ -14,7 +14,7 @@ from harness_ext.process import ledger, processes, run_process
 from tests.process import host
 from tests.process.host import running
 
-DAEMON = f"{sys.executable} -S -c 'import os; os.setsid(); os.execvp(\"sleep\", [\"sleep\", \"30\"])'"
+DAEMON = f'{sys.executable} -S -c \'import os; os.setsid(); os.execvp("sleep", ["sleep", "30"])\''
 FAMILY = f"""
 sleep 30 & echo $! >> pids
 {DAEMON} & echo $! >> pids

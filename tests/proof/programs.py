@@ -104,7 +104,14 @@ class Author:
         if node.replay == "safe" or node.form == "task":
             verbs += ["sleep", "receive"]
         if not in_hook:
-            verbs += ["call", "start"] * 4 + ["wait", "wait", "abort", "background", "gather", "map"]
+            verbs += ["call", "start"] * 4 + [
+                "wait",
+                "wait",
+                "abort",
+                "background",
+                "gather",
+                "map",
+            ]
         return verbs
 
     def ops(self, verbs, locked, in_hook=False):

@@ -1,6 +1,6 @@
 """Runs random programs through many simulated crashes and real SIGKILLs.
 
-    python -m tests.proof.soak --crashes 100000 --kills 1000
+python -m tests.proof.soak --crashes 100000 --kills 1000
 """
 
 import argparse
@@ -104,7 +104,9 @@ def kill_again_and_again(seed, kills=KILLS_PER_JOURNAL):
 
         run_virtual(finish)
     began = sum(each.what == "began" for each in notes)
-    return Counter(kills=kills, journals=1, programs=sum(n.what == "written" for n in notes), bodies=began)
+    return Counter(
+        kills=kills, journals=1, programs=sum(n.what == "written" for n in notes), bodies=began
+    )
 
 
 def whole_note(line):

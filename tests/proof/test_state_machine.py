@@ -21,7 +21,9 @@ class Restarts(RuleBasedStateMachine):
 
     loop = None
 
-    @initialize(hooks=st.booleans(), threads=st.booleans(), restart_limit=st.sampled_from([1000, 3]))
+    @initialize(
+        hooks=st.booleans(), threads=st.booleans(), restart_limit=st.sampled_from([1000, 3])
+    )
     def open(self, **style):
         self.requests, self.replies = queue.SimpleQueue(), queue.SimpleQueue()
         self.style = {"hooks": style["hooks"], "threads": style["threads"]}

@@ -158,7 +158,9 @@ def test_events_are_read_by_cursor_stream_and_task(store):
 
 
 def test_a_consumed_signal_is_no_longer_pending_and_keeps_its_key(store):
-    first, second, third = (Queued(n, "a", "Go", k, "{}") for n, k in enumerate(["k", None, "z"], 1))
+    first, second, third = (
+        Queued(n, "a", "Go", k, "{}") for n, k in enumerate(["k", None, "z"], 1)
+    )
     commit(store, signals=[first, second])
     commit(store, signals=[third], consumed=[1, 3])
     assert store.signals() == [second]

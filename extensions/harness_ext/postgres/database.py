@@ -183,6 +183,8 @@ class Database:
                     f"the schema `harness` in {self.server.name} is another program's: use a new "
                     "database"
                 )
-            if not connection.execute("SELECT FROM pg_namespace WHERE nspname = 'harness'").rowcount:
+            if not connection.execute(
+                "SELECT FROM pg_namespace WHERE nspname = 'harness'"
+            ).rowcount:
                 connection.execute("CREATE SCHEMA harness")
             connection.execute(files(__package__).joinpath("schema.sql").read_bytes())

@@ -1,0 +1,120 @@
+"""`open_harness` for asyncio. Phases, tools and hooks then run on the host's own event loop."""
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar, Unpack
+
+import trio
+
+from harness.define.extension import Extension
+from harness.journal import Location, Store
+from harness.runtime.harness import Harness
+from harness.runtime.loop import Flag, Loop
+from harness.runtime.opening import Options, open_on
+
+__all__ = ["open_harness"]
+
+T = TypeVar("T")
+_TOOL_THREADS_MAX = 40  # As on trio.
+
+
+def open_harness(
+    journal: Location | Store, *extensions: Extension, **options: Unpack[Options]
+) -> AbstractAsyncContextManager[Harness]:
+    """`harness.open_harness`, inside a running asyncio loop."""
+    return open_on(_AsyncioLoop, journal, *extensions, **options)
+
+
+class _AsyncioLoop(Loop):
+    sees_deadlines = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        try:
+            self._loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "asyncio isn't running: on trio, use `harness.open_harness`"
+            ) from None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._tool_threads = asyncio.Semaphore(_TOOL_THREADS_MAX)
+
+    def flag(self) -> Flag:
+        return asyncio.Event()
+
+    def spawn(self, work: Callable[[Callable[[], object]], Awaitable[None]]) -> None:
+        async def worker() -> None:
+            await work(task.cancel)
+
+        task = self._loop.create_task(worker(), name="harness worker")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def pause(self) -> None:
+        await asyncio.sleep(0)
+
+    async def wait(self, flag: Flag, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await flag.wait()
+
+    async def wait_shielded(self, flag: Flag) -> None:
+        task, put_off = self.current_task(), False
+        while not flag.is_set():
+            try:
+                await flag.wait()
+            except asyncio.CancelledError:
+                put_off = True
+        if put_off:
+            task.uncancel()
+            task.cancel()
+
+    async def wait_readable(self, descriptor: int) -> None:
+        readable = asyncio.Event()
+        self._loop.add_reader(descriptor, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            self._loop.remove_reader(descriptor)
+
+    async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
+        done, results = asyncio.Event(), list[Any]()
+
+        def deliver(result: Any) -> None:
+            results.append(result)
+            self.from_thread(done.set)
+
+        # Not the loop's executor, whose few threads the host may have filled.
+        async with nullcontext() if spare else self._tool_threads:
+            run = functools.partial(contextvars.copy_context().run, fn)
+            trio.lowlevel.start_thread_soon(run, deliver)
+            await self.wait_shielded(done)
+        return results[0].unwrap()  # type: ignore[no-any-return]
+
+    def from_thread(self, fn: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(fn)
+
+    @contextmanager
+    def host_scope(self) -> Iterator[Callable[[], object]]:
+        task, asked = self.current_task(), list[bool]()
+        try:
+            yield lambda: asked.append(task.cancel())
+        except asyncio.CancelledError:
+            if not asked or task.cancelling() > 1:
+                raise
+        finally:
+            if any(asked):
+                task.uncancel()
+
+    def current_task(self) -> Any:
+        return asyncio.current_task(self._loop)
+
+    def under_deadline(self) -> bool:
+        return False
+
+    def is_teardown(self, error: BaseException) -> bool:
+        cancelled = isinstance(error, asyncio.CancelledError) and self.current_task().cancelling()
+        return bool(cancelled) or isinstance(error, KeyboardInterrupt)
