@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from harness.define.context import Caller, Context
-from harness.define.tool import Work
 from harness.define.definition import Definition
 from harness.define.policies import Duration, seconds_of
 from harness.define.schema import schema_of
+from harness.define.tool import Work
 from harness.define.values import Codec, codec_of, storable
 from harness.rules.keys import escape
 from harness.rules.recovery import Decision, Recovery

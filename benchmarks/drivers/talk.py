@@ -43,7 +43,7 @@ class Instant(Model):
 
 async def _converse(h: Harness, count: int, turns: int) -> float:
     agents = Extension("agents")
-    agent = agents.add(Agent("agent", model=Instant(turns), tools=[lookup]))
+    agent = agents.add(Agent("agent", model=Instant(turns), tools=[lookup], turns_max=turns + 1))
     h.registry.install(agents)
     finished = []
 

@@ -1,5 +1,11 @@
 """Durable agents: conversations with a model, on the kernel's tasks and streams."""
 
+from harness.agent.agent import Agent
+from harness.agent.background import Background
+from harness.agent.budget import Budget
+from harness.agent.conversations import Answer, Conversation, Submission, conversation
+from harness.agent.entries import Began, Delta, Ended, Item, Setback, Spend, Summary
+from harness.agent.exchange import Exchange, around_request
 from harness.agent.model import (
     Content,
     ContextOverflow,
@@ -20,12 +26,29 @@ from harness.agent.model import (
     Usage,
     UserMessage,
 )
+from harness.agent.transcript import (
+    Spent,
+    Transcript,
+    conversation_of,
+    list_conversations,
+    read_conversation,
+)
 
 __all__ = [
+    "Agent",
+    "Answer",
+    "Background",
+    "Began",
+    "Budget",
     "Content",
     "ContextOverflow",
+    "Conversation",
+    "Delta",
     "Emit",
+    "Ended",
+    "Exchange",
     "Image",
+    "Item",
     "Message",
     "Model",
     "ModelError",
@@ -34,10 +57,21 @@ __all__ = [
     "Price",
     "Reasoning",
     "Request",
+    "Setback",
+    "Spend",
+    "Spent",
+    "Submission",
+    "Summary",
     "Text",
     "ToolCall",
     "ToolResult",
     "ToolSpec",
+    "Transcript",
     "Usage",
     "UserMessage",
+    "around_request",
+    "conversation",
+    "conversation_of",
+    "list_conversations",
+    "read_conversation",
 ]

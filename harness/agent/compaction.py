@@ -59,7 +59,6 @@ async def compact(line: Line, cut: int) -> None:
                 raise
             chars_max //= 2
     if reply.stop == "refusal" or not reply.text.strip():
-        line.close("error", "the model wrote no summary")
         raise ModelError("the model wrote no summary", retryable=True)
     line.log.add(line.ctx, Summary(_HEADING + storable(reply.text), cut))
 

@@ -67,7 +67,7 @@ def around_request(extension: Extension) -> Callable[[Hook], Hook]:
     return declare
 
 
-class Stopped(Exception):
+class Unanswered(Exception):
     """The run can't go on."""
 
     def __init__(self, ended: Ended) -> None:
@@ -86,6 +86,7 @@ class Line:
         self._held: list[str] = []
         self._held_is_reasoning = False
         self._stored_ms = 0
+        self._closed_by: BaseException | None = None
 
     def over_budget(self) -> Ended | None:
         """The stop that a budget calls for, if one does."""
@@ -114,7 +115,7 @@ class Line:
     async def _send(self, exchange: Exchange) -> ModelMessage:
         self.close("cut_off", "a hook set its reply aside")
         if stop := self.over_budget():
-            raise Stopped(stop)
+            raise Unanswered(stop)
         self.model, request, log = exchange.model, exchange.request, self.log
         for payer, _ in self.payers:
             for unit, left in payer.left():
@@ -142,10 +143,15 @@ class Line:
             if isinstance(error, ContextOverflow):
                 kind = "overflow"
             self.close(kind, str(error), billed=billed)
+            self._closed_by = error
             raise
         finally:
             if log.requesting:
                 self._report(exchange)
+
+    def reported(self, error: ModelError) -> bool:
+        """Whether this error is on record already."""
+        return error is self._closed_by
 
     def _report(self, exchange: Exchange) -> None:
         exchange.usage = self.log.usage
@@ -157,7 +163,7 @@ class Line:
             return
         # Only more content interrupts: usage that reaches a cap may be the end of a whole answer.
         if stop := self.over_budget():
-            raise Stopped(stop)
+            raise Unanswered(stop)
         if not self._streams or not piece.text:
             return
         if self._held_is_reasoning != isinstance(piece, Reasoning):

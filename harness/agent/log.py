@@ -4,7 +4,7 @@ A run keeps nothing in its own fields. It adds each entry here and to the next c
 decides what to do from this state alone, so a rerun picks up wherever the stored entries stop.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -25,6 +25,7 @@ from harness.agent.entries import (
     stream_of,
 )
 from harness.agent.model import (
+    Content,
     Image,
     Message,
     ModelMessage,
@@ -60,6 +61,12 @@ def note(text: str) -> UserMessage:
     return UserMessage((Text(text),), note=True)
 
 
+def user_message(prompt: str | Sequence[Content]) -> UserMessage:
+    """A person's input, without the blank parts that providers refuse."""
+    parts = [Text(prompt)] if isinstance(prompt, str) else prompt
+    return UserMessage(tuple(p for p in parts if not isinstance(p, Text) or p.text.strip()))
+
+
 class Log:
     """One conversation."""
 
@@ -87,7 +94,7 @@ class Log:
         self.reply: ModelMessage | None = None  # The last one, unless input has come since.
         self.fragment: ModelMessage | None = None
         self.turns = self.errors = self.overflows = 0
-        self.overflowed = False
+        self.overflowed = self.summarized = False
 
     def _reset_request(self) -> None:
         self.requesting = self.counted = False
@@ -140,6 +147,7 @@ class Log:
                 if self.fragment is not None:
                     self._show(self.fragment)  # The person saw it, and may refer to it.
                 self._reset_run(None)
+                self._reset_request()
             case Setback():
                 self._reset_request()
                 self.errors += entry.kind == "error"
@@ -201,7 +209,7 @@ class Log:
         head = [note(summary.text)] if summary.text else []
         self.messages = [*head, *self.messages[summary.replaces :]]
         self.size_tokens = sum(map(estimate, self.messages))
-        self.overflowed = False
+        self.overflowed, self.summarized = False, True
         self._reset_request()
 
 

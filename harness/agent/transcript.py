@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
+from typing import Any, NamedTuple
 
 import attrs
 import msgspec
@@ -11,6 +12,7 @@ from harness.agent.entries import (
     INDEX,
     Began,
     Delta,
+    Ended,
     Forked,
     Item,
     Settings,
@@ -23,7 +25,7 @@ from harness.agent.model import Message, ModelMessage, Text, ToolResult, Usage, 
 from harness.journal import Reader, Record
 
 _MESSAGES = (UserMessage, ModelMessage, ToolResult)
-_SHARED_WITH_FORKS = (*_MESSAGES, Summary, Settings)
+_SHARED_WITH_FORKS = (*_MESSAGES, Summary, Settings, Ended)
 
 
 @attrs.define
@@ -131,7 +133,8 @@ def merged(settings: Settings, change: Settings) -> Settings:
 
 def list_conversations(reader: Reader, limit: int = 100) -> list[str]:
     """The ids of the conversations that began last, newest first. A subagent's starts with `@`."""
-    return [msgspec.json.decode(e.detail) for e in reader.latest(limit, stream=INDEX)][::-1]
+    ids = [msgspec.json.decode(event.detail) for event in reader.latest(limit, stream=INDEX)]
+    return [*dict.fromkeys(reversed(ids))]
 
 
 class _Address(msgspec.Struct):
@@ -152,3 +155,20 @@ def conversation_of(record: Record) -> str | None:
     if address.kind != RUN_TAG or (record.kind == "tool" and record.began_ms is not None):
         return None
     return address.conversation or "@" + record.id
+
+
+class Above(NamedTuple):
+    """A run that some work is below, and the name of the tool that leads down to that work."""
+
+    run: Record
+    conversation: str
+    tool: str
+
+
+def runs_above(h: Any, id: str) -> Iterator[Above]:
+    """The runs that started this committed work, at any remove, nearest first."""
+    record = h.journal.record(id) if "/" in id else None
+    while record is not None and record.parent and (above := h.journal.record(record.parent)):
+        if conversation := conversation_of(above):
+            yield Above(above, conversation, record.name)
+        record = above

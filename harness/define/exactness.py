@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from datetime import datetime, time
+from decimal import Decimal
 from typing import Any
 
 import attrs
@@ -86,8 +87,9 @@ def difference(given: Any, read: Any, path: str = "$") -> str | None:
     zone = given.tzinfo if isinstance(given, datetime | time) else None
     if zone is not None and zone.utcoffset(None) is None:
         return f"`{path}` would lose its zone {zone}: convert it to UTC, and keep the zone's name"
-    comparable = type(given).__eq__ is not object.__eq__ and given == given  # Decimal has NaN.
-    if given == read or (alike and not comparable and repr(given) == repr(read)):
+    if alike and (isinstance(given, Decimal) or type(given).__eq__ is object.__eq__):
+        given, read = repr(given), repr(read)  # NaN is not equal to itself, nor such an object.
+    if not (isinstance(given, Decimal) and given.is_nan()) and given == read:
         return None
     if alike:
         return f"`{path}` would come back with another value"

@@ -2,9 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import (
-    AbstractAsyncContextManager,
     AbstractContextManager,
-    asynccontextmanager,
     contextmanager,
 )
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, overload
@@ -57,7 +55,7 @@ class Extension:
         self.definitions: dict[str, Definition] = {}
         self.before_hooks: list[Before] = []
         self.after_hooks: list[After] = []
-        self.lifespans: list[Callable[[Any], AbstractAsyncContextManager[None]]] = []
+        self.lifespans: list[Callable[[Any], AsyncIterator[None]]] = []
         self.wrappers: list[Callable[[Context], AbstractContextManager[None]]] = []
 
     def __repr__(self) -> str:
@@ -133,7 +131,7 @@ class Extension:
 
         Recovery has been recorded by then. Until the `yield`, it must not wait for a result.
         """
-        self.lifespans.append(asynccontextmanager(fn))
+        self.lifespans.append(fn)
 
     def around(self, fn: Callable[[Context], Iterator[None]]) -> None:
         """Run a generator `fn(ctx)` around all running code, to observe it. Errors are logged."""

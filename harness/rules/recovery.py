@@ -101,6 +101,8 @@ def _fate(
         return action, f"its owner {owner.id} can't resume", transitions.mark(record, reason)
     if transitions.cut_off(record, definition):
         why = "it had begun, and is not replay-safe"
+        if record.kind == "task":
+            return "interrupt", why, transitions.mark(record, "restart")
         return "interrupt", why, transitions.conclude(record, transitions.INTERRUPTED)
     if record.wait is not None or record.held or not record.has_code:
         return "wait", "it goes on waiting", record

@@ -83,10 +83,11 @@ class Gates:
     def give_back(self, ticket: Ticket) -> None:
         """Free what a ticket holds, or take it out of its queue."""
         ticket.returned = True
-        for rule in ticket.rules if ticket.granted else ():
-            if not rule.period_ms:
-                self._gates[rule.name].holders.discard(ticket.id)
-                self._open(rule.name)
+        held = [self._gates[r.name] for r in ticket.rules if ticket.granted and not r.period_ms]
+        for gate in held:
+            gate.holders.discard(ticket.id)
+        for gate in sorted(held, key=lambda gate: gate.queue[0][0] if gate.queue else 0):
+            self._open(gate.rule.name)
 
     def holder(self, rule: Rule) -> str | None:
         """The id of some work that holds this gate."""

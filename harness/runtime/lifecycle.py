@@ -1,8 +1,8 @@
 """A runner's beginning and end: recovery, extensions' lifespans, and the close."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from harness.runtime import admission, commands
 from harness.runtime.loop import Flag, Job, protected
 from harness.runtime.scheduler import Scheduler
 
-Lifespan = Callable[[Any], AbstractAsyncContextManager[None]]
+Lifespan = Callable[[Any], AsyncIterator[None]]
 _SHUT_DOWN = Ending("aborted", NULL, "aborted", "the harness shut down, and its asker can't resume")
 
 
@@ -119,7 +119,7 @@ class Lifecycle:
     async def _live(self, lifespan: Lifespan, ready: Flag, stop: Flag, gone: Flag) -> None:
         """Each lifespan has a task of its own, so it can hold a nursery or a task group."""
         try:
-            async with lifespan(self._k.harness):
+            async with asynccontextmanager(lifespan)(self._k.harness):
                 ready.set()
                 await stop.wait()
         except Exception as error:

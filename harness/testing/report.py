@@ -93,7 +93,7 @@ def _line(record: Record) -> str:
         record.name if record.has_code else record.kind,
         record.status,
         record.ending and record.ending.code and f"({record.ending.code})",
-        record.phase and record.ending is None and f"at {record.phase}" or None,
+        (record.phase and record.ending is None and f"at {record.phase}") or None,
         record.blocked,
     )
     text = "  ".join(word for word in words if word)

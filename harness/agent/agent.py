@@ -1,0 +1,138 @@
+"""An agent: a model, its instructions and its tools, declared as one kind of task."""
+
+import types
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, overload
+
+import msgspec
+
+from harness.agent import restarts
+from harness.agent.budget import Budget, require_price
+from harness.agent.model import Content, Image, Model, Text
+from harness.agent.run import Run, WhenBusy, exclusive_key
+from harness.agent.toolbox import Toolbox, name_of
+from harness.define.definition import Limits
+from harness.define.errors import BadValue, DefinitionError
+from harness.define.extension import Extension
+from harness.define.policies import Retry
+from harness.define.registry import Registry
+from harness.define.task import Task, TaskDefinition
+from harness.define.values import Codec
+
+T = TypeVar("T")
+Prompt = str | Image | Sequence[str | Content]
+
+
+class AgentOptions(TypedDict, total=False):
+    """The options of `Agent`."""
+
+    instructions: str
+    tools: Iterable[Any]
+    description: str
+    budget: Budget | None
+    turns_max: int
+    retry: Retry
+    compact_at_tokens: int | None
+    result_chars_max: int
+    on_restart: Literal["resume", "stop"]
+    limit: Limits
+
+
+class Agent(Generic[T]):
+    """Add it to an extension with `ext.add`. Calling it describes one run, which is work.
+
+    With `answer=`, a run's result is a value of that type, and not text.
+    """
+
+    @overload
+    def __init__(
+        self: "Agent[str]", name: str, *, model: Model, **options: Unpack[AgentOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, name: str, *, model: Model, answer: type[T], **options: Unpack[AgentOptions]
+    ) -> None: ...
+    def __init__(
+        self, name: str, *, model: Model, answer: Any = str, **options: Unpack[AgentOptions]
+    ) -> None:
+        if unknown := sorted(options.keys() - AgentOptions.__optional_keys__):
+            known = ", ".join(AgentOptions.__annotations__)
+            raise DefinitionError(f"{name} has the unknown option {unknown[0]!r}: use {known}")
+        self.name, self.model, self.answer = name, model, answer
+        self.instructions = options.get("instructions", "")
+        self.tools = tuple(dict.fromkeys(name_of(each, name) for each in options.get("tools", ())))
+        """The names of its tools."""
+        self.budget = options.get("budget")
+        self.turns_max = options.get("turns_max", 100)
+        self.retry = options.get("retry", Retry(8, delay=1, delay_max=60))
+        self.compact_at_tokens = options.get("compact_at_tokens")
+        self.result_chars_max = options.get("result_chars_max", 100_000)
+        self.on_restart = options.get("on_restart", "resume")
+        self._check()
+        self.answer_codec: Codec | None = None
+        if answer is not str:
+            fields = msgspec.defstruct("Answer", [("answer", answer)], forbid_unknown_fields=True)
+            self.answer_codec = Codec(fields, f"the answer of {name}")
+        self._toolboxes: dict[tuple[tuple[str, ...], Codec | None], Toolbox] = {}
+        self._run: Any = types.new_class("Run", (Run,))
+        self._run.agent = self
+        self._definition = TaskDefinition(
+            self._run,
+            name=name,
+            replay="safe" if self.on_restart == "resume" else "unsafe",
+            exclusive=exclusive_key,
+            limit=options.get("limit"),
+        )
+        self._definition.description = options.get("description", f"Give a task to {name}.")
+        self._definition.result = Codec(answer | None, f"the answer of {name}")
+
+    def _check(self) -> None:
+        if not isinstance(self.model, Model):
+            raise DefinitionError(f"`model` of {self.name} must be a Model, not {self.model!r}")
+        if self.on_restart not in ("resume", "stop"):
+            raise DefinitionError(f"`on_restart` of {self.name} must be 'resume' or 'stop'")
+        if not isinstance(self.turns_max, int) or self.turns_max < 1:
+            raise DefinitionError(f"`turns_max` of {self.name} must be a whole number from 1")
+        self.check_budget(self.budget)
+
+    def check_budget(self, budget: Budget | None) -> None:
+        """Refuse a budget that couldn't be kept to with this agent's model."""
+        if not isinstance(budget, Budget | None):
+            raise DefinitionError(f"a budget is a `Budget(usd=, tokens=)`, not {budget!r}")
+        if budget is not None and budget.usd is not None:
+            require_price(self.model)
+
+    def declare(self, extension: Extension) -> None:
+        """Called by `Extension.add`."""
+        extension.add(self._definition)
+        extension.lifespan(self._after_recovery)
+
+    async def _after_recovery(self, h: Any) -> AsyncIterator[None]:
+        await restarts.follow_up(h, self.name, holds=self.on_restart == "stop")
+        yield
+
+    def __call__(
+        self, prompt: Prompt, *, conversation: str | None = None, when_busy: WhenBusy = "queue"
+    ) -> Task[T]:
+        """Describe a run. Without `conversation`, it has one of its own."""
+        if not isinstance(prompt, str):
+            parts = list(prompt) if isinstance(prompt, Sequence) else [prompt]
+            prompt = [Text(part) if isinstance(part, str) else part for part in parts]
+            if not all(isinstance(part, Text | Image) for part in prompt):
+                raise BadValue("a prompt is text, an Image, or a list of those")
+        return cast("Task[T]", self._run(prompt, conversation, when_busy))
+
+    def chore(self, conversation: str, action: str, keep: int = 0) -> Task[None]:
+        """Describe a run that only compacts or resets a conversation, when its turn comes."""
+        return cast("Task[None]", self._run(None, conversation, "queue", action, keep))
+
+    def toolbox(self, names: tuple[str, ...], registry: Registry, answer: Codec | None) -> Toolbox:
+        """The tools with these names, as they are installed now."""
+        found = self._toolboxes.get((names, answer))
+        if found is None or found.source is not registry.definitions:
+            found = Toolbox(names, registry.definitions, answer)
+            self._toolboxes[names, answer] = found
+        return found
+
+    def __repr__(self) -> str:
+        return f"<agent {self.name}>"

@@ -1,0 +1,48 @@
+"""Lets a model hand a task to a subagent and go on without waiting."""
+
+from typing import Any
+
+import msgspec
+
+from harness.agent.agent import Agent
+from harness.agent.transcript import runs_above
+from harness.define.context import Context
+from harness.define.errors import DefinitionError
+from harness.define.extension import Extension
+from harness.define.tool import Call, Tool
+
+
+class Background:
+    """The tool `start_NAME`. When the subagent ends, its report is submitted to the conversation.
+
+    Add it to an extension, and list it among another agent's tools.
+    """
+
+    def __init__(self, agent: Agent[Any]) -> None:
+        self.name = f"start_{agent.name}"
+        self._agent = agent
+        about = f"Give a task to {agent.name}, in the background. Its report comes later."
+        self._start = Tool(self._begin, name=self.name, replay="safe", description=about)
+        self._follow = Tool(
+            self._report, name=f"follow_{agent.name}", replay="safe", callers="code"
+        )
+
+    def declare(self, extension: Extension) -> None:
+        """Called by `Extension.add`."""
+        extension.add(self._start)
+        extension.add(self._follow)
+
+    async def _begin(self, ctx: Context, prompt: str) -> str:
+        await ctx.flush()
+        if (starter := next(runs_above(ctx.harness, ctx.id), None)) is None:
+            raise DefinitionError(f"{self.name} reports to a conversation, so call it inside one")
+        work = self._follow(prompt, starter.run.name, starter.conversation)
+        return f"Started as {ctx.start(work, background=True).id}."
+
+    async def _report(self, ctx: Context, prompt: str, agent: str, conversation: str) -> None:
+        outcome = await ctx.start(self._agent(prompt)).outcome()
+        text = outcome.value if outcome.status == "completed" else f"It failed: {outcome.message}"
+        text = text if isinstance(text, str) else msgspec.json.encode(text).decode()
+        report = f"[Report from {self._agent.name}, started as {ctx.id}]\n{text}"
+        args = {"prompt": report, "conversation": conversation, "when_busy": "steer"}
+        ctx.start(Call(agent, args), background=True)

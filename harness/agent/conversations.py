@@ -1,0 +1,208 @@
+"""What a host does with a conversation."""
+
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping
+from contextlib import aclosing
+from typing import Any, Generic, Literal, TypeVar
+
+import attrs
+
+from harness.agent.agent import Agent, Prompt
+from harness.agent.budget import Budget
+from harness.agent.entries import INDEX, Forked, Item, Settings, Why, item_of, stream_of
+from harness.agent.log import logs_of
+from harness.agent.model import Message
+from harness.agent.run import WhenBusy, ended_of
+from harness.agent.toolbox import agent_of, name_of
+from harness.agent.transcript import Transcript, conversation_of, read_conversation
+from harness.define.errors import BadValue, DefinitionError, KeyConflict
+from harness.define.handle import Handle
+from harness.rules import keys
+from harness.runtime.harness import Harness
+
+T = TypeVar("T")
+
+
+def submission_id(conversation: str, id: str) -> str:
+    """The id of a submission's run. Two conversations can use the same submission ids."""
+    keys.checked(id, "a submission's id", 2**31)
+    return f"{conversation}#{id}"
+
+
+@attrs.frozen
+class Answer(Generic[T]):
+    """How a submission ended. One that is `done` has a `reason` if it used up a budget."""
+
+    status: Literal["done", "unanswered"]
+    value: T | None
+    reason: Why | None
+    message: str
+
+
+class Submission(Generic[T]):
+    """One input and the run that answers it. `id` is the run's."""
+
+    def __init__(self, h: Harness, handle: Handle[T]) -> None:
+        self._h, self.handle, self.id = h, handle, handle.id
+
+    @property
+    def held(self) -> bool:
+        """Whether it waits for `release` or `abort`, after a restart."""
+        record = self._h.record(self.handle)
+        return record is not None and record.status == "held"
+
+    async def wait(self) -> Answer[T]:
+        """Wait for it to end, with or without an answer."""
+        outcome = await self.handle.outcome()
+        ended = ended_of(outcome)
+        return Answer(ended.status, outcome.value, ended.reason, ended.message)
+
+    async def result(self) -> T:
+        """Wait for the answer, and raise `Failed` if there is none."""
+        return await self.handle.result()
+
+    async def release(self) -> bool:
+        """Let a held submission take its turn. False if it wasn't held."""
+        return await self._h.release(self.handle)
+
+    async def abort(self) -> bool:
+        """Stop its run, or withdraw it if it is waiting. False if it had ended."""
+        return await self.handle.abort()
+
+
+class Conversation(Generic[T]):
+    """What `conversation` gives. It holds no state, so there can be many for one id."""
+
+    def __init__(self, h: Harness, id: str, agent: Agent[T]) -> None:
+        self._h, self.id, self.agent = h, id, agent
+
+    async def ask(
+        self,
+        prompt: Prompt,
+        *,
+        id: str | None = None,
+        when_busy: WhenBusy = "queue",
+        metadata: Mapping[str, Any] | None = None,
+    ) -> T:
+        """Submit input and wait for the answer. Raises `Failed` if there is none."""
+        work = self.agent(prompt, conversation=self.id, when_busy=when_busy)
+        return await self._h.call(work, id=self._run_id(id), metadata=metadata)
+
+    async def submit(
+        self,
+        prompt: Prompt,
+        *,
+        id: str | None = None,
+        when_busy: WhenBusy = "queue",
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Submission[T]:
+        """Store input. The same `id` again gives the same submission."""
+        work = self.agent(prompt, conversation=self.id, when_busy=when_busy)
+        handle = await self._h.start(work, id=self._run_id(id), metadata=metadata)
+        return Submission(self._h, handle)
+
+    def _run_id(self, id: str | None) -> str | None:
+        return None if id is None else submission_id(self.id, id)
+
+    async def submissions(self) -> list[Submission[T]]:
+        """Those that haven't ended, oldest first."""
+        mine = {
+            record.id: record for record in self._h.live() if conversation_of(record) == self.id
+        }
+        handles = [await self._h.handle(id) for id, run in mine.items() if run.owner not in mine]
+        return [Submission(self._h, handle) for handle in handles if handle]
+
+    async def abort(self) -> int:
+        """Abort every unfinished submission, wait for them to end, and say how many there were."""
+        submissions = await self.submissions()
+        for submission in reversed(submissions):  # Or the next in the queue would begin.
+            await submission.abort()
+        for submission in submissions:
+            await submission.wait()
+        return len(submissions)
+
+    async def compact(self, keep: int = 0) -> None:
+        """In its turn, have the model sum up all but the last `keep` messages."""
+        await self._h.call(self.agent.chore(self.id, "compact", keep))
+
+    async def reset(self) -> None:
+        """In its turn, make the model start afresh. The transcript and the spend are kept."""
+        await self._h.call(self.agent.chore(self.id, "reset"))
+
+    async def configure(
+        self,
+        *,
+        agent: Agent[Any] | None = None,
+        instructions: str | None = None,
+        tools: Iterable[Any] | None = None,
+    ) -> None:
+        """From the next request on, use another agent's model, instructions and tools, or these."""
+        if agent is not None:
+            _check_installed(self._h, agent)
+        names = None if tools is None else tuple(name_of(each, self.id) for each in tools)
+        await self._change(Settings(agent and agent.name, instructions, names))
+
+    async def set_budget(self, budget: Budget) -> None:
+        """Replace the caps. What has been spent still counts."""
+        self.agent.check_budget(budget)
+        await self._change(Settings(budget=budget))
+
+    async def _change(self, settings: Settings) -> None:
+        await logs_of(self._h).load(self._h, self.id).add_from_host(self._h, settings)
+
+    async def fork(self, id: str, *, at: int | None = None) -> "Conversation[T]":
+        """A new conversation that shares this one's history up to the cursor `at`, or all of it."""
+        h, fork = self._h, await _find(self._h, id, self.agent)
+        if first := h.journal.events(0, 1, stream=stream_of(id)):
+            entry = item_of(first[0]).entry
+            if (
+                not isinstance(entry, Forked)
+                or entry.source != self.id
+                or at not in (None, entry.at)
+            ):
+                raise KeyConflict(f"the conversation {id} exists: fork to another id")
+            return fork
+        last = max((event.seq for event in h.journal.latest(stream=stream_of(self.id))), default=0)
+        if id == self.id or not (at is None or 0 <= at <= last):
+            raise BadValue(f"a fork needs a new id, and a cursor of {self.id} up to {last}")
+        await h.append(stream_of(id), Forked(self.id, last if at is None else at))
+        logs_of(h).loaded.pop(id, None)
+        await h.append(INDEX, id)
+        return fork
+
+    def read(self) -> Transcript:
+        """All that is stored: entries with their cursors, the open reply, and the spend."""
+        return read_conversation(self._h.journal, self.id) or Transcript(self.id)
+
+    def transcript(self) -> list[Message]:
+        """Every stored message."""
+        return self.read().messages
+
+    def watch(self, after: int | None = None) -> AsyncGenerator[Item, None]:
+        """Entries as they are committed, after a cursor or from now, until the harness closes."""
+        events = self._h.watch(after, stream=stream_of(self.id))
+
+        async def items() -> AsyncGenerator[Item, None]:
+            async with aclosing(events):
+                async for event in events:
+                    yield item_of(event)
+
+        return items()
+
+
+def conversation(h: Harness, id: str, agent: Agent[T]) -> Awaitable[Conversation[T]]:
+    """The conversation with this id, new or not. `agent` answers what is submitted through it."""
+    return h.apply(_find, id, agent)
+
+
+async def _find(h: Harness, id: str, agent: Agent[T]) -> Conversation[T]:
+    keys.checked(id, "a conversation's id", h.bounds.key_chars_max)
+    keys.check_stream(stream_of(id), h.bounds.key_chars_max)
+    if id.startswith("@"):
+        raise BadValue(f"ids that start with @ are those of subagents' conversations: not {id!r}")
+    _check_installed(h, agent)
+    return Conversation(h, id, agent)
+
+
+def _check_installed(h: Harness, agent: Agent[Any]) -> None:
+    if agent_of(h.registry.definitions.get(getattr(agent, "name", ""))) is None:
+        raise DefinitionError(f"{agent!r} isn't installed: `ext.add` it, and open the extension")
