@@ -19,6 +19,7 @@ from harness.journal import open_reader
 from tests.postgres.server import Server, execute
 
 FAULTS = ("kill", "freeze", "restart", "kill", "freeze", "terminate", "restart", "kill", "freeze")
+TAKEOVER = "slowest takeover, seconds"
 fleet = Extension("fleet")
 
 
@@ -180,10 +181,10 @@ def audit(workers: Fleet, orders: list[str]) -> Figures:
             calls |= {(order, call.id): call for call in reader.below("order")}
     return {
         "journals": len(orders),
-        "finished with their signal": finished,
+        "lost or unfinished": len(orders) - finished,
         "unsafe bodies begun": len(begun),
         "begun twice": sum(times > 1 for times in begun.values()),
-        "begun with no record of it": sum(
+        "begun with no record": sum(
             key not in calls or calls[key].began_ms is None for key in begun
         ),
         "begun after they were ended": sum(
@@ -194,18 +195,14 @@ def audit(workers: Fleet, orders: list[str]) -> Figures:
         ),
         "interrupted": sum(call.ending.code == "interrupted" for call in calls.values()),
         "journals taken over": workers.taken_over,
-        "slowest takeover, seconds": round(max(workers.takeover_seconds), 1),
+        TAKEOVER: round(max(workers.takeover_seconds), 1),
     }
 
 
-def went_right(figures: Figures) -> bool:
-    """Whether every promise was kept."""
-    wrong = "begun twice", "begun with no record of it", "completed but never begun"
-    return (
-        figures["finished with their signal"] == figures["journals"]
-        and not any(figures[name] for name in wrong)
-        and figures["slowest takeover, seconds"] < 10
-    )
+def broken_promises(figures: Figures) -> list[str]:
+    """The names of the figures that should be zero and aren't."""
+    wrong = "lost or unfinished", "begun twice", "begun with no record", "completed but never begun"
+    return [name for name in wrong if figures[name]]
 
 
 def main() -> None:
@@ -213,7 +210,8 @@ def main() -> None:
     with Server(durable=True) as server, scratch() as folder:
         figures = trial(server, folder, count, 5, FAULTS)
     print_table(f"Four workers, through: {', '.join(FAULTS)}", ["", "count"], [*figures.items()])
-    sys.exit(0 if went_right(figures) else "A promise was broken.")
+    broken = broken_promises(figures) + [TAKEOVER] * (figures[TAKEOVER] >= 10)
+    sys.exit(f"Broken: {', '.join(broken)}" if broken else 0)
 
 
 if __name__ == "__main__":

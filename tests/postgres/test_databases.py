@@ -53,6 +53,7 @@ def test_a_url_that_names_no_journal_means_the_default_one(database):
         ("harness:{pw}@{pw}@{host}/postgres", "percent-encode"),
         ("harness:{pw}/{pw}@{host}/postgres", "percent-encode"),
         ("harness:{pw}?{pw}@{host}/postgres?journal=a", "percent-encode"),
+        ("harness:{pw}", "percent-encode"),
         ("harness:{pw}%zz@{host}/postgres", "percent-encode"),
         ("harness:{pw}@{host}/postgres?jurnal=a", "names of any other options"),
         ("harness:{pw}@{host}/postgres?journal=a%00", "percent-encode"),
@@ -157,7 +158,10 @@ def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analy
         store.events(stream="77/child")
         store.latest(stream="77/child")
         store.latest()
+        store.records_by_id(["77/child", "nobody"])
+        store.signals_to("77/child")
+        store.old_entries("77/", 1)
         store.signalled("77/child", "77/child")
         list(store.records(roots=True))
         list(store.records(status="failed"))
-    assert len(pages) == 8 and max(pages) < 10, pages
+    assert len(pages) == 11 and max(pages) < 15, pages

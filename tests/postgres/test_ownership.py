@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from harness import JournalBusy, JournalError
+from harness import Extension, JournalBusy, JournalError, open_harness
 from harness.journal import Batch, Event, open_inbox, open_store
 from tests.postgres.server import execute
 
@@ -42,6 +42,32 @@ def test_an_owner_that_was_cut_off_can_store_nothing_and_is_told_so(url, relay):
             old.close()
             write(new, 2, "new")
             assert written(new) == ["acknowledged", "new"]
+
+
+async def test_a_runner_that_stalls_past_its_lease_begins_no_unsafe_body(url, relay):
+    ext, begun = Extension("app"), []
+
+    @ext.tool
+    async def charge(n: int) -> None:
+        begun.append(n)
+        relay.is_cut = True
+        open_store(url).close()  # The event loop stands still until another has taken over.
+        relay.is_cut = False
+
+    with pytest.raises(JournalError, match="no longer this runner's"):
+        async with open_harness(relay.through(f"{url}&lease=0.5"), ext) as h:
+            await h.start_all([charge(1), charge(2)])  # One commit says that both have begun.
+            await h.idle()
+    assert begun == [1]
+
+
+def test_an_epoch_is_not_given_again_by_a_server_that_lost_the_claim(url, relay):
+    with open_store(relay.through(url)) as old:
+        execute(url, "UPDATE harness.journals SET epoch = 0, owner = NULL WHERE id = %s", (old.id,))
+        with open_store(url) as new:
+            write(new, 1, "new")
+            with pytest.raises(JournalError, match="no longer this runner's"):
+                write(old, 1, "old")
 
 
 def test_an_owner_whose_lease_ran_out_goes_on_if_nobody_took_over(url, relay):

@@ -204,3 +204,39 @@ def test_a_command_rings_the_doorbell(store, location):
         inbox.put("hello")
     assert select.select([store.doorbell], [], [], 10)[0]
     assert [command for _, command in store.commands()] == ["hello"]
+
+
+def test_another_thread_gets_a_reader_that_outlives_the_runner(location):
+    with open_store(location) as store, closing(open_inbox(location)) as inbox:
+        commit(store, record(1, "a"))
+        inbox.put("waiting")
+        assert store.pending_commands() == ["waiting"]
+        reader = store.reopen()
+    with reader, ThreadPoolExecutor() as thread:
+        assert thread.submit(reader.record, "a").result() == record(1, "a")
+        assert reader.pending_commands() == ["waiting"]
+
+
+def test_many_records_are_found_by_their_ids_at_once(store):
+    stored = [record(n, f"{AWKWARD}{n}") for n in range(1, 700)]
+    commit(store, *stored)
+    assert store.records_by_id([]) == {}
+    assert store.records_by_id(["nobody", *ids(stored)]) == {each.id: each for each in stored}
+
+
+def test_the_signals_to_one_task_are_found_consumed_or_not(store):
+    tasks = ["a", "a/1", "a"]
+    commit(store, signals=[Queued(n, task, "Go", None, "{}") for n, task in enumerate(tasks, 1)])
+    commit(store, consumed=[1])
+    assert [(each.seq, each.pending) for each in store.signals_to("a")] == [(1, False), (3, True)]
+
+
+def test_old_entries_are_found_by_the_start_of_their_streams_name(store):
+    streams = ["@rate/a", "@rate", "@rate0", "@rates/a", "@rate/🫖", None, "@rate/new"]
+    commit(store, events=[entry(seq, stream) for seq, stream in enumerate(streams, 1)])
+    assert sorted(store.old_entries("@rate/", before_ms=7)) == [1, 5]
+
+
+def test_a_search_for_text_that_no_store_holds_finds_nothing(store):
+    commit(store, record(1, "a"), events=[entry(2, "a")])
+    assert list(store.records(name="work\0")) == store.events(stream="a\0") == []

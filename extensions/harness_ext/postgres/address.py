@@ -50,6 +50,8 @@ def parse(url: str) -> tuple[Server, str | None]:
         lease = _number(options, "lease", 5, least=0.5)
         patience = _number(options, "patience", 60, least=0)
         given = conninfo_to_dict(base, **options)
+        if not re.fullmatch(r"[0-9,]*", str(given.get("port", ""))):
+            raise ValueError  # It may be a password, with the @HOST left out.
         conninfo = make_conninfo("", **{**_DEFAULTS, **given, "client_encoding": "utf8"})
     except (ValueError, TypeError, psycopg.Error):
         raise JournalError(

@@ -28,7 +28,7 @@ def open_store(url: str, sync: Sync = "full") -> PostgresStore:
     server, journal = parse(url)
     with closing(Database.shared(server)) as database:
         store = claim_named(database, journal or DEFAULT_JOURNAL)
-    store.sync, store.passed = sync, False
+    store.sync = sync
     return store
 
 

@@ -8,6 +8,7 @@ import anyio
 import click
 
 from harness.cli import load_extensions, load_object
+from harness_ext.postgres.address import parse
 from harness_ext.postgres.worker import Worker
 
 
@@ -17,6 +18,7 @@ from harness_ext.postgres.worker import Worker
 @click.option("--journals", default=100, help="How many journals to run at once.")
 @click.option("--linger", default=1.0, help="Seconds to keep a journal that only waits.")
 @click.option("--grace", default=25.0, help="Seconds that running bodies get after SIGTERM.")
+@click.option("--restart-limit", default=5, help="Crashes in a row after which work is ended.")
 @click.option("--deps-for", metavar="MODULE:NAME", help="Gives `deps` from a journal's name.")
 @click.option("--asyncio", is_flag=True, help="Run the bodies on asyncio, not trio.")
 def worker(
@@ -27,6 +29,7 @@ def worker(
     SIGTERM or Ctrl-C lets running bodies finish and hands the journals over. A second one doesn't
     wait for the bodies.
     """
+    parse(url)  # First, in case the arguments are the wrong way round and a MODULE is the URL.
     if deps_for:
         options["deps_for"] = load_object(deps_for)
     runner = Worker(url, *load_extensions(modules, installed=True), **options)

@@ -4,8 +4,8 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import attrs
@@ -74,8 +74,7 @@ class Keeper:
     """A thread with a connection of its own, so neither a busy loop nor a full pool delays it."""
 
     def __init__(self, connect: Callable[[], Connection], lease_seconds: float) -> None:
-        self.vacancies = Bell()
-        """Rings when a journal that has no owner becomes due."""
+        self._vacancies: list[Bell] = []
         self._connect = connect
         self._lease_seconds = lease_seconds
         self._failed_at = -float("inf")
@@ -84,6 +83,17 @@ class Keeper:
         self._stopped = threading.Event()
         self._stop = Bell()
         threading.Thread(target=self._run, name="harness leases", daemon=True).start()
+
+    @contextmanager
+    def vacancies(self) -> Iterator[Bell]:
+        """A bell that rings when a journal that has no owner becomes due."""
+        with closing(Bell()) as bell:
+            self._vacancies.append(bell)
+            try:
+                yield bell
+            finally:
+                with self._lock:
+                    self._vacancies.remove(bell)
 
     def keep(self, lease: Lease) -> None:
         """Renew a lease from now on."""
@@ -124,7 +134,6 @@ class Keeper:
                 self._stopped.wait(RETRY_SECONDS)
         with self._lock:
             self._stop.close()
-            self.vacancies.close()
 
     def _renew(self, connection: Connection) -> None:
         with self._lock:
@@ -149,7 +158,9 @@ class Keeper:
                 if note.payload.isdecimal():
                     self._ring(int(note.payload))
                 else:
-                    self.vacancies.ring()
+                    with self._lock:
+                        for bell in self._vacancies:
+                            bell.ring()
             readable.poll(left * 1000)
 
     def _ring(self, id: int) -> None:

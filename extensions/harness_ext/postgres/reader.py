@@ -10,6 +10,7 @@ from typing import Any
 
 import psycopg
 
+from harness.extend import storable
 from harness.journal import Reader
 from harness_ext.postgres.address import Server
 from harness_ext.postgres.database import Database, Unreachable
@@ -31,6 +32,12 @@ def translate(sql: str) -> str:
         r"\g<0> AND harness.head(\1) \2= harness.head(\3)",
         sql,
     )
+    sql = re.sub(
+        r"\bid IN \(([$\d, ]+)\)",
+        r"id = ANY (ARRAY[\1]::text[]) AND harness.head(id) = ANY "
+        r"(ARRAY(SELECT harness.head(unnest(ARRAY[\1]::text[]))))",
+        sql,
+    )
     return f"WITH {_TABLES} " + re.sub(r"ORDER BY id\b", "ORDER BY harness.head(id), id", sql)
 
 
@@ -47,18 +54,28 @@ class PostgresReader(Reader):
         self._opened.callback(self._database.close)
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        query = translate(sql), (self.id, *parameters)
+        if any(isinstance(each, str) and storable(each) != each for each in parameters):
+            return []  # PostgreSQL refuses such text, so nothing has it.
+        return self._query(translate(sql), (self.id, *parameters))
+
+    def _query(self, sql: str, parameters: Sequence[Any]) -> list[tuple[Any, ...]]:
         if not (connection := getattr(self._thread, "snapshot", None)):
-            return self._database.run(*query)
+            return self._database.run(sql, parameters)
         try:
-            return list(connection.execute(*query, prepare=False))
+            return connection.execute(sql, parameters, prepare=False).fetchall()
         except psycopg.Error as error:
             raise self._database.explain(error, connection) from error
 
+    def reopen(self) -> Reader:
+        return PostgresReader(self._database.server, self.journal, self.id)
+
+    def pending_commands(self) -> list[str]:
+        sql = "SELECT command FROM harness.commands WHERE journal = $1 ORDER BY number"
+        return [command for (command,) in self._query(sql, (self.id,))]
+
     def has_runner(self) -> bool:
-        """Whether some process holds its lease."""
         sql = "SELECT FROM harness.journals WHERE id = $1 AND lease_until > now()"
-        return bool(self._database.run(sql, (self.id,)))
+        return bool(self._query(sql, (self.id,)))
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

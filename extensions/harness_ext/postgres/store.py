@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,9 +17,12 @@ from harness_ext.postgres.database import Database, Unreachable
 from harness_ext.postgres.leases import RETRY_SECONDS, Lease, uptime_seconds
 from harness_ext.postgres.reader import PostgresReader
 
+_COMMIT_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
 _COMMIT = "SELECT harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+# With the time in it, an epoch isn't given twice even by a replica that missed the last claim.
 _CLAIM = """
-UPDATE harness.journals SET epoch = epoch + 1, commits = 0, owner = $1,
+UPDATE harness.journals SET commits = 0, owner = $1,
+    epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint),
     lease_until = now() + $2 * interval '1 s', due_at = least(due_at, now()), passed_until = now()
 WHERE id = ANY (ARRAY(
     SELECT id FROM harness.journals
@@ -63,28 +67,32 @@ class PostgresStore(PostgresReader, Store):
 
     remote = True
 
-    def __init__(self, database: Database, journal: str, lease: Lease, passed: bool) -> None:
+    def __init__(self, database: Database, journal: str, lease: Lease, was_passed: bool) -> None:
         super().__init__(database.server, journal, lease.id)
         self.sync: Sync = "full"
         self.commits = 0
-        self.takes_commands = True
-        self.due_seconds: float | None = 0
-        """How soon after the close a worker should run its unfinished work. None is never."""
-        self.passed = passed
-        """Whether this owner can't run all of it, so that the close offers it to the others."""
+        self.was_passed = was_passed
+        """Whether this owner passed it on before, and nobody who could run it has taken it."""
+        self.outlives_close = False
+        """Whether its claimant calls `release`, after the harness has called `close`."""
         self.doorbell = lease.bell.descriptor
         self._lease = lease
         self._seconds = database.server.lease_seconds
         self._staged: list[str | None] = []
-        self._opened.callback(self._release)
-        self._opened.callback(database.keeper.drop, lease)
+        self._release_once = threading.Lock()
         database.keeper.keep(lease)
 
     def stage(self, batch: Batch) -> None:
         rows = Batch(batch.inserted | batch.updated).inserted_rows()
         tasks = [_Row(*row[:6], row[6].decode()) for row in rows]
         parts = batch.forgotten, batch.erased, tasks, batch.events, batch.signals, batch.consumed
-        self._staged = [msgspec.json.encode(part).decode() if part else None for part in parts]
+        encoded = [msgspec.json.encode(part) if part else b"" for part in parts]
+        if sum(map(len, encoded)) > _COMMIT_BYTES_MAX:
+            raise JournalError(
+                f"{self.name} can't take more than 1 GB in one commit: start less work at once, "
+                "or prune a journal before copying it"
+            )
+        self._staged = [part.decode() or None for part in encoded]
 
     def commit(self) -> None:
         staged, self._staged = self._staged, []
@@ -94,7 +102,7 @@ class PostgresStore(PostgresReader, Store):
             raise self._lost()
         self.commits += 1
         lease.sure_until = sure_until
-        self.confirm()
+        self.confirm()  # Its reply may have been held up for longer than the lease.
 
     def confirm(self) -> None:
         """Raise unless this is still the owner. It costs nothing while the lease is being kept."""
@@ -116,7 +124,7 @@ class PostgresStore(PostgresReader, Store):
         self._lease.bell.quieten()
         if not (rows := self._database.run(_COMMANDS, (self.id, self._lease.epoch))):
             raise self._lost()
-        return rows if self.takes_commands and rows[0][0] is not None else []
+        return [] if rows[0][0] is None else rows
 
     def drop_commands(self, numbers: list[int]) -> None:
         self._database.run(_DROP, (self.id, numbers))
@@ -128,10 +136,20 @@ class PostgresStore(PostgresReader, Store):
         """Remove the journal and all its rows."""
         self._database.run(_DELETE, (self.id, self._lease.epoch))
 
-    def _release(self) -> None:
-        given = (self.id, self._lease.epoch, self._seconds, self.due_seconds, self.passed)
-        with suppress(JournalError):  # Then the lease runs out.
-            self._database.run(_RELEASE, given)
+    def close(self) -> None:
+        if not self.outlives_close:
+            self.release()
+
+    def release(self, due_seconds: float | None = 0, passed: bool = False) -> None:
+        """Give the journal up. Its unfinished work is due in `due_seconds`, or with None, never.
+
+        With `passed`, this owner couldn't run all of it, so the others are offered it first.
+        """
+        if self._release_once.acquire(blocking=False):
+            self._database.keeper.drop(self._lease)
+            given = (self.id, self._lease.epoch, self._seconds, due_seconds, passed)
+            with self._opened, suppress(JournalError):  # Then the lease runs out.
+                self._database.run(_RELEASE, given)
 
 
 def new_owner() -> str:
@@ -151,8 +169,8 @@ def _claim(database: Database, owner: str, which: str, given: Sequence[Any]) -> 
         database.wait_or_raise(error)
         return []
     return [
-        PostgresStore(database, name, Lease(id, epoch, sure_until), passed)
-        for name, id, epoch, passed in rows
+        PostgresStore(database, name, Lease(id, epoch, sure_until), was_passed)
+        for name, id, epoch, was_passed in rows
     ]
 
 

@@ -1,35 +1,51 @@
 """Runs whichever journals of a database have work, and lets go of those that only wait."""
 
-import functools
 import logging
+import math
+import resource
+import threading
 import time
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import anyio.to_thread
+import msgspec
 import trio
 
 import harness
 import harness.aio
-from harness import BadValue, Extension, Harness, JournalError
-from harness.journal import Start, Sync, decode_command
+from harness import BadValue, Bounds, Extension, Harness, JournalError
+from harness.journal import Record, Start, Sync, decode_command
 from harness_ext.postgres.address import parse
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.leases import Bell
 from harness_ext.postgres.store import PostgresStore, claim_due, new_owner
 
+T = TypeVar("T")
 log = logging.getLogger("harness.worker")
 _POLL_SECONDS = 0.25  # Timers and leases run out with no notification.
 _CLAIMS_AT_ONCE = 10  # Few, so that a burst is shared among the workers.
+_TURN_SECONDS_MAX = 10  # How long a journal waits for its last try here before it is passed on.
+_DUE_SECONDS_MAX = 1e9  # A later timer is found again then.
+
+
+class _Parting(NamedTuple):
+    """The arguments of `PostgresStore.release`."""
+
+    due_seconds: float | None = 0
+    passed: bool = False
+
+
+_PASSED_ON = _Parting(passed=True)
 
 
 class Worker:
     """Runs up to `journals` journals of the database at `url` at once, on trio or asyncio.
 
-    `deps_for(name)` gives a journal's `deps`, and `options` go to `open_harness`. A journal is let
-    go after `linger` quiet seconds. `grace` is how long running bodies get to finish at a `drain`.
+    A journal is let go after `linger` quiet seconds, and `grace` is how long running bodies get to
+    finish at a `drain`. `deps_for(name)` gives a journal's `deps`. The rest is as `open_harness`.
     """
 
     def __init__(
@@ -41,49 +57,79 @@ class Worker:
         grace: float = 25,
         deps_for: Callable[[str], Any] = lambda name: None,
         sync: Sync = "full",
-        **options: Any,
+        restart_limit: int = 5,
+        bounds: Bounds = Bounds(),  # noqa: B008
     ) -> None:
-        if journals < 1 or not linger >= 0 or not grace >= 0:
-            raise BadValue("`journals` must be at least 1, and `linger` and `grace` at least 0")
+        if min(journals, restart_limit) < 1:
+            raise BadValue("`journals` and `restart_limit` must be at least 1")
+        if not (0 <= linger < math.inf and 0 <= grace < math.inf):
+            raise BadValue("`linger` and `grace` must be seconds, from 0")
+        if sync not in ("full", "normal"):
+            raise BadValue(f"`sync` must be 'full' or 'normal', not {sync!r}")
+        if not callable(deps_for):
+            raise BadValue("`deps_for` must be a function that takes a journal's name")
+        if 0 < (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < 2 * journals + 50:
+            raise BadValue(
+                f"each of {journals:,} journals needs two open files, and this process may have "
+                f"{files:,}: raise `ulimit -n`, or run fewer journals"
+            )
         self.name = new_owner()
         """What `inspect` shows as the owner of its journals."""
         self._server, self._only = parse(url)
-        self._open = functools.partial(_open_harness, extensions=extensions, **options)
+        self._extensions, self._deps_for, self._sync = extensions, deps_for, sync
         self._most, self._linger, self._grace = journals, linger, grace
-        self._deps_for, self._sync = deps_for, sync
+        self._restart_limit, self._bounds = restart_limit, bounds
         self._running: dict[PostgresStore, anyio.CancelScope] = {}
+        self._claimed: set[PostgresStore] = set()  # These, and any whose claim is on its way here.
+        self._claiming = threading.Lock()
         self._draining = False
+        self._last_try = anyio.Lock()
+        self._threads = anyio.CapacityLimiter(math.inf)  # Plain `def` tools may have all the rest.
 
     async def run(self) -> None:
-        """Work until `drain` is done. Cancelling this closes each journal with no grace."""
+        """Work until `drain` is done. Cancelling this hands each journal over with no grace."""
         with closing(Database.shared(self._server)) as database:
-            await anyio.to_thread.run_sync(database.create_schema)
+            await self._in_thread(database.create_schema)
             log.info("%s is working on %s", self.name, self._server.name)
-            vacancies = database.keeper.vacancies
-            own_thread = anyio.CapacityLimiter(1)  # Plain `def` tools may have all the others.
-            async with anyio.create_task_group() as group:
-                while not self._draining:
-                    vacancies.quieten()
-                    room = min(self._most - len(self._running), _CLAIMS_AT_ONCE)
-                    stores = await anyio.to_thread.run_sync(
-                        self._claim, database, room, limiter=own_thread
-                    )
-                    for store in stores:
-                        self._running[store] = anyio.CancelScope()
-                        group.start_soon(self._host, store, vacancies)
-                    if len(stores) < _CLAIMS_AT_ONCE:
-                        with anyio.move_on_after(_POLL_SECONDS):
-                            await anyio.wait_readable(vacancies.descriptor)
+            try:
+                with database.keeper.vacancies() as vacancies:
+                    await self._claim_until_drained(database, vacancies)
+            finally:
+                # With no `await`, which a cancellation would cut short.
+                with self._claiming:
+                    self._draining = True
+                    while self._claimed:
+                        self._claimed.pop().release()
+
+    async def _claim_until_drained(self, database: Database, vacancies: Bell) -> None:
+        async with anyio.create_task_group() as group:
+            while not self._draining:
+                vacancies.quieten()
+                room = min(self._most - len(self._running), _CLAIMS_AT_ONCE)
+                stores = await self._in_thread(self._claim, database, room) if room else []
+                for store in stores:
+                    self._running[store] = anyio.CancelScope()
+                    group.start_soon(self._host, store, vacancies)
+                if len(stores) < _CLAIMS_AT_ONCE:
+                    with anyio.move_on_after(_POLL_SECONDS):
+                        await anyio.wait_readable(vacancies.descriptor)
 
     def drain(self) -> None:
         """Claim no more, and hand over each journal once its running bodies have finished."""
         self._draining = True
+        log.info("%s is draining, with journals running: %d", self.name, len(self._running))
         for staying in self._running.values():
             staying.cancel()
 
+    async def _in_thread(self, fn: Callable[..., T], *arguments: Any) -> T:
+        return await anyio.to_thread.run_sync(fn, *arguments, limiter=self._threads)
+
     def _claim(self, database: Database, room: int) -> list[PostgresStore]:
         try:
-            return claim_due(database, self.name, self._only, room) if room else []
+            with self._claiming:
+                stores = [] if self._draining else claim_due(database, self.name, self._only, room)
+                self._claimed.update(stores)
+                return stores
         except JournalError as error:
             log.warning("%s", error)
             time.sleep(1)
@@ -91,66 +137,102 @@ class Worker:
 
     async def _host(self, store: PostgresStore, vacancies: Bell) -> None:
         """Run one journal. Whatever goes wrong with it, the others go on."""
-        # Nobody took it after this worker passed it on, so what can run here had better run.
-        last_resort = store.passed
-        # Should it fail here, others get to try it first, and this worker doesn't spin on it.
-        store.passed, store.sync = True, self._sync
+        store.outlives_close, store.sync = True, self._sync
+        opener = harness.open_harness if trio.lowlevel.in_trio_task() else harness.aio.open_harness
         try:
-            with store:
-                async with self._open(store, deps=self._deps_for(store.journal)) as h:
-                    if last_resort or not _lacks_code(h, store):
-                        await self._run_journal(h, store)
-                    if store.passed:
-                        log.warning("%s has work that needs code which isn't here", store.name)
-        except JournalError as error:
-            log.warning("%s", error)
-        except Exception:
-            log.exception("%s stopped", store.name)
-        finally:
-            del self._running[store]
+            async with opener(
+                store,
+                *self._extensions,
+                paused=True,
+                deps=self._deps_for(store.journal),
+                restart_limit=self._restart_limit,
+                bounds=self._bounds,
+            ) as h:
+                parting = await self._run_journal(h, store)
+        except Exception as error:
+            # The others get to try it first, so this worker doesn't spin on it.
+            parting = _PASSED_ON
+            if isinstance(error, JournalError):
+                log.warning("%s", error)
+            else:
+                log.exception("%s stopped", store.name)
+        await self._in_thread(store.release, *parting)
+        if len(self._running) == self._most:
             vacancies.ring()
+        self._claimed.discard(store)
+        del self._running[store]
 
-    async def _run_journal(self, h: Harness, store: PostgresStore) -> None:
-        with self._running[store]:
+    async def _run_journal(self, h: Harness, store: PostgresStore) -> _Parting:
+        # If nobody took it after this worker passed it on, what can run here had better run.
+        if not store.was_passed and await self._in_thread(_lacks_code, h, store):
+            log.warning("%s has work whose code isn't here: left for another worker", store.name)
+            return _PASSED_ON
+        if not self._suspects(each.after for each in h.recovery.decisions.values()):
             if not self._draining:
                 await h.resume()
-                await self._until_only_waiting(h, store)
-                store.takes_commands = False
-                store.passed = any(record.blocked for record in h.live())
-                store.due_seconds = _seconds_to_timer(h)
-                return
-        store.takes_commands = False
+        elif not await self._give_last_try(h):
+            return _Parting(passed=not self._draining)
+        with self._running[store]:
+            if not self._draining:
+                return await self._until_only_waiting(h, store)
         await h.drain(self._grace)
-        store.passed = False
+        return _Parting()
 
-    async def _until_only_waiting(self, h: Harness, store: PostgresStore) -> None:
+    def _suspects(self, records: Iterable[Record]) -> bool:
+        """Whether any of this work is ended by one more crash."""
+        last = max(1, self._restart_limit - 1)
+        return any(record.crashes >= last and not record.blocked for record in records)
+
+    async def _give_last_try(self, h: Harness) -> bool:
+        """Resume a journal with work that may be crashing the process. False if it got no turn."""
+        # One at a time, or the innocent in other journals would be ended along with the culprit.
+        with anyio.move_on_after(_TURN_SECONDS_MAX) as turn:
+            async with self._last_try:
+                turn.deadline = math.inf
+                if self._draining or turn.cancel_called:
+                    return False
+                await h.resume()
+                while not self._draining and self._suspects(await self._in_thread(h.live)):
+                    await anyio.sleep(0.05)
+                return True
+        return False
+
+    async def _until_only_waiting(self, h: Harness, store: PostgresStore) -> _Parting:
         while True:
             await h.idle()
             commits = store.commits
-            await anyio.sleep(self._linger)
+            linger = self._linger if len(self._running) < self._most else 0  # Make room.
+            await anyio.sleep(linger)
+            live = await self._in_thread(h.live) if store.commits == commits else None
+            # Nothing waits from here to the close, so no body can begin in between.
             await h.idle()
-            timer = _seconds_to_timer(h)
-            if store.commits != commits or (timer is not None and timer < max(self._linger, 0.1)):
-                await anyio.sleep(0.01)
-            # A close would interrupt unsafe work that is waiting for a child or an answer.
-            elif any(record.replay == "unsafe" and not record.stopping for record in h.live()):
-                await anyio.sleep(_POLL_SECONDS)
-            else:
-                return
+            if live is None or store.commits != commits:
+                continue
+            # A span and not a time, since the database's clock may differ from this machine's.
+            due_ms = h.next_due_ms()
+            due = None if due_ms is None else min((due_ms - h.now_ms()) / 1000, _DUE_SECONDS_MAX)
+            soon = due is not None and due < max(linger, _POLL_SECONDS)
+            if not soon and not any(_needs_this_process(h, record) for record in live):
+                if blocked := next(filter(None, (record.blocked for record in live)), None):
+                    log.warning("%s has blocked work: %r", store.name, blocked)
+                return _Parting(due, passed=blocked is not None)
+            await anyio.sleep(_POLL_SECONDS)
 
 
-def _open_harness(store: PostgresStore, extensions: Any, **options: Any) -> Any:
-    opener = harness.open_harness if trio.lowlevel.in_trio_task() else harness.aio.open_harness
-    return opener(store, *extensions, paused=True, **options)
-
-
-def _seconds_to_timer(h: Harness) -> float | None:
-    """A span and not a time, since the database's clock may differ from this machine's."""
-    due_ms = h.next_due_ms()
-    return None if due_ms is None else (due_ms - h.now_ms()) / 1000
+def _needs_this_process(h: Harness, record: Record) -> bool:
+    """Whether a close would interrupt work that is waiting, or stop the clock of its attempt."""
+    if record.stopping or record.blocked or record.replay is None:
+        return False
+    code: Any = h.registry.definitions.get(record.name)
+    if record.kind == "task" and code is not None:
+        code = code.phases.get(record.phase)
+    return record.replay == "unsafe" or getattr(code, "timeout", None) is not None
 
 
 def _lacks_code(h: Harness, store: PostgresStore) -> bool:
-    commands = [decode_command(command) for _, command in store.commands()]
-    names = {command.name for command in commands if isinstance(command, Start)}
-    return bool(h.recovery.blocked or names - h.registry.definitions.keys())
+    for _, text in store.commands():
+        with suppress(msgspec.DecodeError):  # The runner drops it, and says so.
+            command = decode_command(text)
+            if isinstance(command, Start) and command.name not in h.registry.definitions:
+                return True
+    return bool(h.recovery.blocked)

@@ -1,0 +1,17 @@
+"""The kernel's stories about restarts, told again on PostgreSQL."""
+
+# ruff: noqa: F401, F403
+import pytest
+
+from tests.kernel.conftest import crashing, ending, ext, log, opened
+from tests.kernel.test_keys import *
+from tests.kernel.test_nested_restarts import *
+from tests.kernel.test_questions import *
+from tests.kernel.test_recovery import *
+from tests.kernel.test_signals import *
+from tests.kernel.test_streams import *
+
+
+@pytest.fixture
+def location(url):
+    return url

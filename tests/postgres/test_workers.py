@@ -1,0 +1,308 @@
+"""Workers, in this process: what they claim, what they let go of, and what they pass on."""
+
+import functools
+from contextlib import asynccontextmanager
+
+import anyio
+import anyio.to_thread
+import pytest
+
+from harness import (
+    BadValue,
+    Call,
+    Context,
+    Done,
+    Extension,
+    Receive,
+    Signal,
+    Sleep,
+    Task,
+    connect,
+    phase,
+)
+from harness.journal import open_inbox, open_reader
+from harness_ext.postgres import Worker, journals
+from tests.postgres.server import execute
+
+pytestmark = pytest.mark.timeout(60)
+shop, billing = Extension("shop"), Extension("billing")
+ran, gates = [], set()
+
+
+class Go(Signal):
+    text: str = ""
+
+
+@shop.task
+class Wait(Task[str]):
+    @phase
+    async def wait(self, ctx):
+        return Receive(Go, then=self.go)
+
+    @phase
+    async def go(self, ctx, go: Go):
+        return Done(go.text)
+
+
+@shop.task
+class Nap(Task[str]):
+    seconds: float
+
+    @phase
+    async def sleep(self, ctx):
+        return Sleep(self.seconds, then=self.wake)
+
+    @phase
+    async def wake(self, ctx):
+        return Done("awake")
+
+
+@shop.task
+class Impatient(Task[None]):
+    @phase(timeout=0.5)
+    async def wait(self, ctx):
+        await ctx.receive(Go)
+        return Done(None)
+
+
+async def pass_gate(gate: str) -> str:
+    ran.append(gate)
+    while gate not in gates:
+        await anyio.sleep(0.01)
+    return gate
+
+
+unsafe = shop.tool(name="unsafe")(pass_gate)
+safe = shop.tool(name="safe", replay="safe")(pass_gate)
+
+
+@shop.tool
+async def supervise(ctx: Context) -> str:
+    return await ctx.call(Wait(), key="wait")
+
+
+@shop.tool
+def whose(ctx: Context) -> str:
+    ctx.output("NUL \0 and a lone \ud800")
+    return str(ctx.deps)
+
+
+@billing.tool
+async def invoice() -> str:
+    return "invoiced"
+
+
+@pytest.fixture(autouse=True)
+def forget():
+    ran.clear()
+    gates.clear()
+
+
+@pytest.fixture
+def client(url):
+    with connect(url) as connected:
+        yield connected
+
+
+def on_both_loops(story):
+    @pytest.mark.parametrize("backend", ["trio", "asyncio"])
+    def test(backend, url, client):
+        anyio.run(story, url, client, backend=backend)
+
+    return test
+
+
+@asynccontextmanager
+async def working(url, *extensions, linger=0, **options):
+    """A worker, which is drained at the end of the block."""
+    worker = Worker(url, *extensions, linger=linger, **options)
+    async with anyio.create_task_group() as group:
+        group.start_soon(worker.run)
+        yield worker
+        worker.drain()
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.sleep(0.01)
+
+
+async def wait(method):
+    return await anyio.to_thread.run_sync(functools.partial(method, timeout=30))
+
+
+def listed(url):
+    [row] = [
+        row for row in journals(url) if f"journal={row['name']}" in url.split("?")[1].split("&")
+    ]
+    return row
+
+
+async def state_is(url, state):
+    await until(lambda: listed(url)["state"] == state)
+
+
+def times_opened(url):
+    with open_reader(url) as reader:
+        return sum(event.detail == '"opened"' for event in reader.entries("@runs"))
+
+
+@on_both_loops
+async def test_a_waiting_journal_is_let_go_and_a_signal_wakes_it_on_another_worker(url, client):
+    async with working(url, shop):
+        order = client.start(Wait(), id="order")
+        await state_is(url, "waiting")
+        assert listed(url)["owner"] is None
+    async with working(url, shop):
+        client.send("order", Go("packed"))
+        assert await wait(order.result) == "packed"
+        await state_is(url, "idle")
+    assert times_opened(url) == 2
+
+
+async def test_a_timer_wakes_a_journal_that_nobody_holds(url, client):
+    async with working(url, shop):
+        client.start(Nap(1e10))
+        await state_is(url, "waiting")
+        assert await wait(client.start(Nap(1)).result) == "awake"
+        await state_is(url, "waiting")
+    assert 2 <= times_opened(url) <= 3
+
+
+async def test_a_journal_with_a_steady_flow_of_commands_stays_with_its_worker(url, client):
+    async with working(url, shop, linger=600) as worker:
+        for _ in range(3):
+            await wait(client.start(whose()).result)
+        assert listed(url)["owner"] == worker.name
+    assert (times_opened(url), listed(url)["state"]) == (1, "idle")
+
+
+async def test_an_unsafe_call_that_waits_is_not_interrupted_by_letting_go(url, client):
+    async with working(url, shop) as worker:
+        call = client.start(supervise(), id="call")
+        await wait(client.start(Nap(0.6)).result)
+        assert listed(url)["owner"] == worker.name
+        client.send("call/wait", Go("done"))
+        assert await wait(call.result) == "done"
+
+
+async def test_the_timeout_of_a_waiting_attempt_still_strikes(url, client):
+    async with working(url, shop):
+        assert (await wait(client.start(Impatient()).outcome)).code == "timeout"
+
+
+@on_both_loops
+async def test_a_drain_lets_bodies_finish_and_leaves_new_work_for_the_next_worker(url, client):
+    async with working(url, shop) as worker:
+        first = client.start(unsafe("first"))
+        await until(lambda: ran)
+        worker.drain()
+        await anyio.wait_all_tasks_blocked()
+        second = client.start(unsafe("second"))
+        await wait(second.reply)
+        gates.update(["first", "second"])
+    assert (first.result(0), ran, listed(url)["state"]) == ("first", ["first"], "due")
+    async with working(url, shop):
+        assert await wait(second.result) == "second"
+
+
+@pytest.mark.parametrize("backend", ["trio", "asyncio"])
+@pytest.mark.parametrize("how", ["out of grace", "cancelled"])
+def test_work_that_is_cut_short_is_handed_over_at_once(url, client, backend, how):
+    async def story():
+        calls = client.start(safe("safe")), client.start(unsafe("unsafe"))
+        with anyio.CancelScope() as scope:
+            async with working(f"{url}&lease=600", shop, grace=0):
+                await until(lambda: len(ran) == 2)
+                if how == "cancelled":
+                    scope.cancel()
+        assert listed(url)["state"] == "due"
+        gates.add("safe")
+        async with working(url, shop):
+            assert [(await wait(call.outcome)).code for call in calls] == [None, "interrupted"]
+
+    anyio.run(story, backend=backend)
+    assert sorted(ran) == ["safe", "safe", "unsafe"]
+
+
+async def test_a_worker_that_lacks_the_code_leaves_a_journal_untouched_for_another(url, client):
+    url += "&lease=600"
+    with connect(url) as patient:
+        call = patient.start(Call("invoice"))
+    async with working(url, shop):
+        await state_is(url, "blocked")
+        assert (times_opened(url), listed(url)["commands"]) == (0, 1)
+        async with working(url, billing):
+            assert await wait(call.result) == "invoiced"
+            await state_is(url, "idle")
+
+
+async def test_work_that_nobody_has_the_code_for_does_not_hold_up_the_rest(url):
+    url += "&lease=0.5"
+    with connect(url) as client:
+        stuck = client.start(Call("invoice"))
+        async with working(url, shop):
+            assert await wait(client.start(whose()).result) == "None"
+            await state_is(url, "blocked")
+            assert await wait(client.start(whose()).result) == "None"
+            async with working(url, shop, billing):
+                assert await wait(stuck.result) == "invoiced"
+
+
+async def test_a_command_that_cannot_be_read_does_not_hold_up_the_rest(url, client):
+    inbox = open_inbox(url)
+    inbox.put("nonsense")
+    inbox.close()
+    async with working(f"{url}&lease=600", shop):
+        assert await wait(client.start(whose()).result) == "None"
+
+
+async def test_a_full_worker_takes_journals_in_turn_and_gives_each_its_deps(database):
+    clients = [connect(f"{database}?journal={n}") for n in range(5)]
+    calls = [
+        (client.start(unsafe(str(n))), client.start(whose())) for n, client in enumerate(clients)
+    ]
+    async with working(database, shop, journals=2, deps_for=lambda name: f"deps of {name}"):
+        await until(lambda: len(ran) == 2)
+        assert [row["state"] for row in journals(database)] == ["running"] * 2 + ["due"] * 3
+        gates.update("01234")
+        assert [await wait(call.result) for _, call in calls] == [f"deps of {n}" for n in range(5)]
+    for client in clients:
+        client.close()
+
+
+async def test_a_journal_that_fails_does_not_stop_the_others(database, caplog):
+    with connect(f"{database}?journal=bad") as bad, connect(f"{database}?journal=good") as good:
+        bad.start(whose())
+        async with working(database, shop, deps_for={"good": "fine"}.__getitem__):
+            assert await wait(good.start(whose()).result) == "fine"
+    assert "journal=bad stopped" in caplog.text and journals(database)[0]["commands"] == 1
+
+
+async def test_a_worker_goes_on_after_its_connections_are_ended(url, client):
+    url += "&application_name=doomed"
+    async with working(url, shop):
+        call = client.start(unsafe("gate"))
+        await until(lambda: ran)
+        doom = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
+        assert execute(url, doom, ("doomed",))
+        gates.add("gate")
+        assert await wait(call.result) == "gate"
+        assert await wait(client.start(whose()).result) == "None"
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"journals": 0}, "at least 1"),
+        ({"journals": 10**10}, "ulimit -n"),
+        ({"linger": float("nan")}, "seconds"),
+        ({"grace": -1}, "seconds"),
+        ({"sync": "off"}, "'full' or 'normal'"),
+        ({"deps_for": {}}, "a function"),
+    ],
+)
+def test_wrong_options_are_refused_before_any_journal_is_claimed(url, options, complaint):
+    with pytest.raises(BadValue, match=complaint):
+        Worker(url, shop, **options)
