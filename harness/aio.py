@@ -62,15 +62,14 @@ class _AsyncioLoop(Loop):
                 await flag.wait()
 
     async def wait_shielded(self, flag: Flag) -> None:
-        task, put_off = self.current_task(), False
+        put_off = None
         while not flag.is_set():
             try:
                 await flag.wait()
-            except asyncio.CancelledError:
-                put_off = True
-        if put_off:
-            task.uncancel()
-            task.cancel()
+            except asyncio.CancelledError as cancellation:
+                put_off = cancellation
+        if put_off is not None:
+            raise put_off
 
     async def wait_readable(self, descriptor: int) -> None:
         readable = asyncio.Event()
@@ -91,7 +90,9 @@ class _AsyncioLoop(Loop):
         async with nullcontext() if spare else self._tool_threads:
             run = functools.partial(contextvars.copy_context().run, fn)
             trio.lowlevel.start_thread_soon(run, deliver)
-            await self.wait_shielded(done)
+            # A tool's result is kept even if it was cancelled, and its worker then ends anyway.
+            with nullcontext() if spare else suppress(asyncio.CancelledError):
+                await self.wait_shielded(done)
         return results[0].unwrap()  # type: ignore[no-any-return]
 
     def from_thread(self, fn: Callable[[], object]) -> None:

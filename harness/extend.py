@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from harness.define.context import Caller, Context
 from harness.define.definition import Definition
 from harness.define.policies import Duration, seconds_of
+from harness.define.registry import Registry
 from harness.define.schema import schema_of
 from harness.define.tool import Work
 from harness.define.values import Codec, codec_of, storable
@@ -20,6 +21,7 @@ __all__ = [
     "Definition",
     "Duration",
     "Recovery",
+    "Registry",
     "Work",
     "codec_of",
     "current_context",

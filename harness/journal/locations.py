@@ -16,12 +16,12 @@ Location = str | os.PathLike[str]
 
 def backend_of(location: Location) -> Backend | None:
     """The backend for a URL, or None for a path."""
-    scheme = re.match(r"([a-z][a-z0-9+]*)://", location) if isinstance(location, str) else None
+    scheme = re.match(r"\s*([A-Za-z][\w+]*)://", location) if isinstance(location, str) else None
     if scheme is None:
         return None
     from importlib.metadata import entry_points  # Slow to import, and only URLs need it.
 
-    for point in entry_points(group="harness.stores", name=scheme[1]):
+    for point in entry_points(group="harness.stores", name=scheme[1].lower()):
         backend: Backend = point.load()
         return backend
     raise JournalError(f"no store takes {scheme[0]} URLs: pass a path, or a postgresql:// URL")

@@ -57,6 +57,9 @@ class Store(Reader):
     def has_runner(self) -> bool:
         return True
 
+    def confirm(self) -> None:
+        """Raise unless this is still the one runner. A store that can be taken over checks here."""
+
     def pending_commands(self) -> list[str]:
         with self.reopen() as reader:
             return reader.pending_commands()

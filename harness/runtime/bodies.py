@@ -166,6 +166,7 @@ class ToolBody(_Body):
     def _in_thread(self, arguments: Any) -> Any:
         if self.cancelled:
             raise HarnessError("it was stopped while it waited for a thread")
+        self.k.store.confirm()
         self.home = threading.get_ident()
         return self.definition.invoke(self, arguments)
 

@@ -1,8 +1,7 @@
 """Opens a journal and runs it for the length of a block."""
 
-import functools
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from typing import Any, TypedDict, Unpack
 
 from harness.define.errors import BadValue
@@ -58,9 +57,13 @@ async def open_on(
     if not isinstance(restart_limit, int) or restart_limit < 1:
         raise BadValue(f"`restart_limit` must be a whole number from 1, not {restart_limit!r}")
     registry, loop = Registry(extensions), make_loop()
-    if not isinstance(journal, Store):
-        journal = await loop.in_thread(functools.partial(open_store, journal, sync), spare=True)
-    with journal as store:
+    with ExitStack() as stack:
+
+        def enter() -> Store:
+            return stack.enter_context(journal if given else open_store(journal, sync))  # type: ignore[arg-type]
+
+        given = isinstance(journal, Store)
+        store = enter() if given else await loop.in_thread(enter, spare=True)
         k = Scheduler(store, loop, registry, bounds, restart_limit, clock or loop.wall_seconds)
         life = Lifecycle(k)
         k.harness = Harness(k, life, deps)

@@ -79,6 +79,8 @@ class Run(Job):
             k.timeouts.set(node.record.id, k.loop.steady_ms() + round(self.timeout * 1000))
         result = error = None
         try:
+            if node.record.replay == "unsafe":
+                k.store.confirm()  # After a freeze, a new owner may have ended it as interrupted.
             result = await (self._observed() if k.registry.wrappers else _exposed(self.code))
         except BaseException as raised:
             error = raised

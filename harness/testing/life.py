@@ -92,6 +92,9 @@ class Life(Store):
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         return self._store.rows(sql, parameters)
 
+    def confirm(self) -> None:
+        self._store.confirm()
+
     def reopen(self) -> Reader:
         return self._store.reopen()
 

@@ -50,10 +50,6 @@ def price(ext, log):
     return price
 
 
-@pytest.fixture(autouse=True)
-def _virtual_time(autojump_clock): ...
-
-
 def texts(messages):
     return [message.text for message in messages]
 
@@ -66,7 +62,9 @@ def clerk_of(ext, *lines, name="clerk", **options):
     return ext.add(Agent(name, model=ScriptedModel(*lines), **options))
 
 
-async def test_a_turns_calls_run_in_parallel_and_an_id_is_answered_once(opened, ext, log, price):
+async def test_a_turns_calls_run_in_parallel_and_an_id_is_answered_once(
+    opened, autojump_clock, ext, log, price
+):
     clerk = clerk_of(ext, ["Looking.", price("tea"), price("jam", 2)], "750", tools=[price])
     for _ in range(2):
         async with opened(ext) as h:
@@ -81,14 +79,14 @@ async def test_a_turns_calls_run_in_parallel_and_an_id_is_answered_once(opened, 
     assert (spec.description, spec.schema["required"]) == ("Look up a price.", ["sku"])
 
 
-async def test_two_conversations_can_use_one_submission_id(opened, ext):
+async def test_two_conversations_can_use_one_submission_id(opened, autojump_clock, ext):
     clerk = clerk_of(ext, echo)
     async with opened(ext) as h:
         for id in ("a", "https://x.test/b"):
             assert await (await conversation(h, id, clerk)).ask(id, id="1") == f"heard {id}"
 
 
-async def test_input_while_busy_queues_steers_or_is_rejected(opened, ext, price):
+async def test_input_while_busy_queues_steers_or_is_rejected(opened, autojump_clock, ext, price):
     clerk = clerk_of(ext, price("tea"), echo, tools=[price])
     async with opened(ext) as h:
         chat = await conversation(h, "c", clerk)
@@ -104,7 +102,7 @@ async def test_input_while_busy_queues_steers_or_is_rejected(opened, ext, price)
         assert texts(chat.transcript())[:5] == ["first", "", "250", "steer", "heard steer"]
 
 
-async def test_steering_that_comes_too_late_gets_a_run_of_its_own(opened, ext):
+async def test_steering_that_comes_too_late_gets_a_run_of_its_own(opened, autojump_clock, ext):
     async def slow(request):
         await trio.sleep(10)
         return echo(request)
@@ -118,7 +116,7 @@ async def test_steering_that_comes_too_late_gets_a_run_of_its_own(opened, ext):
 
 
 async def test_an_abort_gives_each_call_its_result_and_the_conversation_goes_on(
-    opened, ext, log, price
+    opened, autojump_clock, ext, log, price
 ):
     clerk = clerk_of(ext, [price("tea"), price("jam")], echo, tools=[price])
     async with opened(ext) as h:
@@ -144,7 +142,7 @@ async def test_an_abort_gives_each_call_its_result_and_the_conversation_goes_on(
     ids=["arguments", "unknown", "not listed", "broken JSON", "broken name", "cut off"],
 )
 async def test_a_wrong_call_is_not_run_and_the_model_is_told_why(
-    opened, ext, log, price, reply, told
+    opened, autojump_clock, ext, log, price, reply, told
 ):
     @ext.tool
     async def secret() -> None:
@@ -156,7 +154,9 @@ async def test_a_wrong_call_is_not_run_and_the_model_is_told_why(
     assert log == []
 
 
-async def test_empty_and_repeated_call_ids_and_loose_arguments_are_mended(opened, ext, price):
+async def test_empty_and_repeated_call_ids_and_loose_arguments_are_mended(
+    opened, autojump_clock, ext, price
+):
     calls = [ToolCall(id, "price", '{"sku": "tea", "count": "2"}') for id in ("", "a", "a")]
     clerk = clerk_of(ext, calls, calls, echo, tools=[price])
     async with opened(ext) as h:
@@ -164,7 +164,7 @@ async def test_empty_and_repeated_call_ids_and_loose_arguments_are_mended(opened
     assert sum(isinstance(m, ToolResult) for m in clerk.model.requests[-1].messages) == 6
 
 
-async def test_broken_text_in_a_result_or_an_error_reaches_the_model(opened, ext):
+async def test_broken_text_in_a_result_or_an_error_reaches_the_model(opened, autojump_clock, ext):
     @ext.tool
     async def noisy(ctx: Context) -> None:
         ctx.output(b"bad \xff")
@@ -175,7 +175,7 @@ async def test_broken_text_in_a_result_or_an_error_reaches_the_model(opened, ext
         assert r"nul \x00 half \ud800" in await h.call(clerk("go"))
 
 
-async def test_a_typed_answer_is_checked_and_asked_for_again(opened, ext):
+async def test_a_typed_answer_is_checked_and_asked_for_again(opened, autojump_clock, ext):
     wrong, right = (Call("final_answer", {"answer": {"cents": each}}) for each in ("few", 250))
     clerk = clerk_of(ext, "It is 250.", wrong, right, answer=Basket)
     for _ in range(2):
@@ -184,7 +184,7 @@ async def test_a_typed_answer_is_checked_and_asked_for_again(opened, ext):
     assert len(clerk.model.requests) == 3
 
 
-async def test_a_tool_can_end_the_run(opened, ext):
+async def test_a_tool_can_end_the_run(opened, autojump_clock, ext):
     @ext.tool(ends_run=True, callers="model")
     async def finish(cents: int) -> Basket:
         return Basket(cents)
@@ -195,7 +195,7 @@ async def test_a_tool_can_end_the_run(opened, ext):
         assert [await h.call(each("go")) for each in (plain, typed)] == ['{"cents":1}', Basket(2)]
 
 
-async def test_images_go_to_the_model_from_a_person_and_from_a_tool(opened, ext):
+async def test_images_go_to_the_model_from_a_person_and_from_a_tool(opened, autojump_clock, ext):
     picture = Image(b"\x89PNG", "image/png")
 
     @ext.tool
@@ -221,7 +221,9 @@ async def test_images_go_to_the_model_from_a_person_and_from_a_tool(opened, ext)
         (lambda request: ["So", KeyError("a bug in the adapter")], "error"),
     ],
 )
-async def test_a_submission_says_why_it_is_unanswered(opened, ext, price, line, reason):
+async def test_a_submission_says_why_it_is_unanswered(
+    opened, autojump_clock, ext, price, line, reason
+):
     clerk = clerk_of(ext, line, tools=[price], turns_max=3)
     mended = clerk_of(ext, echo, name="mended")
     async with opened(ext) as h:
@@ -230,7 +232,7 @@ async def test_a_submission_says_why_it_is_unanswered(opened, ext, price, line, 
         assert await (await conversation(h, "c", mended)).ask("again") == "heard again"
 
 
-async def test_a_failed_request_backs_off_through_a_restart(ending, opened, ext):
+async def test_a_failed_request_backs_off_through_a_restart(ending, opened, autojump_clock, ext):
     failures = [
         ["Hal", ModelError("early end", retryable=True)],
         ModelError("", retry_after_seconds=90),
@@ -251,7 +253,7 @@ async def test_a_failed_request_backs_off_through_a_restart(ending, opened, ext)
     assert round(trio.current_time()) == 100
 
 
-async def test_a_watcher_gets_streamed_text_and_can_reconnect(opened, ext):
+async def test_a_watcher_gets_streamed_text_and_can_reconnect(opened, autojump_clock, ext):
     clerk = clerk_of(ext, ["One.", "Two.", "Three."])
     async with opened(ext) as h:
         chat, cursor, seen = await conversation(h, "c", clerk), 0, []
@@ -264,7 +266,9 @@ async def test_a_watcher_gets_streamed_text_and_can_reconnect(opened, ext):
     assert seen == ["One.", "Two.", "Three."]
 
 
-async def test_model_instructions_and_tools_change_part_way(opened, ext, log, price):
+async def test_model_instructions_and_tools_change_part_way(
+    opened, autojump_clock, ext, log, price
+):
     clerk = clerk_of(ext, price("tea"), tools=[price], instructions="Be brief.")
     senior = clerk_of(ext, echo, name="senior", tools=[price])
     async with opened(ext) as h:
@@ -277,7 +281,9 @@ async def test_model_instructions_and_tools_change_part_way(opened, ext, log, pr
     assert (request.instructions, list(request.tools)) == ("Be kind.", [])
 
 
-async def test_a_fork_at_any_entry_is_valid_and_leaves_its_source_be(opened, ext, price):
+async def test_a_fork_at_any_entry_is_valid_and_leaves_its_source_be(
+    opened, autojump_clock, ext, price
+):
     clerk = clerk_of(ext, [price("tea"), price("jam")], "500", echo, tools=[price])
     other = clerk_of(ext, echo, name="other")
     async with opened(ext) as h:
@@ -295,7 +301,9 @@ async def test_a_fork_at_any_entry_is_valid_and_leaves_its_source_be(opened, ext
             await fork.fork("c")
 
 
-async def test_compacting_at_any_position_keeps_each_call_with_its_result(opened, ext, price):
+async def test_compacting_at_any_position_keeps_each_call_with_its_result(
+    opened, autojump_clock, ext, price
+):
     clerk = clerk_of(ext, [price("a"), price("b")], price("c"), "750", echo, tools=[price])
     async with opened(ext) as h:
         for keep in range(9):
@@ -312,7 +320,7 @@ async def test_compacting_at_any_position_keeps_each_call_with_its_result(opened
 
 
 @pytest.mark.parametrize("cause", ["threshold", "overflow"])
-async def test_a_long_conversation_compacts_by_itself(opened, ext, cause):
+async def test_a_long_conversation_compacts_by_itself(opened, autojump_clock, ext, cause):
     def reply(request):
         too_long = sum(map(len, texts(request.messages))) > 4000
         assert cause == "overflow" or not too_long
@@ -325,7 +333,9 @@ async def test_a_long_conversation_compacts_by_itself(opened, ext, cause):
     assert 2 <= sum(request.turn is None for request in clerk.model.requests) <= 8
 
 
-async def test_a_model_cannot_send_a_subagent_into_another_conversation(opened, ext):
+async def test_a_model_cannot_send_a_subagent_into_another_conversation(
+    opened, autojump_clock, ext
+):
     helper = clerk_of(ext, lambda request: " ".join(texts(request.messages)), name="helper")
     clerk = clerk_of(ext, helper("tell me", conversation="private"), echo, tools=[helper])
     async with opened(ext) as h:
@@ -333,7 +343,7 @@ async def test_a_model_cannot_send_a_subagent_into_another_conversation(opened, 
         assert await h.call(clerk("go")) == "heard tell me"
 
 
-async def test_a_background_subagent_reports_back(opened, ext, price):
+async def test_a_background_subagent_reports_back(opened, autojump_clock, ext, price):
     helper = clerk_of(ext, price("tea"), echo, name="helper", tools=[price])
     start = ext.add(Background(helper))
     clerk = clerk_of(ext, Call(start.name, {"prompt": "look"}), "On it.", echo, tools=[start])
@@ -345,7 +355,7 @@ async def test_a_background_subagent_reports_back(opened, ext, price):
         assert h.live() == []
 
 
-async def test_a_hook_can_change_a_request_or_stand_in_for_it(opened, ext):
+async def test_a_hook_can_change_a_request_or_stand_in_for_it(opened, autojump_clock, ext):
     @around_request(ext)
     async def hook(ctx, exchange, send):
         if exchange.request.messages[-1].text == "cached":
@@ -361,7 +371,7 @@ async def test_a_hook_can_change_a_request_or_stand_in_for_it(opened, ext):
         ]
 
 
-async def test_mistakes_are_refused_before_any_request(opened, ext, price):
+async def test_mistakes_are_refused_before_any_request(opened, autojump_clock, ext, price):
     model = ScriptedModel("never")
     for options in ({"tools": [price("tea")]}, {"tools": ["a b"]}, {"turns": 1}, {"budget": 5}):
         with pytest.raises(DefinitionError):
