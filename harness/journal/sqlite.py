@@ -182,5 +182,5 @@ class SqliteStore(Store):
 
     def close(self) -> None:
         # This lets a copy of the one file be whole. If it fails, the WAL still has everything.
-        with self._opened, suppress(apsw.Error, OSError):
+        with suppress(apsw.Error, OSError), self._opened:
             self._writer.wal_checkpoint()

@@ -62,7 +62,12 @@ class Lifecycle:
         self._thaw()
         k.suspects.try_next()
         self._listener = k.loop.start(functools.partial(commands.listen, k))
-        await k.barrier.durable()
+        try:
+            await k.barrier.durable()
+        finally:
+            ready, k.starting_line = k.starting_line or [], None
+            for job in ready:
+                k.loop.submit(job)
 
     def _thaw(self) -> None:
         k = self._k

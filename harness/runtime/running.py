@@ -62,12 +62,15 @@ class Run(Job):
         self.node.run = self
         k.executing += 1
         if early:
-            k.loop.submit(self)
+            self._submit()
         else:
             k.writer.after(self._submit)
 
     def _submit(self) -> None:
-        self.k.loop.submit(self)
+        if self.k.starting_line is None:
+            self.k.loop.submit(self)
+        else:
+            self.k.starting_line.append(self)
 
     async def run(self) -> None:
         if self.over:

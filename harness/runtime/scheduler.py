@@ -20,7 +20,7 @@ from harness.runtime import admission, parking
 from harness.runtime.bodies import AbortHandler, PhaseBody, ToolBody
 from harness.runtime.gates import Gates
 from harness.runtime.hooks import BeforeHooks
-from harness.runtime.loop import Flag, Loop, protected
+from harness.runtime.loop import Flag, Job, Loop, protected
 from harness.runtime.mail import Mail
 from harness.runtime.suspects import Suspects
 from harness.runtime.table import Node, Table
@@ -60,6 +60,7 @@ class Scheduler:
         self.reports = Timers(loop, loop.steady_ms, self._on_report)
         self.paused = True
         self.frozen = True  # Until recovery is done, and again from the close.
+        self.starting_line: list[Job] | None = []  # No code runs before the host has seen the recovery.
         self.draining = self.closing = self.closed = False
         self.executing = 0  # Code that runs or is about to, and isn't waiting for other work.
         self._calm: Flag | None = None

@@ -231,7 +231,7 @@ class Oracle:
         reasons = {
             None: True,
             "requested": any(self.of(each, "abort asked") for each in (node, *owners)),
-            "restart": self.retirements or any(each.replay == "unsafe" for each in owners),
+            "restart": self.retirements or any(each.replay == "unsafe" for each in (node, *owners)),
         }
         require(causes.get(ending.code), "nothing fails without a cause", record)
         require(reasons.get(record.abort_reason, owners), "nor is it aborted without one", record)

@@ -109,7 +109,7 @@ def test_one_of_eight_processes_that_open_a_new_file_at_once_runs(tmp_path, roun
         end.set()
         for each in everyone:
             each.join()
-    assert all("no journal" in refusal or "is empty" in refusal for refusal in answers.get())
+    assert [r for r in answers.get() if "no journal" not in r and "is empty" not in r] == []
 
 
 def test_a_task_that_kills_the_process_is_retired_and_its_neighbours_complete(tmp_path):
@@ -135,7 +135,7 @@ async def test_the_wal_stays_small_while_inspect_is_stalled_on_a_pipe(tmp_path):
     async with open_harness(path, work, sync="normal") as h:
         await h.start_all({f"{'long-name-' * 10}{n}": Parked() for n in range(2000)})
         await h.idle()
-        command = [Path(sys.executable).with_name("harness"), "inspect", path, "--json"]
+        command = [Path(sys.executable).with_name("harness"), "inspect", path, "--json", "--status", "waiting", "--limit", "2000"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as inspect:
             try:
                 assert inspect.stdout.read(1)
