@@ -1,9 +1,10 @@
-"""`tasks` and `nested` on Harness and on DBOS, each in a new database of one PostgreSQL server."""
+"""`tasks` and `nested` on Harness and on DBOS on one PostgreSQL server, and what a worker costs."""
 
 import os
 import statistics
 import subprocess
 import sys
+import time
 
 from benchmarks.compare import launch
 from benchmarks.measure import HERE, Stopwatch, number, parser_of, print_table, scaled, verdict
@@ -60,6 +61,49 @@ def rate(server: Server, workload: str, n: int, dbos_threads: int = 0) -> float:
     return n / float(subprocess.check_output(command, cwd=HERE.parent).split()[-1])
 
 
+def worker_costs(server: Server, count: int) -> list[list[str]]:
+    """How soon one worker wakes a journal, and how fast it gets through a backlog of them."""
+    from benchmarks.drivers.work import Counter, echo
+    from benchmarks.fleet import wait_for
+    from harness import connect
+
+    url = server.create_database()
+    clients = [connect(f"{url}?journal={n}") for n in range(count)]
+    with Stopwatch() as sending:
+        for client in clients:
+            client.start(Counter(3))
+    command = [sys.executable, "-m", "harness", "worker", url, "benchmarks.drivers.work"]
+    with subprocess.Popen(command, cwd=HERE.parent, stderr=subprocess.PIPE) as worker:
+        try:
+            worker.stderr.readline()  # It says that it has started.
+            done = "SELECT count(*) FROM harness.tasks WHERE status = 'completed'"
+            with Stopwatch() as backlog:
+                wait_for(lambda: time.sleep(0.05) or execute(url, done) == [(count,)], "all", 600)
+            held = "SELECT 1 FROM harness.journals WHERE owner IS NOT NULL"
+            wait_for(lambda: not execute(url, held), "the worker to let go")
+            calls = []
+            for client in clients[:50]:
+                with Stopwatch() as let_go:
+                    client.call(echo(1))
+                with Stopwatch() as held_on:
+                    client.call(echo(1))
+                calls.append((let_go.seconds * 1000, held_on.seconds * 1000))
+        finally:
+            worker.kill()
+    for client in clients:
+        client.close()
+    cold, warm = map(statistics.median, zip(*calls, strict=True))
+    return [
+        [
+            "first commands to new journals, from one thread, a second",
+            number(count / sending.seconds),
+        ],
+        ["journals claimed, run (3 steps) and let go, a second", number(count / backlog.seconds)],
+        ["client.call on a journal that nobody holds, median ms", number(cold)],
+        ["client.call on a journal that the worker holds, median ms", number(warm)],
+    ]
+
+
 def main() -> None:
     options = parser_of(__doc__).parse_args()
     launch.install(["dbos"])
@@ -76,8 +120,10 @@ def main() -> None:
             ratio = ours / max(theirs)
             figures = number(ours), number(max(theirs)), f"{ratio:.1f}x", verdict(ratio >= 2)
             rows.append([workload, f"{n:,}", *figures])
+        costs = worker_costs(server, scaled(2000, options.scale))
     title = f"Per second on PostgreSQL {version}, syncing each commit; medians of {options.repeats}"
     print_table(title, ["workload", "n", "Harness", "DBOS", "ratio", "2x"], rows)
+    print_table("One worker, with its default options", ["", "figure"], costs)
 
 
 def one(workload: str, n: str, url: str, dbos_threads: str) -> None:

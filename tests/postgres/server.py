@@ -35,7 +35,8 @@ class Server:
 
     def __enter__(self) -> "Server":
         # A socket's path must be short, and PostgreSQL refuses to run as root.
-        self.folder = Path(tempfile.mkdtemp(prefix="harness-pg-", dir="/tmp"))
+        parent = "/var/tmp" if self.durable else "/tmp"  # /tmp is often in memory.
+        self.folder = Path(tempfile.mkdtemp(prefix="harness-pg-", dir=parent))
         self._user = "nobody" if os.geteuid() == 0 else None
         if self._user:
             shutil.chown(self.folder, self._user)

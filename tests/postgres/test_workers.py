@@ -11,6 +11,7 @@ from harness import (
     BadValue,
     Call,
     Context,
+    DefinitionError,
     Done,
     Extension,
     Receive,
@@ -306,3 +307,8 @@ async def test_a_worker_goes_on_after_its_connections_are_ended(url, client):
 def test_wrong_options_are_refused_before_any_journal_is_claimed(url, options, complaint):
     with pytest.raises(BadValue, match=complaint):
         Worker(url, shop, **options)
+
+
+def test_extensions_that_clash_are_refused_before_any_journal_is_claimed(url):
+    with pytest.raises(DefinitionError, match="two extensions are named"):
+        Worker(url, shop, Extension("shop"))

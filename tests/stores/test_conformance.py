@@ -237,6 +237,8 @@ def test_old_entries_are_found_by_the_start_of_their_streams_name(store):
     assert sorted(store.old_entries("@rate/", before_ms=7)) == [1, 5]
 
 
-def test_a_search_for_text_that_no_store_holds_finds_nothing(store):
-    commit(store, record(1, "a"), events=[entry(2, "a")])
-    assert list(store.records(name="work\0")) == store.events(stream="a\0") == []
+def test_a_nul_in_a_name_does_not_fail_the_commit(store):
+    odd = record(1, "a", name="work\\\0")
+    commit(store, odd, events=[Event(1, 1, "a", "started", odd.name), entry(2, detail=AWKWARD)])
+    assert list(store.records(name=odd.name)) == [odd]
+    assert store.events(stream="log") == [entry(2, detail=AWKWARD)]

@@ -14,6 +14,7 @@ from harness.extend import storable
 from harness.journal import Reader
 from harness_ext.postgres.address import Server
 from harness_ext.postgres.database import Database, Unreachable
+from harness_ext.postgres.leases import Connection
 
 _TABLES = ", ".join(
     f"{table} AS NOT MATERIALIZED (SELECT * FROM harness.{table} WHERE journal = $1)"
@@ -54,12 +55,12 @@ class PostgresReader(Reader):
         self._opened.callback(self._database.close)
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        if any(isinstance(each, str) and storable(each) != each for each in parameters):
-            return []  # PostgreSQL refuses such text, so nothing has it.
-        return self._query(translate(sql), (self.id, *parameters))
+        given = [storable(each) if isinstance(each, str) else each for each in parameters]
+        return self._query(translate(sql), (self.id, *given))
 
     def _query(self, sql: str, parameters: Sequence[Any]) -> list[tuple[Any, ...]]:
-        if not (connection := getattr(self._thread, "snapshot", None)):
+        connection: Connection | None = getattr(self._thread, "snapshot", None)
+        if connection is None:
             return self._database.run(sql, parameters)
         try:
             return connection.execute(sql, parameters, prepare=False).fetchall()

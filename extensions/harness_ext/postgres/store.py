@@ -1,6 +1,7 @@
 """The runner's side of a journal in PostgreSQL: claiming it, fenced commits, and letting go."""
 
 import os
+import re
 import secrets
 import socket
 import threading
@@ -84,7 +85,7 @@ class PostgresStore(PostgresReader, Store):
 
     def stage(self, batch: Batch) -> None:
         rows = Batch(batch.inserted | batch.updated).inserted_rows()
-        tasks = [_Row(*row[:6], row[6].decode()) for row in rows]
+        tasks = [_Row(*(*row[:6], row[6].decode())) for row in rows]
         parts = batch.forgotten, batch.erased, tasks, batch.events, batch.signals, batch.consumed
         encoded = [msgspec.json.encode(part) if part else b"" for part in parts]
         if sum(map(len, encoded)) > _COMMIT_BYTES_MAX:
@@ -92,7 +93,7 @@ class PostgresStore(PostgresReader, Store):
                 f"{self.name} can't take more than 1 GB in one commit: start less work at once, "
                 "or prune a journal before copying it"
             )
-        self._staged = [part.decode() or None for part in encoded]
+        self._staged = [_spell_nuls(part.decode()) or None for part in encoded]
 
     def commit(self) -> None:
         staged, self._staged = self._staged, []
@@ -106,7 +107,6 @@ class PostgresStore(PostgresReader, Store):
 
     def confirm(self) -> None:
         """Raise unless this is still the owner. It costs nothing while the lease is being kept."""
-        # After a freeze, another owner may have already ended the call that is about to begin.
         while (now := uptime_seconds()) >= self._lease.sure_until:
             sql = """UPDATE harness.journals SET lease_until = now() + $3 * interval '1 s'
                 WHERE id = $1 AND epoch = $2 RETURNING true"""
@@ -150,6 +150,13 @@ class PostgresStore(PostgresReader, Store):
             given = (self.id, self._lease.epoch, self._seconds, due_seconds, passed)
             with self._opened, suppress(JournalError):  # Then the lease runs out.
                 self._database.run(_RELEASE, given)
+
+
+def _spell_nuls(json: str) -> str:
+    """Text can't hold a NUL, and one in a client's name for a task would fail every commit."""
+    if r"\u0000" not in json:
+        return json
+    return re.sub(r"\\\\|(\\u0000)", lambda found: r"\\x00" if found[1] else found[0], json)
 
 
 def new_owner() -> str:

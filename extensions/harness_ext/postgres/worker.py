@@ -17,6 +17,7 @@ import trio
 import harness
 import harness.aio
 from harness import BadValue, Bounds, Extension, Harness, JournalError
+from harness.extend import Registry
 from harness.journal import Record, Start, Sync, decode_command
 from harness_ext.postgres.address import parse
 from harness_ext.postgres.database import Database
@@ -73,6 +74,7 @@ class Worker:
                 f"each of {journals:,} journals needs two open files, and this process may have "
                 f"{files:,}: raise `ulimit -n`, or run fewer journals"
             )
+        Registry(extensions)  # Refuses a clash now, and not at each journal.
         self.name = new_owner()
         """What `inspect` shows as the owner of its journals."""
         self._server, self._only = parse(url)
@@ -82,7 +84,7 @@ class Worker:
         self._running: dict[PostgresStore, anyio.CancelScope] = {}
         self._claimed: set[PostgresStore] = set()  # These, and any whose claim is on its way here.
         self._claiming = threading.Lock()
-        self._draining = False
+        self._draining = self._has_backlog = False
         self._last_try = anyio.Lock()
         self._threads = anyio.CapacityLimiter(math.inf)  # Plain `def` tools may have all the rest.
 
@@ -107,6 +109,7 @@ class Worker:
                 vacancies.quieten()
                 room = min(self._most - len(self._running), _CLAIMS_AT_ONCE)
                 stores = await self._in_thread(self._claim, database, room) if room else []
+                self._has_backlog = len(stores) == room
                 for store in stores:
                     self._running[store] = anyio.CancelScope()
                     group.start_soon(self._host, store, vacancies)
@@ -201,7 +204,7 @@ class Worker:
         while True:
             await h.idle()
             commits = store.commits
-            linger = self._linger if len(self._running) < self._most else 0  # Make room.
+            linger = 0 if self._has_backlog else self._linger
             await anyio.sleep(linger)
             live = await self._in_thread(h.live) if store.commits == commits else None
             # Nothing waits from here to the close, so no body can begin in between.
