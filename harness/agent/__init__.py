@@ -5,7 +5,7 @@ from harness.agent.background import Background
 from harness.agent.budget import Budget
 from harness.agent.conversations import Answer, Conversation, Submission, conversation
 from harness.agent.entries import Began, Delta, Ended, Item, Setback, Spend, Summary
-from harness.agent.exchange import Exchange, around_request
+from harness.agent.exchange import Exchange, Send, around_request
 from harness.agent.model import (
     Content,
     ContextOverflow,
@@ -57,6 +57,7 @@ __all__ = [
     "Price",
     "Reasoning",
     "Request",
+    "Send",
     "Setback",
     "Spend",
     "Spent",

@@ -1,5 +1,26 @@
 """Child processes that are never left running, and never given a secret by accident."""
 
-from harness_ext.process.secrets import REDACTED, Redactor, child_environment, looks_secret
+from harness.extend import needs_extra
 
-__all__ = ["REDACTED", "Redactor", "child_environment", "looks_secret"]
+with needs_extra("process"):
+    from harness_ext.process.ledger import supervise
+    from harness_ext.process.output import BackstopWarning, ProcessEvent, Summary
+    from harness_ext.process.runner import CannotStart, stream_process
+    from harness_ext.process.secrets import REDACTED, Redactor, child_environment, looks_secret
+    from harness_ext.process.tool import process_tool, processes, run_process
+
+__all__ = [
+    "REDACTED",
+    "BackstopWarning",
+    "CannotStart",
+    "ProcessEvent",
+    "Redactor",
+    "Summary",
+    "child_environment",
+    "looks_secret",
+    "process_tool",
+    "processes",
+    "run_process",
+    "stream_process",
+    "supervise",
+]

@@ -74,9 +74,6 @@ def ledger_of(h: Harness) -> Ledger:
 
 async def supervise(h: Harness) -> AsyncIterator[None]:
     """The lifespan that stops what the last host left running, and lets new commands start."""
-    if h in _ledgers:
-        yield
-        return
     await _stop_survivors(h)
     _ledgers[h] = Ledger(h)
     try:

@@ -1,0 +1,1 @@
+from tests.kernel.conftest import crashing, ending, ext, location, log, opened  # noqa: F401

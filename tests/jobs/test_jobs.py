@@ -1,0 +1,115 @@
+"""A job keeps its goal, checklist and counts through restarts, and not its transcript."""
+
+import pytest
+
+from harness import Call, Extension
+from harness.agent import Budget, Usage
+from harness.testing import ScriptedModel, every_crash
+from harness_ext.jobs import Item, Worker, read_job
+from harness_ext.jobs.state import Resumed
+
+FINISH = Call("finish", {"summary": "All moved."})
+
+
+def tick(title, notes=""):
+    return Call("update_task", {"title": title, "done": True, "notes": notes})
+
+
+@pytest.fixture
+def hang(ext, log):
+    @ext.tool
+    async def hang() -> None:
+        await log.stall("hanging")
+
+    return hang
+
+
+async def test_running_jobs_are_listed_and_resumed_oldest_first(ending, opened, ext, log, hang):
+    def reply(request):
+        goal = request.messages[0].text.split()[1]
+        if request.messages[1].text.startswith("[Resumed]"):
+            log.append(goal)
+            return FINISH
+        return FINISH if goal == "quick" else hang()
+
+    mover = ext.add(Worker("mover", model=ScriptedModel(reply), tools=[hang]))
+    async with ending(ext) as h:
+        for goal in ("c", "quick", "a", "b"):
+            await mover.start(h, goal, goal)
+        await log.reaches("hanging", 3)
+        await (await h.handle("quick")).result()
+    async with opened(ext) as h:
+        assert [job.id for job in mover.running(h.journal)] == ["c", "a", "b"]
+        await h.idle()
+        assert (log[3:], mover.running(h.journal)) == (["c", "a", "b"], [])
+
+
+async def test_a_resumed_job_gets_a_digest_and_goes_on_to_its_end(ending, opened, ext, log, hang):
+    before = [tick("pack", "12 boxes"), "Thinking about the old van.", ["Loading.", hang()]]
+    model = ScriptedModel(*before, tick("load"), tick("drive"), FINISH)
+    mover = ext.add(Worker("mover", model=model, instructions="Be careful.", tools=[hang]))
+    async with ending(ext) as h:
+        await mover.start(h, "j", "Move house", checklist=["pack", "load"], iterations=10)
+        await log.reaches("hanging")
+    async with opened(ext) as h:
+        job = await (await mover.start(h, "j", "Something else", iterations=1)).result()
+        assert job == read_job(h.journal, "j")
+
+    request = model.requests[3]
+    brief, digest = (message.text for message in request.messages)
+    assert request.instructions == "Be careful."
+    assert brief == "Goal: Move house\n\nChecklist:\n[x] pack (12 boxes)\n[ ] load"
+    assert digest.startswith("[Resumed]") and "resume 1, and 3 of 10 iterations" in digest
+    assert "- Loading.; called hang({})" in digest
+    assert (job.id, job.goal, job.iterations_max) == ("j", "Move house", 10)
+    assert (job.status, job.message, job.iterations, job.resumes) == ("done", "All moved.", 6, 1)
+    assert job.checklist == [
+        Item("pack", True, "12 boxes"),
+        Item("load", True),
+        Item("drive", True),
+    ]
+    assert job.history.count(Resumed()) == 1
+
+
+async def test_a_job_that_is_cut_off_after_its_last_resume_ends(ending, opened, ext, log, hang):
+    mover = ext.add(Worker("mover", model=ScriptedModel(lambda _: hang()), tools=[hang]))
+    for resumes in range(4):
+        async with ending(ext) as h:
+            await mover.start(h, "j", "Move house")
+            await log.reaches("hanging", resumes + 1)
+            assert read_job(h.journal, "j").resumes == resumes
+    async with opened(ext) as h:
+        job = await h.call(mover("Move house"), id="j")
+    assert (job.status, job.resumes) == ("interrupted", 3)
+    assert "won't be resumed again" in job.message
+
+
+@pytest.mark.parametrize("reply", ["Just talk.", tick("again")], ids=["text", "calls"])
+async def test_a_job_stops_when_its_iterations_are_used(opened, ext, reply):
+    model = ScriptedModel(lambda _: reply)
+    mover = ext.add(Worker("mover", model=model))
+    async with opened(ext) as h:
+        job = await h.call(mover("Move house", iterations=4))
+    assert (job.status, job.iterations, len(model.requests)) == ("out_of_iterations", 4, 4)
+
+
+async def test_a_resume_does_not_refill_the_budget(ending, opened, ext, log, hang):
+    model = ScriptedModel(lambda _: [hang(), Usage(100)])
+    mover = ext.add(Worker("mover", model=model, tools=[hang], budget=Budget(tokens=100)))
+    async with ending(ext) as h:
+        await mover.start(h, "j", "Move house")
+        await log.reaches("hanging")
+    async with opened(ext) as h:
+        job = await h.call(mover("Move house"), id="j")
+    assert (job.status, len(model.requests)) == ("failed", 1) and "budget" in job.message
+
+
+app = Extension("app")
+packer = app.add(Worker("packer", model=ScriptedModel(tick("a"), "Nearly.", lambda _: FINISH)))
+
+
+@every_crash(app)
+async def test_a_job_ends_done_whenever_it_is_cut_off(trial):
+    job = (await trial.run(packer("Pack", checklist=["a"]))).unwrap()
+    assert (job.status, job.resumes <= 1) == ("done", True)
+    assert trial.stops or (job.iterations, job.checklist) == (3, [Item("a", True)])
