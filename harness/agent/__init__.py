@@ -3,6 +3,7 @@
 from harness.agent.agent import Agent
 from harness.agent.background import Background
 from harness.agent.budget import Budget
+from harness.agent.calls import result_of
 from harness.agent.conversations import Answer, Conversation, Submission, conversation
 from harness.agent.entries import Began, Delta, Ended, Item, Setback, Spend, Summary
 from harness.agent.exchange import Exchange, Send, around_request
@@ -26,6 +27,7 @@ from harness.agent.model import (
     Usage,
     UserMessage,
 )
+from harness.agent.toolbox import Toolbox, name_of
 from harness.agent.transcript import (
     Spent,
     Transcript,
@@ -67,6 +69,7 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "ToolSpec",
+    "Toolbox",
     "Transcript",
     "Usage",
     "UserMessage",
@@ -74,5 +77,7 @@ __all__ = [
     "conversation",
     "conversation_of",
     "list_conversations",
+    "name_of",
     "read_conversation",
+    "result_of",
 ]

@@ -47,6 +47,7 @@ class Retry(_Command, frozen=True):
     id: str
     new_id: str | None = None
     repeat_interrupted: bool = False
+    repeat_compensated: bool | None = None
 
 
 class Prune(_Command, frozen=True):

@@ -98,6 +98,8 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     salt: str = ""
     metadata: Raw = NULL
     repeats: bool = False  # Whether this retry may repeat interrupted unsafe calls.
+    repeat_compensated: bool | None = None  # What it was told of calls that a handler ran over.
+    retried_as: str | None = None
     # Set by a retry: the record that this follows, and where its idempotency key is from.
     retry_of: str | None = None
     place: str = ""
@@ -127,6 +129,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     abort_reason: Reason | None = None
     forced: bool = False  # A requested abort has reached it, so it won't wait for missing code.
     ending: Ending | None = None
+    in_doubt: bool = False  # Its body didn't raise: a hook, or storing its result, failed it.
     compensated: bool = False  # Its abort handler has run.
     cleanup_error: str | None = None
     ended_ms: int | None = None

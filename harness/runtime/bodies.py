@@ -179,6 +179,7 @@ class ToolBody(_Body):
                 ending = self.completion(result)
             except BadValue as refusal:
                 error = refusal
+                k.table.save(node, replace(node.record, in_doubt=True))
         if ending is None and (self.stopped or (ending := self.failed(error)) is None):
             return
         if k.registry.after_hooks and not node.record.unhooked:

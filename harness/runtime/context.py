@@ -304,7 +304,9 @@ class Running(Run):
         if self._may_exist(part) and (existing := k.table.record(id)) is not None:
             self._check_reuse(existing, order)
             return Handle(id, k.waits, order.definition)
-        inherited = inheritance.claim(k, node, part, order) if owner.retry_of else {}
+        inherited = (
+            inheritance.claim(k, node, self.space, part, order) if node.root.retry_of else {}
+        )
         record = starting.new_record(k, id, order, timeout)
         if owner.visit:
             force_setattr(record, "owner_visit", owner.visit)
@@ -318,6 +320,8 @@ class Running(Run):
             }
             record = replace(record, **own, **inherited)
         handle = starting.launch(k, record, order, node)
+        if inherited:
+            inheritance.resend_signals(k, node, record)
         if node.record.crashes:
             k.table.save(node, replace(node.record, crashes=0))
         return handle

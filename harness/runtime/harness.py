@@ -128,9 +128,13 @@ class Harness:
 
     async def handle(self, id: str) -> Handle[Any] | None:
         """The work with this id, or None."""
-        self._k.check_alive()
-        record = self._k.table.resolve(id)
-        return await self._k.acknowledged(record and Handle(record.id, self._k.waits))
+        k = self._k
+        k.check_alive()
+        if (record := k.table.resolve(id)) is None:
+            return None
+        if record.seq > k.writer.durable_seq:
+            await k.barrier.durable()
+        return Handle(record.id, k.waits)
 
     async def send(self, id: Target, signal: Signal, *, key: str | None = None) -> Delivery:
         """Queue a signal. One with a `key` that this task was sent before is a `duplicate`."""
@@ -283,7 +287,12 @@ class Harness:
             await self._life.resume()
 
     async def retry(
-        self, id: Target, *, new_id: str | None = None, repeat_interrupted: bool = False
+        self,
+        id: Target,
+        *,
+        new_id: str | None = None,
+        repeat_interrupted: bool = False,
+        repeat_compensated: bool | None = None,
     ) -> Handle[Any]:
         """Run failed work again as a new run, which reuses what the old one completed."""
         k = self._k
@@ -291,11 +300,12 @@ class Harness:
         await k.barrier.durable()
         if (record := k.table.resolve(id)) is None:
             raise HarnessError(f"there is no work {id!r} to retry")
-        return await k.acknowledged(inheritance.retry(k, record, new_id, repeat_interrupted))
+        handle = inheritance.retry(k, record, new_id, repeat_interrupted, repeat_compensated)
+        return await k.acknowledged(handle)
 
     async def prune(self, older_than: Duration) -> int:
         """Delete work that ended this long ago and that no live work needs. Gives the count."""
-        self._k.check_open()
+        self._k.check_alive()
         return await pruning.prune(self._k, seconds_of(older_than, "`older_than`"))
 
     async def backup(self, to: Location) -> None:

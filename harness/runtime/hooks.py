@@ -129,7 +129,12 @@ class AfterHooks(_Hooks):
             except BadValue as refusal:
                 error = refusal
         if error is not None and not self.stopped:
-            self.k.conclude(self.node, failures.ending_of(error))
+            self._conclude(failures.ending_of(error))
+
+    def _conclude(self, ending: Ending) -> None:
+        if ending.status != "completed" and self._ending.code != "error":
+            self.k.table.save(self.node, replace(self.node.record, in_doubt=True))
+        self.k.conclude(self.node, ending)
 
     def _store(self, outcome: Outcome[Any]) -> None:
         k, node, bytes_max = self.k, self.node, self.k.bounds.value_bytes_max
@@ -144,4 +149,4 @@ class AfterHooks(_Hooks):
             k.table.save(node, replace(node.record, output=output, details=details))
         if outcome.status == "completed":
             self.commit_entries()
-        k.conclude(node, ending)
+        self._conclude(ending)

@@ -60,7 +60,9 @@ class Scheduler:
         self.reports = Timers(loop, loop.steady_ms, self._on_report)
         self.paused = True
         self.frozen = True  # Until recovery is done, and again from the close.
-        self.starting_line: list[Job] | None = []  # No code runs before the host has seen the recovery.
+        self.starting_line: (
+            list[Job] | None
+        ) = []  # No code runs before the host has seen the recovery.
         self.draining = self.closing = self.closed = False
         self.executing = 0  # Code that runs or is about to, and isn't waiting for other work.
         self._calm: Flag | None = None

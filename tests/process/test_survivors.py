@@ -80,7 +80,7 @@ async def test_the_children_of_a_command_that_has_exited_since_are_found(tmp_pat
 async def test_an_old_command_with_no_environment_is_found_by_a_short_read(tmp_path, start_host):
     kill(start_host(BARE, "busy"))
     with open_reader(tmp_path / "j.db") as journal:
-        assert json.loads(journal.latest(stream="@processes")[0].detail)["span"] < 70
+        assert json.loads(journal.latest(stream=ledger.STREAM)[0].detail)["span"] < 70
     assert await recover(tmp_path) == ([], 1)
 
 
@@ -106,12 +106,12 @@ async def test_opening_a_copy_leaves_the_running_hosts_commands_alone(tmp_path, 
 async def test_a_pid_is_signalled_only_if_it_is_still_the_recorded_process(tmp_path, recorded):
     async with open_harness(tmp_path / "j.db", processes) as h:
         await h.call(run_process(["sleep", "0.05"]))
-        entry = json.loads(h.journal.latest(stream="@processes")[0].detail)
+        entry = json.loads(h.journal.latest(stream=ledger.STREAM)[0].detail)
         (earlier,) = entry["leaders"].values()
         bystander = await trio.lowlevel.open_process(["sleep", "30"], start_new_session=True)
         own = ledger.birth_of(bystander.pid)
         births = {"itself": own, "earlier process": earlier, "other machine": "elsewhere" + own[9:]}
-        await h.append("@processes", entry | {"leaders": {str(bystander.pid): births[recorded]}})
+        await h.append(ledger.STREAM, entry | {"leaders": {str(bystander.pid): births[recorded]}})
     try:
         async with open_harness(tmp_path / "j.db", processes):
             assert running(bystander.pid) == (recorded != "itself")

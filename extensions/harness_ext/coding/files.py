@@ -57,7 +57,7 @@ def edited(file: Path, old: str, new: str, replace_all: bool) -> tuple[bytes, in
     """A file's bytes after an edit, and the count of replacements. Any line end matches any."""
     with _strictly(file, newline="") as stream:
         _check_size(file, file.stat().st_size)
-        text = stream.read(EDIT_BYTES_MAX + 1)
+        text = stream.read()
     old, new = _LINE_END.sub("\n", old), _LINE_END.sub("\n", new)
     plain = text.replace("\r\n", "\n").replace("\r", "\n")
     count = plain.count(old)

@@ -84,7 +84,9 @@ def _files(root: Path, start: Path, patience: Patience) -> Iterator[str]:
         yield str(start)
         return
     above = [str(folder) for folder in start.parents if folder.is_relative_to(root)]
-    stack = [(str(start), [each for folder in above for each in _ignores(folder)])]
+    inherited = [each for folder in above for each in _ignores(folder)]
+    # A search that is pointed at an ignored folder means to look inside it.
+    stack = [(str(start), [] if _ignored(f"{start}/", inherited) else inherited)]
     while stack:
         folder, inherited = stack.pop()
         ignores, below = _ignores(folder) + inherited, []

@@ -15,6 +15,7 @@ from harness_ext.process import stream_process, supervise
 
 _SHELL_CHARS_MAX = 30_000
 _FOREGROUND_SECONDS = 120
+_POLL_SECONDS = 0.05
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -132,7 +133,8 @@ class Workspace:
         """Show a background command's latest output, waiting up to `wait` seconds for its end."""
         handle = await self._command(ctx, id)
         with anyio.move_on_after(wait):
-            await handle.outcome()
+            while ctx.harness.record(id).ended_ms is None:
+                await anyio.sleep(_POLL_SECONDS)
         record = ctx.harness.record(id)
         if record.ended_ms is None:
             return _noted(record.output[-_SHELL_CHARS_MAX:], "Still running")

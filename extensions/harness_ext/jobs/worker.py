@@ -13,7 +13,6 @@ from harness import (
     Handle,
     Harness,
     Join,
-    Next,
     Outcome,
     Step,
     Task,
@@ -31,7 +30,6 @@ from harness.agent import (
     Text,
     UserMessage,
     around_request,
-    conversation,
 )
 from harness.journal import Reader
 from harness_ext.jobs import briefing
@@ -93,14 +91,19 @@ class _JobTask(Task[Job]):
         else:
             # Stored before the work goes on, in case it is the work that kills the process.
             ctx.append(stream_of(ctx.id), Resumed())
-            return Next(self.resume)
+            return self._forget(ctx)
         _note(ctx, job, ending)
         return Done(job)
 
-    @phase
-    async def resume(self, ctx: Context) -> Step[Job]:
+    def _forget(self, ctx: Context) -> Step[Job]:
         # One conversation serves all of the job's runs, so that one budget covers them.
-        await (await conversation(ctx.harness, f"job {ctx.id}", self.worker.agent)).reset()
+        return Join([ctx.start(self.worker.agent.chore(f"job {ctx.id}", "reset"))], self.resume)
+
+    @phase
+    async def resume(self, ctx: Context, outcomes: Sequence[Outcome[None]]) -> Step[Job]:
+        if outcomes[0].abort_reason == "restart":
+            return self._forget(ctx)
+        outcomes[0].unwrap()
         return self._run(ctx, briefing.digest(load(ctx.harness.journal, ctx.id)))
 
     async def abort(self, ctx: Context, reason: str) -> None:
