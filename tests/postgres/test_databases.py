@@ -11,7 +11,6 @@ from msgspec import Raw
 from harness import JournalBusy, JournalError
 from harness.journal import Batch, Event, Queued, Record, open_inbox, open_reader, open_store
 from harness_ext.postgres import delete_journal, journals
-from harness_ext.postgres.reader import translate
 from tests.postgres.server import PASSWORD, execute
 
 
@@ -138,30 +137,36 @@ def test_a_journal_is_deleted_whole_unless_it_is_open(database):
     assert journals(database)[0]["name"] == "kept"
 
 
-@pytest.mark.parametrize("analysed", [False, True])
+@pytest.mark.parametrize("analysed", ["never", "while it was short", "lately"])
 def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analysed):
     with open_store(database) as store:
+        if analysed == "while it was short":
+            for n in range(20):
+                with open_store(f"{database}?journal={n}") as other:
+                    fill(other, "a", "b")
+            execute(database, "ANALYZE")
         fill(store, *(f"{n}/child" for n in range(10_000)))
-        if analysed:
+        if analysed == "lately":
             execute(database, "ANALYZE")
         pages = []
 
-        def explain(sql, parameters=()):
-            sql = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {translate(sql)}"
-            plan = store._database.run(sql, (store.id, *parameters))[0][0][0]["Plan"]
+        def explain(sql, parameters):
+            sql = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {sql}"
+            plan = store._database.run(sql, parameters)[0][0][0]["Plan"]
             pages.append(plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
             return []
 
-        store.rows = explain
+        store._query = explain
         store.record("77/child")
         list(store.below("77"))
         store.events(stream="77/child")
         store.latest(stream="77/child")
         store.latest()
+        store.events(limit=5)
         store.records_by_id(["77/child", "nobody"])
         store.signals_to("77/child")
         store.old_entries("77/", 1)
         store.signalled("77/child", "77/child")
         list(store.records(roots=True))
         list(store.records(status="failed"))
-    assert len(pages) == 11 and max(pages) < 15, pages
+    assert len(pages) == 12 and max(pages) < 15, pages

@@ -16,13 +16,14 @@ from harness_ext.postgres.address import Server
 from harness_ext.postgres.leases import RETRY_SECONDS, Connection, Keeper
 
 # A server's own defaults mustn't weaken a commit. Every query here has an index, and a plan that
-# was cached while a table was small mustn't go on scanning it.
+# takes a table for small mustn't scan or sort all of it.
 _SETTINGS = """
 SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off';
 SET default_transaction_isolation = 'read committed';
 SET idle_in_transaction_session_timeout = '60s';
 SET enable_seqscan = off;
+SET enable_bitmapscan = off;
 SET jit = off
 """
 _HAS_SCHEMA = "SELECT FROM pg_tables WHERE schemaname = 'harness' AND tablename = 'format'"

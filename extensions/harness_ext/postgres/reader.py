@@ -11,7 +11,7 @@ from typing import Any
 import psycopg
 
 from harness.extend import storable
-from harness.journal import Reader
+from harness.journal import Reader, Record
 from harness_ext.postgres.address import Server
 from harness_ext.postgres.database import Database, Unreachable
 from harness_ext.postgres.leases import Connection
@@ -20,6 +20,13 @@ _TABLES = ", ".join(
     f"{table} AS NOT MATERIALIZED (SELECT * FROM harness.{table} WHERE journal = $1)"
     for table in ("tasks", "events", "signals")
 )
+
+_BY_IDS = """
+SELECT id, record FROM unnest($2::text[]) given, LATERAL (
+    SELECT id, record FROM harness.tasks WHERE journal = $1 AND id = given
+        AND harness.head(id) = harness.head(given) AND hashtext(id) = hashtext(given) LIMIT 1
+) found
+"""
 
 
 @functools.lru_cache(maxsize=256)
@@ -31,12 +38,6 @@ def translate(sql: str) -> str:
     sql = re.sub(
         r"\b(id|stream|task) (?:=|([<>])=?) (\$\d+)",
         r"\g<0> AND harness.head(\1) \2= harness.head(\3)",
-        sql,
-    )
-    sql = re.sub(
-        r"\bid IN \(([$\d, ]+)\)",
-        r"id = ANY (ARRAY[\1]::text[]) AND harness.head(id) = ANY "
-        r"(ARRAY(SELECT harness.head(unnest(ARRAY[\1]::text[]))))",
         sql,
     )
     return f"WITH {_TABLES} " + re.sub(r"ORDER BY id\b", "ORDER BY harness.head(id), id", sql)
@@ -66,6 +67,10 @@ class PostgresReader(Reader):
             return connection.execute(sql, parameters, prepare=False).fetchall()
         except psycopg.Error as error:
             raise self._database.explain(error, connection) from error
+
+    def records_by_id(self, ids: Sequence[str]) -> dict[str, Record]:
+        rows = self._query(_BY_IDS, (self.id, list(ids))) if ids else []
+        return {id: self._decode(data) for id, data in rows}
 
     def reopen(self) -> Reader:
         return PostgresReader(self._database.server, self.journal, self.id)

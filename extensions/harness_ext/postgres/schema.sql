@@ -43,6 +43,11 @@ CREATE TABLE harness.signals (
 CREATE INDEX signals_keys ON harness.signals (journal, harness.head(task), hashtext(key));
 CREATE INDEX signals_pending ON harness.signals (journal, seq) WHERE pending;
 
+-- A planner that took a journal for small, as it was at the last ANALYZE, would read all of it.
+ALTER TABLE harness.tasks ALTER journal SET STATISTICS 0;
+ALTER TABLE harness.events ALTER journal SET STATISTICS 0;
+ALTER TABLE harness.signals ALTER journal SET STATISTICS 0;
+
 CREATE TABLE harness.commands (
     journal bigint, number bigint GENERATED ALWAYS AS IDENTITY, command text NOT NULL,
     PRIMARY KEY (journal, number)
@@ -53,15 +58,15 @@ LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan AS $$
 DECLARE _root text;
 BEGIN
     FOR _root IN SELECT json_array_elements_text(_roots) LOOP
+        DELETE FROM harness.tasks WHERE journal = _journal AND id = _root
+            AND harness.head(id) = harness.head(_root);
+        DELETE FROM harness.signals WHERE journal = _journal AND task = _root
+            AND harness.head(task) = harness.head(_root);
         -- "0" is the character after "/".
-        DELETE FROM harness.tasks WHERE journal = _journal
-            AND (id = _root OR starts_with(id, _root || '/'))
-            AND (harness.head(id) = harness.head(_root) OR harness.head(id)
-                BETWEEN harness.head(_root || '/') AND harness.head(_root || '0'));
-        DELETE FROM harness.signals WHERE journal = _journal
-            AND (task = _root OR starts_with(task, _root || '/'))
-            AND (harness.head(task) = harness.head(_root) OR harness.head(task)
-                BETWEEN harness.head(_root || '/') AND harness.head(_root || '0'));
+        DELETE FROM harness.tasks WHERE journal = _journal AND starts_with(id, _root || '/')
+            AND harness.head(id) BETWEEN harness.head(_root || '/') AND harness.head(_root || '0');
+        DELETE FROM harness.signals WHERE journal = _journal AND starts_with(task, _root || '/')
+            AND harness.head(task) BETWEEN harness.head(_root || '/') AND harness.head(_root || '0');
     END LOOP;
     DELETE FROM harness.events WHERE journal = _journal
         AND seq = ANY (ARRAY(SELECT json_array_elements_text(_events)::bigint));
