@@ -104,13 +104,13 @@ class _Portal:
         """`value`, in a form that another thread can use."""
         if isinstance(value, Handle):
             return _BlockingHandle(self, value)
-        if isinstance(value, list) and value and _is_bound_to_loop(type(value[0])):
+        if isinstance(value, list) and value and _is_bound_to_loop(value[0].__class__):
             return [self.stand_in(each) for each in value]
         if isinstance(value, AsyncIterator):
             return self._iterate(lambda: anext(value, _END), getattr(value, "aclose", None))
         if inspect.isgenerator(value):
             return self._iterate(lambda: next(value, _END), None)
-        return _StandIn(self, value) if _is_bound_to_loop(type(value)) else value
+        return _StandIn(self, value) if _is_bound_to_loop(value.__class__) else value
 
     def _iterate(self, step: Callable[[], Any], close: Callable[[], Any] | None) -> Iterator[Any]:
         try:

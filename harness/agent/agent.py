@@ -74,8 +74,7 @@ class Agent(Generic[T]):
             fields = msgspec.defstruct("Answer", [("answer", answer)], forbid_unknown_fields=True)
             self.answer_codec = Codec(fields, f"the answer of {name}")
         self._toolboxes: dict[tuple[tuple[str, ...], Codec | None], Toolbox] = {}
-        self._run: Any = types.new_class("Run", (Run,))
-        self._run.agent = self
+        self._run: Any = types.new_class("Run", (Run,), {}, lambda body: body.update(agent=self))
         self._definition = TaskDefinition(
             self._run,
             name=name,

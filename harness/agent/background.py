@@ -22,8 +22,10 @@ class Background:
         self.name = f"start_{agent.name}"
         self._agent = agent
         about = f"Give a task to {agent.name}, in the background. Its report comes later."
-        self._start = Tool(self._begin, name=self.name, replay="safe", description=about)
-        self._follow = Tool(
+        self._start: Tool[..., str] = Tool(
+            self._begin, name=self.name, replay="safe", description=about
+        )
+        self._follow: Tool[..., None] = Tool(
             self._report, name=f"follow_{agent.name}", replay="safe", callers="code"
         )
 

@@ -139,7 +139,7 @@ class Conversation(Generic[T]):
         if agent is not None:
             _check_installed(self._h, agent)
         names = None if tools is None else tuple(name_of(each, self.id) for each in tools)
-        await self._change(Settings(agent and agent.name, instructions, names))
+        await self._change(Settings(agent.name if agent else None, instructions, names))
 
     async def set_budget(self, budget: Budget) -> None:
         """Replace the caps. What has been spent still counts."""

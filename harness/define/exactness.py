@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from datetime import datetime, time
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import msgspec
@@ -87,7 +87,7 @@ def difference(given: Any, read: Any, path: str = "$") -> str | None:
     zone = given.tzinfo if isinstance(given, datetime | time) else None
     if zone is not None and zone.utcoffset(None) is None:
         return f"`{path}` would lose its zone {zone}: convert it to UTC, and keep the zone's name"
-    if alike and (isinstance(given, Decimal) or type(given).__eq__ is object.__eq__):
+    if alike and (isinstance(given, Decimal) or cast(Any, type(given)).__eq__ is object.__eq__):
         given, read = repr(given), repr(read)  # NaN is not equal to itself, nor such an object.
     if not (isinstance(given, Decimal) and given.is_nan()) and given == read:
         return None

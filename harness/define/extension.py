@@ -34,7 +34,7 @@ class ToolDecorator(Protocol):
     """What `ext.tool(...)` returns."""
 
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self, fn: Callable[Concatenate[Context, P], Coroutine[Any, Any, T]], /
     ) -> Tool[P, T]: ...
     @overload
@@ -81,7 +81,7 @@ class Extension:
         exclusive: Exclusive = None,
         replay: Replay = "safe",
     ) -> Callable[[TaskClass], TaskClass]: ...
-    def task(self, cls: Any = None, /, **options: Any) -> Any:
+    def task(self, /, *classes: Any, **options: Any) -> Any:
         """Declare a `Task` class.
 
         `migrate(state, from_version)` upgrades stored fields to `version`. `exclusive` gives a key
@@ -92,10 +92,10 @@ class Extension:
             self.add(TaskDefinition(cls, **options))
             return cls
 
-        return declare if cls is None else declare(cls)
+        return declare(*classes) if classes else declare
 
     @overload
-    def tool(  # type: ignore[overload-overlap]
+    def tool(
         self, fn: Callable[Concatenate[Context, P], Coroutine[Any, Any, T]], /
     ) -> Tool[P, T]: ...
     @overload

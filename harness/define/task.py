@@ -45,7 +45,7 @@ def phase(fn: Any = None, /, *, retry: Retry | None = None, timeout: Duration | 
             raise DefinitionError(f"the phase {fn.__qualname__} must be an `async def`")
         if retry is not None and not isinstance(retry, Retry):
             raise DefinitionError(f"`retry` of {fn.__qualname__} must be a Retry(attempts)")
-        fn.__phase__ = (retry, timeout_of(timeout, fn.__qualname__))  # type: ignore[attr-defined]
+        fn.__phase__ = (retry, timeout_of(timeout, fn.__qualname__))
         return fn
 
     return mark if fn is None else mark(fn)
@@ -81,7 +81,7 @@ def _result_type(cls: type) -> Any:
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         origin = get_origin(base) or base
         if isinstance(origin, type) and issubclass(origin, Task):
-            found = T_co if origin is Task else _result_type(origin)  # type: ignore[misc]
+            found = T_co if origin is Task else _result_type(origin)
             given = dict(zip(getattr(origin, "__parameters__", ()), get_args(base), strict=False))
             return given.get(found, Any) if isinstance(found, TypeVar) else found
     return Any
@@ -137,7 +137,7 @@ class TaskDefinition(Definition):
             or len(inspect.signature(handler).parameters) != 3
         ):
             raise DefinitionError(
-                f"{self.name}.abort is the abort handler: write `async def abort(self, ctx, reason)`"
+                f"{self.name}.abort is the handler: write `async def abort(self, ctx, reason)`"
             )
         self._names = {phase.fn: name for name, phase in self.phases.items()}
         self.cls = cls

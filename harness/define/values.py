@@ -1,7 +1,7 @@
 """Typed values to and from JSON, so that a first run sees what a replay would."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import PurePath
 from typing import Any, get_origin
@@ -139,11 +139,13 @@ class Codec:
         return BadValue(f"{self.subject} can't be stored: {cause}")
 
 
-@functools.lru_cache(maxsize=1024)
-def codec_of(annotation: Any) -> Codec:
-    """The shared codec of a type that belongs to no one definition, such as a signal."""
+def _codec_of(annotation: Any) -> Codec:
     name = "the value" if annotation is Any else getattr(annotation, "__name__", str(annotation))
     return Codec(annotation, name)
+
+
+codec_of: Callable[[Any], Codec] = functools.lru_cache(maxsize=1024)(_codec_of)
+"""The shared codec of a type that belongs to no one definition, such as a signal."""
 
 
 def storable(text: str) -> str:

@@ -64,7 +64,7 @@ class Reader(abc.ABC):
 
     def records_by_id(self, ids: Sequence[str]) -> dict[str, Record]:
         """Those of these stored ids that have a record."""
-        found = {}
+        found: dict[str, Record] = {}
         for start in range(0, len(ids), _PAGE_ROWS):
             page = ids[start : start + _PAGE_ROWS]
             sql = f"SELECT id, record FROM tasks WHERE id IN ({', '.join('?' * len(page))})"
@@ -182,5 +182,5 @@ class Reader(abc.ABC):
             return decode_record(data)
         except (msgspec.DecodeError, TypeError) as error:
             raise JournalError(
-                f"{self.name} is damaged: a record can't be read ({error}); restore it from a backup"
+                f"{self.name} is damaged: a record can't be read ({error}); restore a backup"
             ) from error

@@ -23,10 +23,11 @@ def admit(k: "Scheduler", node: Node, definition: Definition) -> bool:
     """Whether work may begin now. If not, it has failed, or is advanced again when it may."""
     record = node.record
     try:
-        if node.claim is None and definition.exclusive and record.began_ms is None:
-            if (key := definition.exclusive(node.value)) is not None:
-                _refuse_hopeless_wait(k, node, key)
-                claim(k, node, storable(str(key)))
+        unclaimed = node.claim is None and record.began_ms is None
+        key = definition.exclusive(node.value) if definition.exclusive and unclaimed else None
+        if key is not None:
+            _refuse_hopeless_wait(k, node, key)
+            claim(k, node, storable(str(key)))
         if node.claim is not None and not node.claim.granted:
             return False
         if node.slot is None and definition.limits:

@@ -203,7 +203,7 @@ class AbortHandler(Running):
         reason = transitions.reason_below(node.record) or "failed"
         if isinstance(definition, Tool) and definition.handler:
             return definition.handler(self, definition.call_of(value), reason)
-        return value.abort(self, reason) if definition.has_handler else self.flush()  # type: ignore[no-any-return]
+        return value.abort(self, reason) if definition.has_handler else self.flush()
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         k, node = self.k, self.node

@@ -7,12 +7,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 from msgspec.structs import replace
 
-from harness.define.tool import Work
 from harness.define.errors import BadValue, HarnessError
 from harness.define.handle import Handle
 from harness.define.outcome import Reason
 from harness.define.policies import Duration, seconds_of
 from harness.define.steps import Signal
+from harness.define.tool import Work
 from harness.define.values import codec_of
 from harness.journal import Event, Location, Reader, Record, copy_journal
 from harness.rules import keys

@@ -59,7 +59,7 @@ class Run(Job):
     def schedule(self, early: bool) -> None:
         """Run once all that is decided so far is durable or, if `early`, without waiting."""
         k = self.k
-        self.node.run = self
+        self.node.run = cast("Any", self)
         k.executing += 1
         if early:
             self._submit()

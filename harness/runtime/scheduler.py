@@ -3,7 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -175,13 +175,8 @@ class Scheduler:
     def _run(self, node: Node, definition: Definition) -> None:
         record = node.record
         is_tool = isinstance(definition, Tool)
-        if isinstance(definition, Tool) and record.began_ms is None and node.vetted is None:
-            if definition.approval or (self.registry.before_hooks and not record.unhooked):
-                if not record.in_hooks:
-                    self.table.save(node, replace(record, in_hooks=True))
-                early = node.owner is not None and self._may_begin_early(node)
-                BeforeHooks(self, node, definition).schedule(early)
-                return
+        if is_tool and record.began_ms is None and node.vetted is None and self._vet(node):
+            return
         if (definition.limits or definition.exclusive) and not admission.admit(
             self, node, definition
         ):
@@ -198,6 +193,18 @@ class Scheduler:
             self.table.save(node, begun, None if new else "began")
             early = new and definition.needs_no_record and self._may_begin_early(node)
         run.schedule(early)
+
+    def _vet(self, node: Node) -> bool:
+        """Run a call's hooks and approval, if it has any."""
+        record, tool = node.record, cast("Tool[..., Any]", node.definition)
+        if not tool.approval and (record.unhooked or not self.registry.before_hooks):
+            return False
+        if not record.in_hooks:
+            self.table.save(node, replace(record, in_hooks=True))
+        BeforeHooks(self, node, tool).schedule(
+            node.owner is not None and self._may_begin_early(node)
+        )
+        return True
 
     def _may_begin_early(self, node: Node) -> bool:
         # Below rerun code, the record comes first, so that a crash is blamed on the right work.

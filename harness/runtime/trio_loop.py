@@ -27,9 +27,9 @@ class TrioLoop(Loop):
         self.virtual = hasattr(self._clock, "autojump_threshold")
         self._spare_threads = trio.CapacityLimiter(math.inf)
 
-    flag = staticmethod(trio.Event)  # type: ignore[assignment]
-    pause = staticmethod(trio.lowlevel.checkpoint)  # type: ignore[assignment]
-    current_task = staticmethod(trio.lowlevel.current_task)  # type: ignore[assignment]
+    flag = staticmethod(trio.Event)
+    pause = staticmethod(trio.lowlevel.checkpoint)
+    current_task = staticmethod(trio.lowlevel.current_task)
 
     def spawn(self, work: Callable[[Callable[[], object]], Awaitable[None]]) -> None:
         async def worker() -> None:
@@ -50,11 +50,10 @@ class TrioLoop(Loop):
         await trio.lowlevel.wait_readable(descriptor)
 
     async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
-        if not spare:
-            with self._holding_virtual_time():
-                return await trio.to_thread.run_sync(fn)
-        with self._holding_virtual_time(), trio.CancelScope(shield=True):
-            return await trio.to_thread.run_sync(fn, limiter=self._spare_threads)
+        limiter = self._spare_threads if spare else None
+        with self._holding_virtual_time(), trio.CancelScope(shield=spare):
+            result = await trio.to_thread.run_sync(fn, limiter=limiter)
+        return result
 
     @contextmanager
     def _holding_virtual_time(self) -> Iterator[None]:

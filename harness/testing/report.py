@@ -1,7 +1,5 @@
 """Says where a process stopped, in the author's words."""
 
-from collections.abc import Iterable
-
 from harness.journal import Batch, Event, Reader, Record
 from harness.rules.records import OPENED, RUNS
 from harness.testing.life import Moment
@@ -88,7 +86,7 @@ def tree(journal: Reader) -> str:
 
 
 def _line(record: Record) -> str:
-    words: Iterable[str | None] = (
+    words = (
         record.id,
         record.name if record.has_code else record.kind,
         record.status,
@@ -96,5 +94,5 @@ def _line(record: Record) -> str:
         (record.phase and record.ending is None and f"at {record.phase}") or None,
         record.blocked,
     )
-    text = "  ".join(word for word in words if word)
+    text = "  ".join(str(word) for word in words if word)
     return "  " * record.id.count("/") + (text if text.isprintable() else ascii(text))

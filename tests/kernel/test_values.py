@@ -17,11 +17,11 @@ import attrs
 import msgspec
 import pydantic
 import pytest
-from harness.extend import Codec, storable
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import BadValue, DefinitionError
+from harness.extend import Codec, storable
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 PARIS = datetime(2030, 7, 1, 12, tzinfo=ZoneInfo("Europe/Paris"))

@@ -135,7 +135,16 @@ async def test_the_wal_stays_small_while_inspect_is_stalled_on_a_pipe(tmp_path):
     async with open_harness(path, work, sync="normal") as h:
         await h.start_all({f"{'long-name-' * 10}{n}": Parked() for n in range(2000)})
         await h.idle()
-        command = [Path(sys.executable).with_name("harness"), "inspect", path, "--json", "--status", "waiting", "--limit", "2000"]
+        command = [
+            Path(sys.executable).with_name("harness"),
+            "inspect",
+            path,
+            "--json",
+            "--status",
+            "waiting",
+            "--limit",
+            "2000",
+        ]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as inspect:
             try:
                 assert inspect.stdout.read(1)

@@ -16,6 +16,7 @@ from harness_ext.process import stream_process, supervise
 _SHELL_CHARS_MAX = 30_000
 _FOREGROUND_SECONDS = 120
 _POLL_SECONDS = 0.05
+_Tool = Tool[..., str]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -44,17 +45,21 @@ class Workspace:
             # One key for all files, since a file can have many names.
             return f"workspace {self.root}"
 
-        self.read = Tool(self._read, name=f"{prefix}read", replay="safe", read_only=True)
-        self.search = Tool(self._search, name=f"{prefix}search", replay="safe", read_only=True)
-        self.write = Tool(self._write, name=f"{prefix}write", replay="safe", exclusive=in_turn)
-        self.edit = Tool(self._edit, name=f"{prefix}edit", exclusive=in_turn)
-        self.shell = Tool(self._shell, name=f"{prefix}shell", approval=approval)
-        self.read_shell = Tool(
+        self.read: _Tool = Tool(self._read, name=f"{prefix}read", replay="safe", read_only=True)
+        self.search: _Tool = Tool(
+            self._search, name=f"{prefix}search", replay="safe", read_only=True
+        )
+        self.write: _Tool = Tool(
+            self._write, name=f"{prefix}write", replay="safe", exclusive=in_turn
+        )
+        self.edit: _Tool = Tool(self._edit, name=f"{prefix}edit", exclusive=in_turn)
+        self.shell: _Tool = Tool(self._shell, name=f"{prefix}shell", approval=approval)
+        self.read_shell: _Tool = Tool(
             self._read_shell, name=f"{prefix}read_shell", replay="safe", read_only=True
         )
-        self.stop_shell = Tool(self._stop_shell, name=f"{prefix}stop_shell", replay="safe")
-        self._background = Tool(self._run, name=f"{prefix}background_shell", callers="code")
-        self.file_tools: list[Tool[..., str]] = [self.read, self.search, self.write, self.edit]
+        self.stop_shell: _Tool = Tool(self._stop_shell, name=f"{prefix}stop_shell", replay="safe")
+        self._background: _Tool = Tool(self._run, name=f"{prefix}background_shell", callers="code")
+        self.file_tools: list[_Tool] = [self.read, self.search, self.write, self.edit]
         self.tools = [*self.file_tools, self.shell, self.read_shell, self.stop_shell]
 
     def declare(self, extension: Extension) -> None:

@@ -1,5 +1,6 @@
 """A job is a task that owns one run of an agent at a time. A restart stops the run, not the job."""
 
+import types
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, cast
 
@@ -141,7 +142,9 @@ class Worker:
             turns_max=2**31,
             on_restart="stop",
         )
-        self._task: Any = type(_JobTask)("Job", (_JobTask,), {"worker": self})
+        self._task: Any = types.new_class(
+            "Job", (_JobTask,), {}, lambda body: body.update(worker=self)
+        )
 
     def declare(self, extension: Extension) -> None:
         """Called by `Extension.add`."""
