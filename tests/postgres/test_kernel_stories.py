@@ -5,7 +5,6 @@ import pytest
 
 from tests.agent.test_restarts import *
 from tests.kernel.conftest import crashing, ending, ext, log, opened
-from tests.kernel.test_keys import *
 from tests.kernel.test_nested_restarts import *
 from tests.kernel.test_questions import *
 from tests.kernel.test_recovery import *

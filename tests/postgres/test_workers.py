@@ -293,6 +293,17 @@ async def test_a_worker_goes_on_after_its_connections_are_ended(url, client):
         assert await wait(client.start(whose()).result) == "None"
 
 
+async def test_a_worker_outlasts_an_outage_that_its_journals_do_not(url, client, relay, caplog):
+    async with working(relay.through(f"{url}&patience=0&lease=0.5"), shop):
+        call = client.start(safe("gate"))
+        await until(lambda: ran)
+        relay.is_cut = True
+        gates.add("gate")
+        await until(lambda: "can't reach" in caplog.text and listed(url)["state"] == "due")
+        relay.is_cut = False
+        assert await wait(call.result) == "gate"
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [

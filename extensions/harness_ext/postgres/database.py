@@ -1,5 +1,6 @@
 """A process's connections to one database, which all its journals there share."""
 
+import logging
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from harness.journal import FORMAT
 from harness_ext.postgres.address import Server
 from harness_ext.postgres.leases import RETRY_SECONDS, Connection, Keeper
 
+log = logging.getLogger("harness")
 # A server's own defaults mustn't weaken a commit. Every query here has an index, and a plan that
 # takes a table for small mustn't scan or sort all of it.
 _SETTINGS = """
@@ -43,6 +45,7 @@ class Database:
         self.server = server
         self._keeper: Keeper | None = None
         self._down_since: float | None = None
+        self._reported: float | None = None  # The start of the last outage that was logged.
         self._reached = False
         self._has_schema = False
         self._users = 0
@@ -129,8 +132,12 @@ class Database:
     def wait_or_raise(self, error: Unreachable) -> None:
         """Pause before another try, unless the server was never there or has been gone too long."""
         since = self._down_since = self._down_since or time.monotonic()
-        if not self._reached or time.monotonic() - since > self.server.patience_seconds:
+        waited = time.monotonic() - since
+        if not self._reached or waited > self.server.patience_seconds:
             raise error
+        if waited > 1 and self._reported != since:
+            self._reported = since
+            log.warning("waiting for up to %g s: %s", self.server.patience_seconds, error)
         time.sleep(RETRY_SECONDS)
 
     def run(

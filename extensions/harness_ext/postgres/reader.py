@@ -21,10 +21,11 @@ _TABLES = ", ".join(
     for table in ("tasks", "events", "signals")
 )
 
+# OFFSET keeps it one look-up for each id, and not a join over the whole journal.
 _BY_IDS = """
 SELECT id, record FROM unnest($2::text[]) given, LATERAL (
     SELECT id, record FROM harness.tasks WHERE journal = $1 AND id = given
-        AND harness.head(id) = harness.head(given) AND hashtext(id) = hashtext(given) LIMIT 1
+        AND harness.head(id) = harness.head(given) AND hashtext(id) = hashtext(given) OFFSET 0
 ) found
 """
 

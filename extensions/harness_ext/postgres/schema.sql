@@ -43,8 +43,10 @@ CREATE TABLE harness.signals (
 CREATE INDEX signals_keys ON harness.signals (journal, harness.head(task), hashtext(key));
 CREATE INDEX signals_pending ON harness.signals (journal, seq) WHERE pending;
 
--- A planner that took a journal for small, as it was at the last ANALYZE, would read all of it.
-ALTER TABLE harness.tasks ALTER journal SET STATISTICS 0;
+-- A planner that took a long journal to be like the others, or as short as it was at the last
+-- ANALYZE, would read all of it.
+ALTER TABLE harness.tasks
+    ALTER journal SET STATISTICS 0, ALTER depth SET STATISTICS 0, ALTER status SET STATISTICS 0;
 ALTER TABLE harness.events ALTER journal SET STATISTICS 0;
 ALTER TABLE harness.signals ALTER journal SET STATISTICS 0;
 
