@@ -1,0 +1,6 @@
+"""OpenTelemetry: a span for each task, call and model request, in one trace across restarts."""
+
+from harness_ext.otel.logs import add_task_ids_to_logs
+from harness_ext.otel.telemetry import Telemetry, trace_metadata
+
+__all__ = ["Telemetry", "add_task_ids_to_logs", "trace_metadata"]

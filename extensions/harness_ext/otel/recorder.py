@@ -1,0 +1,105 @@
+"""Follows one journal, and makes a span of all work that ends in it."""
+
+import functools
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
+
+from harness import Context, Harness
+from harness.extend import needs_extra
+from harness.journal import Reader, Record
+from harness_ext.otel import conventions
+from harness_ext.otel.traces import Trace, Traces
+
+with needs_extra("otel"):
+    import anyio
+    import anyio.to_thread
+    from opentelemetry.sdk.trace import Tracer
+    from opentelemetry.trace import StatusCode
+
+log = logging.getLogger("harness.otel")
+_ROOTS_KEPT = 10_000
+_EVENTS_MAX = 128  # The SDK's default limit for one span.
+_ENDINGS_KEPT = 10_000
+
+
+@contextmanager
+def harmless() -> Iterator[None]:
+    """Log a failure of telemetry, which must never become a failure of the work."""
+    try:
+        yield
+    except Exception:
+        log.exception("a span was lost")
+
+
+class Recorder:
+    """Spans end on a thread, so a slow exporter holds up no work."""
+
+    def __init__(self, h: Harness, tracer: Tracer, content: bool) -> None:
+        self.tracer = tracer
+        self.endings: deque[Callable[[], object]] = deque(maxlen=_ENDINGS_KEPT)
+        """What ends the spans of model requests. A commit follows each, and wakes `follow`."""
+        self._h, self._traces, self._content = h, Traces(tracer), content
+        self._cursor = max((event.seq for event in h.journal.latest()), default=0)
+        self._recent: OrderedDict[str, Trace] = OrderedDict()
+        self._thread = anyio.CapacityLimiter(1)
+
+    def trace_of(self, ctx: Context) -> Trace:
+        """The trace of running code."""
+        root = ctx.id.partition("/")[0]
+        # A root can begin, and start other work, before its record can be read.
+        if ctx.id == root:
+            found = self._traces.of(ctx.idempotency_key, ctx.name, ctx.metadata)
+        elif root in self._recent:
+            found = self._recent.pop(root)
+        else:
+            found = self._traces.of_record(ctx.harness.journal.record(root))
+        self._recent[root] = found
+        if len(self._recent) > _ROOTS_KEPT:
+            self._recent.popitem(last=False)
+        return found
+
+    async def follow(self, journal: Reader) -> None:
+        """Catch up after every commit."""
+        with harmless():
+            while True:
+                async with aclosing(self._h.watch(self._cursor)) as events:
+                    if await anext(events, None) is None:
+                        return
+                await self.catch_up(journal)
+
+    async def catch_up(self, journal: Reader) -> None:
+        """Record all that is committed. `journal` is a reader that only this uses."""
+        record = functools.partial(self._record_news, journal)
+        await anyio.to_thread.run_sync(record, limiter=self._thread)
+
+    def _record_news(self, journal: Reader) -> None:
+        while True:
+            while self.endings:
+                with harmless():
+                    self.endings.popleft()()
+            if not (page := journal.events(self._cursor)):
+                return
+            ended = journal.records_by_id([e.task for e in page if e.kind == "ended"])
+            roots = journal.records_by_id([*{r.root for r in ended.values()} - ended.keys()])
+            traces: dict[str, Trace] = {}
+            for record in ended.values():
+                root = ended.get(record.root) or roots.get(record.root)
+                if root is not None and record.ended_ms is not None and record.kind != "memo":
+                    with harmless():
+                        if root.id not in traces:
+                            traces[root.id] = self._traces.of_record(root)
+                        self._record(journal, traces[root.id], record)
+            self._cursor = page[-1].seq
+
+    def _record(self, journal: Reader, within: Trace, record: Record) -> None:
+        span = self._traces.start(within, record, *conventions.of_work(record, self._content))
+        if not span.is_recording():
+            return
+        for event in journal.history(record, _EVENTS_MAX):
+            if (about := conventions.of_event(event, self._content)) is not None:
+                span.add_event(f"harness.{event.kind}", about, event.at_ms * 10**6)
+        if record.ending and record.status != "completed":
+            span.set_status(StatusCode.ERROR, record.ending.message if self._content else None)
+        span.end(max(record.ended_ms or 0, record.created_ms) * 10**6)

@@ -1,0 +1,91 @@
+"""Spans whose ids follow from the journal, so that every process agrees on them.
+
+Work can outlive many processes, and its span is made by the one that sees it end. By then others
+have named that span as a parent.
+"""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import attrs
+import msgspec
+
+from harness.extend import needs_extra
+from harness.journal import Record
+
+with needs_extra("otel"):
+    from opentelemetry import trace
+    from opentelemetry.context import Context
+    from opentelemetry.sdk.trace import Tracer
+    from opentelemetry.sdk.trace.id_generator import IdGenerator
+    from opentelemetry.sdk.trace.sampling import Decision
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+W3C = TraceContextTextMapPropagator()
+_next_ids: ContextVar[trace.SpanContext] = ContextVar("next_ids")
+
+
+def _number(text: str, size_bytes: int) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=size_bytes).digest()) or 1
+
+
+@attrs.frozen
+class Trace:
+    """The trace of one root and all below it. `above` has the host's span, if it gave one."""
+
+    root_key: str
+    above: Context
+    trace_id: int
+    flags: trace.TraceFlags
+    state: trace.TraceState | None
+
+    def ids_of(self, id: str) -> trace.SpanContext:
+        """What the span of some work is, or will be, known by."""
+        span_id = _number(f"{self.root_key} {id}", 8)
+        return trace.SpanContext(self.trace_id, span_id, False, self.flags, self.state)
+
+    def inside(self, id: str, context: Context | None = None) -> Context:
+        """A context in which new spans are children of some work's."""
+        return trace.set_span_in_context(trace.NonRecordingSpan(self.ids_of(id)), context)
+
+
+class _Ids(IdGenerator):
+    def generate_span_id(self) -> int:
+        return _next_ids.get().span_id
+
+    def generate_trace_id(self) -> int:
+        return _next_ids.get().trace_id
+
+
+class Traces:
+    """Finds the trace of some work, and starts the work's span in it."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        # The API can't choose a span's id. A copy leaves the application's provider as it is.
+        self._tracer = copy.copy(tracer)
+        self._tracer.id_generator = _Ids()
+
+    def of(self, root_key: str, name: str, metadata: Mapping[str, Any]) -> Trace:
+        """The trace of a root, from its idempotency key, its name and its metadata."""
+        carrier = {key: value for key, value in metadata.items() if isinstance(value, str)}
+        above = W3C.extract(carrier, Context())
+        host = trace.get_current_span(above).get_span_context()
+        trace_id = host.trace_id if host.is_valid else _number(root_key, 16)
+        decision = self._tracer.sampler.should_sample(above, trace_id, name).decision
+        sampled = decision is Decision.RECORD_AND_SAMPLE
+        return Trace(root_key, above, trace_id, trace.TraceFlags(sampled), host.trace_state)
+
+    def of_record(self, root: Record) -> Trace:
+        """The trace of a stored root."""
+        metadata = msgspec.json.decode(root.metadata) or {}
+        return self.of(root.idempotency_key(root), root.name, metadata)
+
+    def start(self, within: Trace, record: Record, name: str, about: dict[str, Any]) -> trace.Span:
+        """Start the span of some work, at the time when the work was started."""
+        _next_ids.set(within.ids_of(record.id))
+        parent = within.above if record.parent is None else within.inside(record.parent, Context())
+        start_ns = record.created_ms * 10**6
+        return self._tracer.start_span(name, parent, attributes=about, start_time=start_ns)

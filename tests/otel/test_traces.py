@@ -1,0 +1,241 @@
+"""Spans, as the SDK's own exporter gets them."""
+
+import asyncio
+import json
+import logging
+import threading
+
+import pytest
+import trio
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+from opentelemetry.trace import SpanKind, StatusCode
+
+import harness.aio
+from harness import (
+    Context,
+    Done,
+    Extension,
+    Failed,
+    Receive,
+    Retry,
+    Signal,
+    Step,
+    Task,
+    open_harness,
+    phase,
+)
+from harness.agent import Agent, ModelError, Price, Usage
+from harness.testing import ScriptedModel
+from harness_ext.otel import Telemetry, trace_metadata
+
+shop = Extension("shop")
+
+
+class Packed(Signal):
+    pass
+
+
+@shop.tool(replay="safe")
+def price(ctx: Context, sku: str) -> str:
+    logging.getLogger("shop").warning("pricing")
+    with ctx.deps.get_tracer("shop").start_as_current_span("query"):
+        return f"{sku} is cheap"
+
+
+@shop.tool(replay="safe", retry=Retry(2, delay=0))
+async def refuse(card: str) -> None:
+    raise ValueError(f"{card} is stolen")
+
+
+@shop.tool
+async def charge(ctx: Context) -> None:
+    await ctx.details("begun")
+    await trio.sleep_forever()
+
+
+@shop.task
+class Checkout(Task[str]):
+    @phase
+    async def pay(self, ctx: Context) -> Step[str]:
+        await ctx.call(price("tea"))
+        await ctx.start(charge()).outcome()
+        return Receive(Packed, then=self.ship)
+
+    @phase
+    async def ship(self, ctx: Context, packed: Packed) -> Step[str]:
+        return Done("shipped")
+
+
+class Process:
+    """One process's provider, and what it has exported."""
+
+    def __init__(self, path, **options):
+        self.path, self.exporter = path, InMemorySpanExporter()
+        self.provider = TracerProvider(shutdown_on_exit=False, **options)
+        self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
+
+    def open(self, *extensions, opener=open_harness, **options):
+        telemetry = Telemetry(self.provider, **options)
+        return opener(self.path, shop, telemetry, *extensions, deps=self.provider)
+
+    @property
+    def spans(self):
+        return list(self.exporter.get_finished_spans())
+
+    def named(self, name):
+        return [span for span in self.spans if span.name == name]
+
+
+@pytest.fixture
+def process(tmp_path):
+    return Process(tmp_path / "j.db")
+
+
+def tree(spans):
+    """Each span's name with its parent's, for spans that must all be of one trace."""
+    assert len({span.context.trace_id for span in spans}) == 1
+    names = {span.context.span_id: span.name for span in spans}
+    assert len(names) == len(spans)
+    return sorted((span.name, span.parent and names[span.parent.span_id]) for span in spans)
+
+
+async def test_work_that_a_restart_cuts_in_two_has_one_trace_and_one_span_each(process):
+    async with process.open() as h:
+        events = h.watch()
+        await h.start(Checkout(), id="order")
+        while (await anext(events)).kind != "details":
+            pass
+        await events.aclose()
+    second = Process(process.path)
+    async with second.open() as h:
+        await h.send("order", Packed())
+        await h.call(Checkout(), id="order")
+        record = h.record("order")
+    assert tree(process.spans + second.spans) == [
+        ("execute_tool charge", "task Checkout"),
+        ("execute_tool price", "task Checkout"),
+        ("query", "execute_tool price"),
+        ("task Checkout", None),
+    ]
+    (cut_off,), (order,) = second.named("execute_tool charge"), second.named("task Checkout")
+    assert cut_off.attributes["error.type"] == "interrupted"
+    assert cut_off.status.status_code is StatusCode.ERROR
+    assert (order.start_time, order.end_time) == (
+        record.created_ms * 10**6,
+        record.ended_ms * 10**6,
+    )
+    story = [(event.name, event.attributes.get("harness.detail")) for event in order.events]
+    assert ("harness.recovered", "rerun") in story and ("harness.waiting", "ship") in story
+
+
+async def chat(process, **options):
+    app = Extension("app")
+    calls = [price("secret tea"), refuse("secret card")]
+    lines = [Usage(100, 20, cache_read_tokens=60), *calls], "A secret answer."
+    model = ScriptedModel(*lines, price=Price(input=1, output=5))
+    clerk = app.add(Agent("clerk", model=model, instructions="Be secret.", tools=[price, refuse]))
+    async with process.open(app, **options) as h:
+        await h.call(clerk("A secret question?", conversation="chat-1"))
+
+
+async def test_an_agent_follows_the_genai_conventions_and_shows_no_content(process):
+    await chat(process)
+    assert tree(process.spans) == [
+        *[("chat scripted", "invoke_agent clerk")] * 2,
+        ("execute_tool price", "invoke_agent clerk"),
+        ("execute_tool refuse", "invoke_agent clerk"),
+        ("invoke_agent clerk", None),
+        ("query", "execute_tool price"),
+    ]
+    request = process.named("chat scripted")[0]
+    expected = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.request.model": "scripted",
+        "gen_ai.conversation.id": "chat-1",
+        "gen_ai.usage.input_tokens": 100,
+        "gen_ai.usage.output_tokens": 20,
+        "gen_ai.usage.cache_read.input_tokens": 60,
+        "gen_ai.response.finish_reasons": ("tool_call",),
+        "harness.cost.usd": 0.0002,
+    }
+    assert request.kind is SpanKind.CLIENT and expected.items() <= request.attributes.items()
+    assert process.named("execute_tool refuse")[0].attributes["harness.task.attempts"] == 2
+    assert not any("secret" in span.to_json() for span in process.spans)
+
+
+async def test_content_is_there_when_it_is_asked_for(process):
+    await chat(process, content=True)
+    call, last = process.named("execute_tool price")[0], process.named("chat scripted")[1]
+    assert call.attributes["gen_ai.tool.call.arguments"] == '{"sku":"secret tea"}'
+    assert call.attributes["gen_ai.tool.call.result"] == '"secret tea is cheap"'
+    assert "is stolen" in process.named("execute_tool refuse")[0].status.description
+    asked = json.loads(last.attributes["gen_ai.input.messages"])
+    assert [message["role"] for message in asked] == ["user", "assistant", "tool", "tool"]
+    assert asked[1]["parts"][0]["arguments"] == {"sku": "secret tea"}
+    (answer,) = json.loads(last.attributes["gen_ai.output.messages"])
+    assert answer["parts"] == [{"type": "text", "content": "A secret answer."}]
+
+
+async def test_each_failed_attempt_at_a_request_has_a_span(process):
+    app = Extension("app")
+    model = ScriptedModel(ModelError("secret overload", retryable=True))
+    clerk = app.add(Agent("clerk", model=model, retry=Retry(2, delay=0)))
+    async with process.open(app) as h:
+        with pytest.raises(Failed):
+            await h.call(clerk("Hello"))
+    assert [s.attributes["error.type"] for s in process.named("chat scripted")] == [
+        "ModelError"
+    ] * 2
+    assert not any("secret" in span.to_json() for span in process.spans)
+
+
+def test_work_joins_the_trace_of_the_request_that_started_it_on_asyncio_too(process):
+    async def main():
+        async with process.open(opener=harness.aio.open_harness) as h:
+            with process.provider.get_tracer("web").start_as_current_span("POST /price"):
+                await h.call(price("tea"), metadata=trace_metadata() | {"customer": 7})
+
+    asyncio.run(main())
+    assert tree(process.spans) == [
+        ("POST /price", None),
+        ("execute_tool price", "POST /price"),
+        ("query", "execute_tool price"),
+    ]
+
+
+async def test_a_sampler_keeps_or_drops_whole_traces(tmp_path):
+    process = Process(tmp_path / "j.db", sampler=ParentBasedTraceIdRatio(0.5))
+    async with process.open() as h:
+        await h.start_all([price("tea")] * 60, metadata={"traceparent": "nonsense"})
+        await h.idle()
+    calls, queries = process.named("execute_tool price"), process.named("query")
+    assert 0 < len(calls) < 60
+    assert {span.context.span_id for span in calls} == {span.parent.span_id for span in queries}
+
+
+async def test_an_exporter_that_hangs_and_then_raises_holds_up_no_work(process, caplog):
+    released = threading.Event()
+
+    class Broken(SpanProcessor):
+        def on_end(self, span):
+            if span.name != "query":
+                released.wait()
+                raise OSError("the collector is down")
+
+    process.provider.add_span_processor(Broken())
+    async with process.open() as h:
+        for _ in range(3):
+            await h.call(price("tea"))
+        released.set()
+    assert len(process.named("execute_tool price")) == 3
+    assert "the collector is down" in caplog.text
+
+
+async def test_log_records_carry_the_task_id_even_with_no_provider(process, caplog):
+    async with open_harness(process.path, shop, Telemetry(), deps=process.provider) as h:
+        await h.call(price("tea"), id="quote-1")
+    ids = {record.message.partition(":")[0]: record.harness_task_id for record in caplog.records}
+    assert ids == {"nothing is traced": "-", "pricing": "quote-1"}
