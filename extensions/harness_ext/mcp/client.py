@@ -1,0 +1,186 @@
+"""An MCP server as an extension."""
+
+import copy
+import functools
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from harness import Call, Context, DefinitionError, Extension, Harness, HarnessError
+from harness.extend import Duration, needs_extra, seconds_of
+from harness_ext.mcp import transports
+from harness_ext.mcp.connection import Connection, ServerUnavailable
+from harness_ext.mcp.on_demand import on_demand
+from harness_ext.mcp.remote import RemoteTool, local_name
+
+with needs_extra("mcp"):
+    import anyio
+    import httpx2
+    from mcp import StdioServerParameters, types
+
+log = logging.getLogger("harness.mcp")
+
+
+class McpServer(Extension):
+    """Pass it to `open_harness`, which connects and installs the server's tools before work runs.
+
+    Each is installed as `prefix` and its own name. `only`, `safe` and `approval` take the server's
+    own names. A tool is unsafe unless it is in `safe` or, with `trust_hints`, the server says that
+    it is read-only or idempotent.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: Sequence[str | os.PathLike[str]] | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        auth: httpx2.Auth | None = None,
+        prefix: str | None = None,
+        only: Collection[str] | None = None,
+        safe: Collection[str] = (),
+        trust_hints: bool = False,
+        approval: Collection[str] | bool = False,
+        timeout: Duration | None = None,
+        start_timeout: Duration = 60,
+        required: bool = True,
+    ) -> None:
+        super().__init__(name)
+        if command is not None and (url, headers, auth) == (None, None, None):
+            self._transport = _stdio(name, command, env, cwd)
+        elif url is not None and (command, env, cwd) == (None, None, None):
+            self._transport = _http(name, url, headers or {}, auth)
+        else:
+            raise DefinitionError(
+                f"give {name} `command=` (with `env`, `cwd`) or `url=` (with `headers`, `auth`)"
+            )
+        self._prefix = f"{name}_" if prefix is None else prefix
+        self._only = None if only is None else _names("only", only)
+        self._safe, self._trust_hints = _names("safe", safe), trust_hints
+        self._approves_all = approval is True
+        self._approval = _names("approval", () if isinstance(approval, bool) else approval)
+        self._timeout, self._required = timeout, required
+        self._start_seconds = seconds_of(start_timeout, "`start_timeout`")
+        self.on_demand = [self.add(tool) for tool in on_demand(name, self._tools_of)]
+        """For an agent's `tools=`, in place of a long list: a search, and a call by name."""
+        self.lifespan(self._stay_connected)
+
+    def call(self, tool: str, /, **args: Any) -> Call[Any]:
+        """Describe a call, by the server's own name for the tool."""
+        return Call(local_name(self._prefix, tool), args)
+
+    def _tools_of(self, ctx: Context) -> dict[str, RemoteTool]:
+        return _remote_tools(ctx.harness.registry.extensions.get(self.name, self))
+
+    async def _stay_connected(self, h: Harness) -> AsyncIterator[None]:
+        install = functools.partial(self._install, h)
+        connection = Connection(self.name, self._transport, self._start_seconds, install)
+        refusal = None
+        async with anyio.create_task_group() as group:
+            group.start_soon(connection.keep)
+            try:
+                await connection.client()
+            except HarnessError as error:
+                if self._required or not isinstance(error, ServerUnavailable):
+                    refusal = error
+                else:
+                    log.warning("%s. Its tools are installed once it answers", error)
+            if refusal is None:
+                yield
+            connection.close()
+        if refusal is not None:
+            raise refusal
+
+    def _install(self, h: Harness, connection: Connection, listed: list[types.Tool]) -> None:
+        installed = h.registry.extensions.get(self.name)
+        if installed is None or installed.lifespans is not self.lifespans:
+            return  # The host has uninstalled or replaced it.
+        if installed is self:
+            self._check_names({tool.name for tool in listed})
+        # A copy, since one McpServer may serve many harnesses, each with its own connection.
+        extension, before = copy.copy(self), _remote_tools(installed)
+        extension.definitions = dict(self.definitions)
+        taken = h.registry.definitions.keys() - before.keys()
+        for tool in sorted(listed, key=lambda tool: not re.fullmatch(r"[\w-]+", tool.name)):
+            name = local_name(self._prefix, tool.name)
+            if self._only is not None and tool.name not in self._only:
+                continue
+            if not name or name in extension.definitions:
+                log.warning("left out the tool %r of %s: its name is taken", tool.name, self.name)
+            elif name in taken:
+                raise DefinitionError(
+                    f"the MCP server {self.name} has a tool {name}, and so has another extension: "
+                    "give the server another `prefix=`, or leave the tool out of `only=`"
+                )
+            elif name in before and before[name].listed == tool:
+                extension.add(before[name])
+            else:
+                extension.add(self._remote(connection, tool, name))
+        h.registry.install(extension)
+
+    def _check_names(self, offered: set[str]) -> None:
+        # A misspelt name in `approval` would let its tool run unasked.
+        options = {"only": self._only, "safe": self._safe, "approval": self._approval}
+        for option, names in options.items():
+            if unknown := sorted((names or set()) - offered):
+                raise DefinitionError(
+                    f"`{option}` names {unknown[0]!r}, which the MCP server {self.name} doesn't "
+                    f"offer: it has {sorted(offered)!r:.1000}"
+                )
+
+    def _remote(self, connection: Connection, tool: types.Tool, name: str) -> RemoteTool:
+        hints = (self._trust_hints and tool.annotations) or types.ToolAnnotations()
+        return RemoteTool(
+            connection,
+            tool,
+            name=name,
+            safe=tool.name in self._safe or bool(hints.read_only_hint or hints.idempotent_hint),
+            read_only=bool(hints.read_only_hint),
+            approval=self._approves_all or tool.name in self._approval,
+            timeout=self._timeout,
+        )
+
+
+def _remote_tools(extension: Extension) -> dict[str, RemoteTool]:
+    return {name: d for name, d in extension.definitions.items() if isinstance(d, RemoteTool)}
+
+
+def _names(option: str, names: Collection[str]) -> set[str]:
+    listed = isinstance(names, Collection) and not isinstance(names, str)
+    if not listed or not all(isinstance(name, str) for name in names):
+        raise DefinitionError(f"`{option}` takes a list of tools' names, not {names!r}")
+    return set(names)
+
+
+def _stdio(
+    name: str,
+    command: Sequence[str | os.PathLike[str]],
+    env: Mapping[str, str] | None,
+    cwd: str | os.PathLike[str] | None,
+) -> transports.Transport:
+    if isinstance(command, str) or not isinstance(command, Sequence) or not command:
+        raise DefinitionError(f"`command` of {name} is a list: the program, and then its arguments")
+    if not all(isinstance(value, str) for value in (env or {}).values()):
+        raise DefinitionError(f"each value in `env` of {name} must be text")
+    program, *args = [os.fspath(each) for each in command]
+    folder = None if cwd is None else os.fspath(cwd)
+    parameters = StdioServerParameters(command=program, args=args, env=dict(env or {}), cwd=folder)
+    return functools.partial(transports.stdio, parameters)
+
+
+def _http(
+    name: str, url: str, headers: Mapping[str, str], auth: httpx2.Auth | None
+) -> transports.Transport:
+    # Neither is quoted, since either may hold a token.
+    if not isinstance(url, str) or urlsplit(url).scheme not in ("http", "https"):
+        raise DefinitionError(f"`url` of {name} must start with http:// or https://")
+    for key, value in headers.items():
+        if not (isinstance(value, str) and value.isprintable() and value == value.strip()):
+            raise DefinitionError(f"the header {key} of {name} must be one line, with no padding")
+    return functools.partial(transports.http, url, headers, auth)

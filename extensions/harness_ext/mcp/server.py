@@ -1,0 +1,148 @@
+"""A harness's tools, offered to MCP clients."""
+
+import base64
+import functools
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from harness import Call, DefinitionError, Failed, Handle, Harness, HarnessError, Outcome, Tool
+from harness.agent import Image, Toolbox, ToolCall, name_of, result_of
+from harness.extend import Definition, needs_extra, schema_of
+from harness_ext.mcp.connection import IDEMPOTENCY_KEY
+
+with needs_extra("mcp"):
+    import anyio
+    from mcp import MCPError, types
+    from mcp.server import Server, ServerRequestContext
+
+_REPORT_SECONDS = 0.1
+_REPORT_CHARS_MAX = 1000
+
+
+def as_server(h: Harness, tools: Iterable[Any], *, name: str = "harness") -> Server[Any]:
+    """An SDK server whose every call is durable work in `h`. It can reach only `tools`.
+
+    `tools` are what an agent can list: tools, task classes, agents, or their names.
+    """
+    offer = _Offer(h, [name_of(each, name) for each in tools])
+    return Server(name, on_list_tools=offer.list_tools, on_call_tool=offer.call_tool)
+
+
+class _Offer:
+    def __init__(self, h: Harness, names: list[str]) -> None:
+        self._h, self._names = h, names
+        self._known = Toolbox(names, h.registry.definitions, None)
+        if self._known.missing:
+            raise DefinitionError(f"can't offer {self._known.missing[0]}: it is not installed")
+
+    @property
+    def _toolbox(self) -> Toolbox:
+        if self._known.source is not self._h.registry.definitions:
+            self._known = Toolbox(self._names, self._h.registry.definitions, None)
+        return self._known
+
+    async def list_tools(self, ctx: object, params: object) -> types.ListToolsResult:
+        toolbox, tools = self._toolbox, []
+        for spec in toolbox.specs:
+            definition = toolbox.definitions[spec.name]
+            # Not `idempotent_hint`: a replay is safe under one key, and a repeat has another.
+            read_only = isinstance(definition, Tool) and definition.read_only
+            tools.append(
+                types.Tool(
+                    name=spec.name,
+                    description=spec.description,
+                    input_schema=spec.schema,
+                    output_schema=_output_schema(definition)[0],
+                    annotations=types.ToolAnnotations(read_only_hint=read_only),
+                )
+            )
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(
+        self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        toolbox, meta = self._toolbox, dict[str, Any](ctx.meta or {})
+        if (definition := toolbox.definitions.get(params.name)) is None:
+            raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name!r:.100}")
+        key = meta.get(IDEMPOTENCY_KEY) or uuid.uuid4().hex
+        if not isinstance(key, str):
+            raise MCPError(types.INVALID_PARAMS, f"{IDEMPOTENCY_KEY} must be a string")
+        work = toolbox.call_of(params.name, msgspec.json.encode(params.arguments or {}).decode())
+        try:
+            with anyio.CancelScope(shield=True):  # Or a cancellation could miss the new work.
+                handle = await self._start(work, f"mcp-{key}", definition)
+            outcome = await self._wait(ctx, handle)
+        except Failed as refusal:
+            outcome = refusal.outcome
+        except HarnessError as error:
+            raise MCPError(types.INVALID_REQUEST, str(error)) from None
+        return self._result(outcome, definition)
+
+    async def _start(self, work: Call[Any], id: str, definition: Definition) -> Handle[Any]:
+        h = self._h
+        handle = await h.start(work, id=id)
+        # A client that shuts down cancels its calls, and sends the safe ones again later.
+        while definition.replay == "safe" and (record := h.record(handle)):
+            if record.abort_reason != "requested" or (await handle.outcome()).status == "completed":
+                break
+            handle = await h.retry(handle)
+        return handle
+
+    async def _wait(self, ctx: ServerRequestContext[Any], handle: Handle[Any]) -> Outcome[Any]:
+        last, reports = "", 0
+        try:
+            while True:
+                with anyio.move_on_after(_REPORT_SECONDS):
+                    return await handle.outcome()
+                if (news := self._news(handle.id)) and news != last:
+                    last, reports = news, reports + 1
+                    await ctx.session.report_progress(reports, None, news[:_REPORT_CHARS_MAX])
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(HarnessError):  # Closing isn't aborting.
+                await handle.abort()
+            raise
+
+    def _news(self, id: str) -> str:
+        """What the work waits for, or else its details and the last line of its output."""
+        for question in self._h.questions():
+            if question.id.startswith(f"{id}/"):
+                return f"Waiting for an answer to {question.id}: {question.prompt}"
+        if (record := self._h.journal.record(id)) is None:
+            return ""
+        details = bytes(record.details).decode()
+        line = record.output.rstrip().rpartition("\n")[2]
+        return " ".join(each for each in (details, line) if each not in ("", "null"))
+
+    def _result(self, outcome: Outcome[Any], definition: Definition) -> types.CallToolResult:
+        told = result_of(ToolCall("", definition.name), outcome, definition, 2**62)
+        content: list[types.ContentBlock] = [
+            types.ImageContent(data=base64.b64encode(part.data).decode(), mime_type=part.media_type)
+            if isinstance(part, Image)
+            else types.TextContent(text=part.text)
+            for part in told.parts
+        ]
+        schema, wrapped = _output_schema(definition)
+        if outcome.status != "completed" or schema is None:
+            return types.CallToolResult(content=content, is_error=outcome.status != "completed")
+        value = msgspec.json.decode(definition.result.pack(outcome.value, 2**62)[0])
+        return types.CallToolResult(
+            content=content, structured_content={"result": value} if wrapped else value
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _output_schema(definition: Definition) -> tuple[dict[str, Any] | None, bool]:
+    """The schema, and whether it wraps the result. Text, images and untyped results have none."""
+    schema = schema_of(definition.result.annotation)
+    pictured = schema.get("title") in ("Image", "Text") or "Image" in schema.get("$defs", ())
+    if not schema or pictured or schema.get("type") in ("string", "null"):
+        return None, False
+    if schema.get("type") == "object":
+        return schema, False
+    named = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+    wrapper = {"type": "object", "properties": {"result": schema}, "required": ["result"]}
+    return wrapper | named, True
