@@ -1,6 +1,7 @@
 """Tools, tasks and agents that survive restarts."""
 
-from harness.client import connect
+from typing import TYPE_CHECKING, Any
+
 from harness.define.context import Context
 from harness.define.errors import (
     BadValue,
@@ -57,3 +58,14 @@ __all__ = [
     "open_harness",
     "phase",
 ]
+
+if TYPE_CHECKING:
+    from harness.client import connect
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "connect":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from harness.client import connect  # A runner never needs it.
+
+        return connect

@@ -73,6 +73,7 @@ class Extension:
     @overload
     def task(
         self,
+        /,
         *,
         name: str | None = None,
         version: int = 1,
@@ -81,7 +82,7 @@ class Extension:
         exclusive: Exclusive = None,
         replay: Replay = "safe",
     ) -> Callable[[TaskClass], TaskClass]: ...
-    def task(self, /, *classes: Any, **options: Any) -> Any:
+    def task(self, cls: Any = None, /, **options: Any) -> Any:
         """Declare a `Task` class.
 
         `migrate(state, from_version)` upgrades stored fields to `version`. `exclusive` gives a key
@@ -92,7 +93,7 @@ class Extension:
             self.add(TaskDefinition(cls, **options))
             return cls
 
-        return declare(*classes) if classes else declare
+        return declare if cls is None else declare(cls)
 
     @overload
     def tool(
