@@ -7,22 +7,21 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import attrs
 import msgspec
 
 from harness.define import errors
-from harness.define.tool import Work
 from harness.define.definition import Definition
-from harness.define.errors import BadValue, HarnessError, JournalError
+from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import Outcome
 from harness.define.policies import Bounds, Duration, seconds_of
 from harness.define.steps import Signal
 from harness.define.task import Task, definition_of
-from harness.define.tool import Call
+from harness.define.tool import Call, Work
 from harness.define.values import codec_of
-from harness.journal import Inbox, Location, Reader, open_inbox, open_reader
+from harness.journal import Inbox, Location, Reader, Record, open_inbox, open_reader
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite_file import beside, check_place
 from harness.rules import commands, keys, transitions
@@ -65,8 +64,14 @@ class Started(Receipt, Generic[T]):
         began = time.monotonic()
         id = self.reply(timeout)
         if timeout is not None:
-            timeout = seconds_of(timeout, "`timeout`") - (time.monotonic() - began)
-        return self._client._outcome(id, self._definition, timeout)
+            timeout = max(0, seconds_of(timeout, "`timeout`") - (time.monotonic() - began))
+
+        def started(reader: Reader) -> Record:
+            if (record := reader.record(id)) is None:
+                raise HarnessError(f"{id} has ended, and has been pruned since")
+            return record
+
+        return self._client._outcome(id, started, self._definition, timeout)
 
     def result(self, timeout: Duration | None = None) -> T:
         """Wait for the work's value, and raise `Failed` if it ends without one."""
@@ -100,8 +105,9 @@ class Client:
     def close(self) -> None:
         """Let go of the journal. A later command opens it again."""
         with self._lock:
-            for opened in filter(None, (self._inbox, self._reader)):
-                opened.close()
+            for opened in (self._inbox, self._reader):
+                if opened is not None:
+                    opened.close()
             self._inbox = self._reader = None
 
     def start(
@@ -125,9 +131,29 @@ class Client:
         """Start work and wait for its result. A `TimeoutError` only stops the waiting."""
         return self.start(work, id=id, metadata=metadata).result(timeout)
 
+    def submit(
+        self,
+        conversation: str,
+        agent: Callable[..., Work[T]] | str,
+        prompt: Any,
+        *,
+        when_busy: Literal["queue", "steer", "reject"] = "queue",
+        id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Started[T]:
+        """Give a conversation input. `agent` is an `Agent`, or its name if the prompt is text."""
+        if self._checked(conversation, "a conversation's id").startswith("@"):
+            raise BadValue(f"ids that start with @ are those of subagents: not {conversation!r}")
+        if when_busy not in ("queue", "steer", "reject"):
+            raise BadValue(f"`when_busy` must be 'queue', 'steer' or 'reject', not {when_busy!r}")
+        given = {"conversation": conversation, "when_busy": when_busy}
+        if isinstance(agent, str):
+            return self.start(Call(agent, {"prompt": prompt, **given}), id=id, metadata=metadata)
+        return self.start(agent(prompt, **given), id=id, metadata=metadata)
+
     def outcome(self, id: str, timeout: Duration | None = None) -> Outcome[Any]:
         """Wait for the work with this id to be started and to end. Its value is plain data."""
-        return self._outcome(self._checked(id), None, timeout)
+        return self._outcome(self._checked(id), lambda reader: reader.resolve(id), None, timeout)
 
     def result(self, id: str, timeout: Duration | None = None) -> Any:
         """The value of `outcome(id)`, or `Failed`."""
@@ -166,12 +192,20 @@ class Client:
         return Receipt(self, self._put(commands.Abort, self._checked(id)))
 
     def retry(
-        self, id: str, *, new_id: str | None = None, repeat_interrupted: bool = False
+        self,
+        id: str,
+        *,
+        new_id: str | None = None,
+        repeat_interrupted: bool = False,
+        repeat_compensated: bool | None = None,
     ) -> Receipt:
         """Run failed work again, as `Harness.retry` does. The reply is the id of the new run."""
         new_id = None if new_id is None else self._checked(new_id)
-        uid = self._put(commands.Retry, self._checked(id), new_id, repeat_interrupted)
-        return Receipt(self, uid)
+        told = (
+            bool(repeat_interrupted),
+            None if repeat_compensated is None else bool(repeat_compensated),
+        )
+        return Receipt(self, self._put(commands.Retry, self._checked(id), new_id, *told))
 
     def prune(self, older_than: Duration) -> Receipt:
         """Remove old finished work, as `Harness.prune` does. The reply is the count of records."""
@@ -189,7 +223,7 @@ class Client:
         own = definition_of(work) if isinstance(work, Task) else getattr(work, "tool", None)
         order = describe(work, {own.name: own} if own else {}, self._bounds.value_bytes_max)
         if own is None and isinstance(work, Call):
-            return work.name, None, self._pack(dict(work.args))
+            return self._checked(work.name, "the name of work"), None, self._pack(dict(work.args))
         if order.refusal is not None:
             raise BadValue(order.refusal.message)
         return order.name, own, order.input
@@ -221,10 +255,14 @@ class Client:
         return found
 
     def _outcome(
-        self, id: str, definition: Definition | None, timeout: Duration | None
+        self,
+        id: str,
+        find: Callable[[Reader], Record | None],
+        definition: Definition | None,
+        timeout: Duration | None,
     ) -> Outcome[Any]:
         def ended(reader: Reader) -> Outcome[Any] | None:
-            record = reader.resolve(id)
+            record = find(reader)
             if record is None or record.ended_ms is None:
                 return None
             return transitions.outcome_of(record, definition, None)

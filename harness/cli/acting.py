@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import click
 
@@ -11,7 +12,8 @@ from harness.cli.work import find
 from harness.client import Client, Receipt, connect
 from harness.define.errors import HarnessError
 from harness.define.tool import Call
-from harness.journal import open_reader
+from harness.journal import Reader, Start, decode_command, open_inbox, open_reader
+from harness.journal.locations import backend_of
 
 wait_option = click.option(
     "--wait",
@@ -19,6 +21,11 @@ wait_option = click.option(
     callback=seconds,
     help="How long to wait for the runner's reply: 10s if a runner is up, and otherwise 0.",
 )
+_FLAGS = {
+    "repeat_interrupted": "--repeat-interrupted",
+    "repeat_compensated=True": "--repeat-compensated",
+    "repeat_compensated=False": "--reuse-compensated",
+}
 _REFUSALS = {
     "closed": "it has already ended",
     "not_found": "there is no such work, or it is of another kind",
@@ -31,11 +38,16 @@ _REFUSALS = {
 def asking(journal: str, id: str | None, wait: float | None) -> Iterator[tuple[Client, float]]:
     """A client and the time to wait for a reply, once the journal and the id are known to exist."""
     with open_reader(journal) as reader, connect(journal) as client:
-        if id is not None:
+        if id is not None and not _is_queued(reader, id):
             find(reader, id)
         if wait is None:
-            wait = 0 if reader.has_runner() is False or not reader.left_open() else 10
+            wait = 10 if reader.has_runner() else 0
         yield client, wait
+
+
+def _is_queued(reader: Reader, id: str) -> bool:
+    waiting = map(decode_command, reader.pending_commands())
+    return any(isinstance(command, Start) and command.id == id for command in waiting)
 
 
 def reply_to(receipt: Receipt, wait: float) -> str | None:
@@ -63,8 +75,11 @@ def _report(receipt: Receipt, wait: float, id: str) -> None:
 @wait_option
 def start(journal: str, name: str, arguments: str, id: str | None, wait: float | None) -> None:
     """Have the runner start the task or tool NAME, and print its id."""
+    call = Call[Any](name, parse_fields(arguments))
+    if backend_of(journal):
+        open_inbox(journal).close()  # Workers never create a journal, so its first command does.
     with asking(journal, None, wait) as (client, wait):
-        started = client.start(Call(name, parse_fields(arguments)), id=id)
+        started = client.start(call, id=id)
         reply_to(started, wait)
         say(started.id)
 
@@ -110,12 +125,21 @@ def abort(journal: str, id: str, wait: float | None) -> None:
 @click.argument("id")
 @click.option("--id", "new_id", help="The id of the new run.")
 @click.option("--repeat-interrupted", is_flag=True, help="Also repeat interrupted unsafe calls.")
+@click.option(
+    "--repeat-compensated/--reuse-compensated",
+    default=None,
+    help="An abort handler undid the completed calls, so make them again; or it didn't.",
+)
 @wait_option
-def retry(
-    journal: str, id: str, new_id: str | None, repeat_interrupted: bool, wait: float | None
-) -> None:
+def retry(journal: str, id: str, wait: float | None, **options: Any) -> None:
     """Run failed work again as a new run, and print its id."""
     with asking(journal, id, wait) as (client, wait):
-        receipt = client.retry(id, new_id=new_id, repeat_interrupted=repeat_interrupted)
-        if reply := reply_to(receipt, wait):
+        try:
+            reply = reply_to(client.retry(id, **options), wait)
+        except HarnessError as error:
+            message = str(error)
+            for keyword, flag in _FLAGS.items():
+                message = message.replace(f"`{keyword}`", flag)
+            raise HarnessError(message) from error
+        if reply:
             say(reply)

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from harness.cli import terminal, views
-from harness.cli.work import within
+from harness.cli.work import Subject
 from harness.journal import Event, Reader
 
 _PAUSE_SECONDS = 0.1
@@ -20,33 +20,40 @@ def cursor_of(reader: Reader) -> int:
     return max((event.seq for event in reader.latest()), default=0)
 
 
-def events(reader: Reader, after: int, id: str | None, over: Callable[[], bool]) -> Iterator[Event]:
-    """The events at and below `id` as they are committed, until `over()` and none is left."""
-    while True:
-        last_round = over()
+def events(
+    reader: Reader, after: int, subject: Subject, over: Callable[[], bool]
+) -> Iterator[Event]:
+    """The subject's events as they are committed, up to the last one before `over()`."""
+    last = None
+    while last is None or after < last:
+        last = cursor_of(reader) if last is None and over() else last
         page = reader.events(after)
-        yield from (event for event in page if within(event.task, id))
+        yield from filter(subject.has, page)
         if page:
             after = page[-1].seq
-        if last_round and (id is None or not any(within(event.task, id) for event in page)):
-            return
-        if not page:
+        elif last is None:
             time.sleep(_PAUSE_SECONDS)
+        else:
+            return
+
+
+def narrate(
+    console: Console, reader: Reader, after: int, subject: Subject, over: Callable[[], bool]
+) -> None:
+    """Print each event as it is committed, until `over()`."""
+    for event in events(reader, after, subject, over):
+        terminal.show(console, terminal.happening(event, reader))
 
 
 def redraw(
-    console: Console, reader: Reader, id: str | None, limit: int | None, over: Callable[[], bool]
+    console: Console, reader: Reader, subject: Subject, limit: int | None, over: Callable[[], bool]
 ) -> None:
-    """Keep the tree of `id`, or else the first screen, up to date until `over()`."""
+    """Keep a view of the subject up to date until `over()`."""
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
             began, last_round = time.monotonic(), over()
             with reader.snapshot():
-                record = reader.record(id) if id else None
-                if record is None:
-                    lines = terminal.overview(views.overview(reader, limit))
-                else:
-                    lines = terminal.progress(views.detail(reader, limit, record))
+                lines = _frame(reader, subject, limit, console.height)
             if last_round:
                 break
             screen = Text("\n", no_wrap=True, overflow="ellipsis")
@@ -54,3 +61,12 @@ def redraw(
             # A large tree gets fewer frames, and not more of the machine.
             time.sleep(max(_PAUSE_SECONDS, 4 * (time.monotonic() - began)))
     terminal.show(console, lines)
+
+
+def _frame(reader: Reader, subject: Subject, limit: int | None, height: int) -> terminal.Lines:
+    if subject.conversation is not None:
+        lines = terminal.conversation(views.conversation(reader, limit, subject.conversation), 400)
+        return iter(list(lines)[1 - height :])
+    if subject.id is not None and (record := reader.record(subject.id)):
+        return terminal.progress(views.detail(reader, limit, record))
+    return terminal.overview(views.overview(reader, limit))

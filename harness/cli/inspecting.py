@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs
@@ -10,13 +11,15 @@ from urllib.parse import parse_qs
 import click
 import msgspec
 
+from harness.agent.entries import stream_of
 from harness.cli import terminal, views
 from harness.cli.arguments import seconds
 from harness.cli.loading import load_extensions
-from harness.cli.work import find
+from harness.cli.work import Subject, find, stored
 from harness.define.definition import Definition
 from harness.define.errors import HarnessError
 from harness.define.registry import Registry
+from harness.define.values import storable
 from harness.journal import Reader, open_reader
 from harness.journal.locations import backend_of
 
@@ -24,6 +27,9 @@ from harness.journal.locations import backend_of
 @click.command(short_help="Show what is stuck, why, and what a restart would do.")
 @click.argument("journal")
 @click.argument("id", required=False)
+@click.option(
+    "--conversation", "-c", is_flag=True, help="ID is a conversation, even if work has it."
+)
 @click.option("--status", multiple=True, help="List work with a status, unfinished or interrupted.")
 @click.option("--name", help="List the work of one task or tool.")
 @click.option("--newer-than", metavar="AGE", callback=seconds, help="List work this new, as in 2h.")
@@ -39,6 +45,7 @@ from harness.journal.locations import backend_of
 def inspect(
     journal: str,
     id: str | None,
+    conversation: bool,
     if_restarted: bool,
     app: tuple[str, ...],
     restart_limit: int,
@@ -65,18 +72,23 @@ def inspect(
     limit = None if everything else limit
     definitions = Registry(load_extensions(app, installed=True)).definitions if app else None
     with open_reader(journal) as reader:
+        subject = _subject(reader, id, conversation)
+        if subject.conversation is not None and (filtered or if_restarted or app):
+            raise HarnessError(
+                f"{id} is a conversation: the filters and --if-restarted are for work"
+            )
         if html:
             from harness.cli.page import write_page
 
-            write_page(reader, id, limit, html)
+            write_page(reader, subject, limit, html)
         elif follow:
-            _follow(reader, id, limit, as_json)
+            _follow(reader, subject, limit, as_json)
         elif if_restarted or app:
-            _preview(reader, id, limit, as_json, definitions, restart_limit)
+            _preview(reader, subject.id, limit, as_json, definitions, restart_limit)
         elif filtered:
-            _list(reader, id, limit, as_json, **filters)
+            _list(reader, subject.id, limit, as_json, **filters)
         else:
-            _show(reader, id, limit, as_json)
+            _show(reader, subject, limit, as_json)
 
 
 def _print(view: Any, lines: terminal.Lines | None) -> None:
@@ -86,19 +98,27 @@ def _print(view: Any, lines: terminal.Lines | None) -> None:
         terminal.show(terminal.open_console(), lines)
 
 
-def _stored(reader: Reader, id: str | None) -> str | None:
-    return None if id is None else find(reader, id).id
+def _subject(reader: Reader, id: str | None, conversation: bool) -> Subject:
+    if id is None:
+        return Subject()
+    if conversation or (not reader.resolve(id) and reader.latest(stream=stream_of(storable(id)))):
+        return Subject(conversation=storable(id))
+    return Subject(find(reader, id).id)
 
 
-def _show(reader: Reader, id: str | None, limit: int | None, as_json: bool) -> None:
+def _show(reader: Reader, subject: Subject, limit: int | None, as_json: bool) -> None:
     view: views.View
+    chars_max = limit and terminal.VALUE_CHARS_MAX
     with reader.snapshot():
-        if id is None:
+        if subject.conversation is not None:
+            view = views.conversation(reader, limit, subject.conversation)
+            lines = terminal.conversation(view, chars_max)
+        elif subject.id is not None:
+            view = views.detail(reader, limit, stored(reader, subject.id))
+            lines = terminal.detail(view, chars_max)
+        else:
             view = views.overview(reader, limit)
             lines = terminal.overview(view)
-        else:
-            view = views.detail(reader, limit, find(reader, id))
-            lines = terminal.detail(view, limit and terminal.VALUE_CHARS_MAX)
     _print(view, None if as_json else lines)
 
 
@@ -116,8 +136,9 @@ def _list(
         None if age is None else max(0, round((time.time() - age) * 1000))
         for age in (newer_than, older_than)
     )
-    top = _stored(reader, id)
-    view = views.listing(reader, limit, top, status, name=name, since_ms=since, until_ms=until)
+    view = views.listing(
+        reader, limit, id, status, name=name and storable(name), since_ms=since, until_ms=until
+    )
     _print(view, None if as_json else terminal.listing(view))
 
 
@@ -130,29 +151,30 @@ def _preview(
     restart_limit: int,
 ) -> None:
     with reader.snapshot():
-        view = views.restart(reader, _stored(reader, id), definitions, restart_limit)
+        view = views.restart(reader, id, definitions, restart_limit)
     _print(view, None if as_json else terminal.restart(view, limit))
     blocked = sum(fate.blocked is not None for fate in view.decisions)
     if blocked and definitions is not None:
         raise HarnessError(f"this code would leave {blocked:,} blocked: see the reasons above")
 
 
-def _follow(reader: Reader, id: str | None, limit: int | None, as_json: bool) -> None:
+def _follow(reader: Reader, subject: Subject, limit: int | None, as_json: bool) -> None:
     from harness.cli import following
 
-    top, console = _stored(reader, id), terminal.open_console()
+    console = terminal.open_console()
 
     def over() -> bool:
-        record = reader.record(top) if top else None
-        return top is not None and (record is None or record.ended_ms is not None)
+        record = reader.record(subject.id) if subject.id else None
+        return subject.id is not None and (record is None or record.ended_ms is not None)
 
-    try:
+    with suppress(KeyboardInterrupt):  # The usual way to stop following.
         if console.is_interactive and not as_json:
-            following.redraw(console, reader, top, limit, over)
+            following.redraw(console, reader, subject, limit, over)
             return
         after = following.cursor_of(reader)
-        _show(reader, id, limit, as_json)
-        for event in following.events(reader, after, top, over):
-            _print(event, None if as_json else terminal.happening(event))
-    except KeyboardInterrupt:
-        pass  # The usual way to stop following.
+        _show(reader, subject, limit, as_json)
+        if as_json:
+            for event in following.events(reader, after, subject, over):
+                _print(event, None)
+        else:
+            following.narrate(console, reader, after, subject, over)

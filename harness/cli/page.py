@@ -9,10 +9,12 @@ from pathlib import Path
 
 import attrs
 
+from harness.agent import conversation_of
 from harness.cli import terminal, views
+from harness.cli.chats import Chat, Said, chat_of, costs
 from harness.cli.text import clip, inert, moment, span
 from harness.cli.timeline import Axis
-from harness.cli.work import Work, find
+from harness.cli.work import Subject, Work, stored
 from harness.define.errors import HarnessError
 from harness.journal import Reader
 from harness.rules.records import OPENED, RUNS
@@ -38,37 +40,49 @@ def _tag(name: str, *children: str | Iterable[str], **attributes: str) -> _Html:
 
 @attrs.frozen
 class _Content:
-    view: views.Overview | views.Detail
+    view: views.View
+    attention: list[views.Attention]
     rows: list[tuple[Work, views.Facts]]
     restarts: list[tuple[int, bool]]  # When, and whether it followed a crash.
+    chats: list[Chat]
 
 
-def _read(reader: Reader, id: str | None, limit: int | None) -> _Content:
-    view: views.Overview | views.Detail
-    if id is not None:
-        view = views.detail(reader, limit, find(reader, id))
-        trees = [view.tree]
+def _read(reader: Reader, subject: Subject, limit: int | None) -> _Content:
+    view: views.View
+    attention, chats = None, {}
+    if subject.conversation is not None:
+        view = views.conversation(reader, limit, subject.conversation)
+        chats[subject.conversation] = view.conversation
+        ids = [said.task for said in view.conversation.transcript if said.role == "user"]
+    elif subject.id is not None:
+        view, ids = views.detail(reader, limit, stored(reader, subject.id)), [subject.id]
     else:
         view = views.overview(reader, limit)
-        tops = [work.id for work in (*view.unfinished, *view.finished) if not work.depth]
-        tops += [item.work.id.partition("/")[0] for item in view.attention]
-        roots = sorted(filter(None, map(reader.record, set(tops))), key=lambda root: root.seq)
-        trees = [views.detail(reader, limit, root).tree for root in roots]
+        attention = view.attention
+        works = (*view.unfinished, *view.finished, *(item.work for item in attention))
+        ids = [work.id.partition("/")[0] for work in works]
+    tops = sorted(filter(None, map(reader.record, set(ids))), key=lambda top: top.seq)
+    details = [views.detail(reader, limit, top, with_chat=False) for top in tops]
     rows = []
-    for works in trees:
-        root = reader.record(works[0].id.partition("/")[0])
-        for work in works:
-            if record := reader.record(work.id):
-                rows.append((work, views.facts(reader, record, root or record, limit)))
+    for detail in details:
+        root = stored(reader, detail.work.id.partition("/")[0])
+        for work in detail.tree:
+            record = stored(reader, work.id)
+            rows.append((work, views.facts(reader, record, root, limit)))
+            id = conversation_of(record)
+            if id and id not in chats and (chat := chat_of(reader, id, limit)):
+                chats[id] = chat
+    if attention is None:
+        attention = [item for detail in details for item in detail.attention]
     runs = pairwise(reader.latest(_RUNS_READ, stream=RUNS))
     restarts = [(now.at_ms, was.detail == OPENED) for was, now in runs if now.detail == OPENED]
-    return _Content(view, rows, restarts)
+    return _Content(view, attention, rows, restarts, list(chats.values()))
 
 
-def write_page(reader: Reader, id: str | None, limit: int | None, path: Path) -> None:
-    """Write the page for one piece of work, or for the work on the first screen."""
+def write_page(reader: Reader, subject: Subject, limit: int | None, path: Path) -> None:
+    """Write the page for some work, a conversation, or the work on the first screen."""
     with reader.snapshot():
-        content = _read(reader, id, limit)
+        content = _read(reader, subject, limit)
     try:
         _check_target(reader, path)
         # It has what the journal has, so it is as private as the journal.
@@ -99,24 +113,39 @@ def _page(content: _Content) -> str:
     body = _tag(
         "body",
         _tag("header", _tag("h1", name, title=view.journal), _tag("p", state)),
-        _attention(view),
+        _attention(content.attention, view.journal),
         _tag("h2", "Timeline"),
         _timeline(content) if content.rows else _tag("p", "There is no work in this journal."),
+        *map(_chat, content.chats),
     )
     head = _tag("head", head, _tag("title", name), _tag("style", style))
     return _DOCTYPE + _tag("html", head, body, lang="en")
 
 
-def _attention(view: views.Overview | views.Detail) -> Iterator[_Html]:
-    if view.attention:
+def _chat(chat: Chat) -> Iterator[_Html]:
+    totals = " · ".join(
+        text if n == 0 else f"{word} {text}" for n, (word, text) in enumerate(costs(chat))
+    )
+    yield _tag("h2", f"Conversation {chat.id}, with {chat.agent} ", _tag("small", totals))
+    if chat.omitted:
+        yield _tag("small", f"{chat.omitted:,} earlier parts are left out: pass --all")
+    partial = [Said(0, "model", chat.partial + " ...", "")] if chat.partial else []
+    for said in (*chat.transcript, *partial):
+        name = [_tag("b", said.name), " "] if said.name else []
+        text = _tag("div", name, clip(said.text, terminal.VALUE_CHARS_MAX))
+        yield _tag(f"div.said.{said.role}", _tag("span.word", said.role), text)
+
+
+def _attention(items: list[views.Attention], journal: str) -> Iterator[_Html]:
+    if items:
         yield _tag("h2", "Needs attention")
-    for item in view.attention:
+    for item in items:
         why = item.question.prompt if item.question else item.work.reason
         yield _tag(
             f"div.need.{item.need}",
             _tag("span.word", item.need),
             _tag("div", _tag("b", item.work.id), f" {terminal.label(item.work)}: {clip(why, 400)}"),
-            _tag("code", terminal.remedy(item, view.journal)),
+            _tag("code", terminal.remedy(item, journal)),
         )
 
 
@@ -135,8 +164,8 @@ def _timeline(content: _Content) -> _Html:
         words = _tag("span", "restart after a crash" if crashed else "restart", title=moment(at_ms))
         overlay.append(_tag("div.restart", words, style=f"left:{axis.place(at_ms):.3f}%"))
     for place in range(0, 100, 20):
-        words = f"+{span(axis.time(place) - first)}" if place else moment(first)[:19]
-        overlay.append(_tag("div.tick", _tag("span", words), style=f"left:{place}%"))
+        when = f"+{span(axis.time(place) - first)}" if place else moment(first)[:19]
+        overlay.append(_tag("div.tick", _tag("span", when), style=f"left:{place}%"))
     lanes = [_lane(work, facts, axis, now_ms) for work, facts in rows]
     return _tag("div.timeline", _tag("div.overlay", overlay), lanes)
 

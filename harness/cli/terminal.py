@@ -5,14 +5,28 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from harness.agent.entries import item_of, stream_of
+from harness.cli.chats import Chat, Said, cost_text, costs, parts_of
 from harness.cli.text import as_json, clip, inert, moment, one_line, span
-from harness.cli.views import Attention, Detail, Facts, Fate, Listing, Overview, Restart, View
-from harness.cli.work import Work
-from harness.journal import Event
+from harness.cli.views import (
+    Attention,
+    Conversation,
+    Detail,
+    Facts,
+    Fate,
+    Listing,
+    Overview,
+    Restart,
+    View,
+)
+from harness.cli.work import Work, asked, plain, work_of
+from harness.journal import Event, Reader
+from harness.rules.records import RUNS
 
 Lines = Iterator[Text]
 VALUE_CHARS_MAX = 4000
@@ -22,13 +36,12 @@ RUNNERS = {
     "running": ("a runner is up", "green"),
     "crashed": ("NO RUNNER: the last one didn't close the journal", "bold red"),
     "closed": ("no runner: closed cleanly", "yellow"),
-    "unknown": ("left open: its runner is up, or has crashed", "yellow"),
 }
 _COLOURS = {
-    **dict.fromkeys(("completed", "start", "reattach"), "green"),
-    **dict.fromkeys(("running", "rerun", "clean_up"), "cyan"),
+    **dict.fromkeys(("completed", "start", "reattach", "user"), "green"),
+    **dict.fromkeys(("running", "rerun", "clean_up", "model"), "cyan"),
     **dict.fromkeys(("waiting", "held", "ending", "question", "aborted", "abandon"), "yellow"),
-    **dict.fromkeys(("failed", "orphaned", "cleanup_failed", "retire", "expire"), "red"),
+    **dict.fromkeys(("failed", "orphaned", "cleanup_failed", "retire", "expire", "problem"), "red"),
     **dict.fromkeys(("blocked", "block", "interrupted", "interrupt"), "magenta"),
 }
 
@@ -92,6 +105,11 @@ def label(work: Work) -> str:
     return f"{name}.{work.phase}" if work.phase and work.status != "completed" else name
 
 
+def reused(work: Work) -> bool:
+    """Whether a retry took its outcome from an earlier run."""
+    return work.began_ms is not None and work.began_ms < work.created_ms and bool(work.retry_of)
+
+
 def note(work: Work) -> str:
     """What else there is to say of work in a few words."""
     code = work.code if work.code not in ("error", "aborted") else None
@@ -99,7 +117,8 @@ def note(work: Work) -> str:
         ": ".join(filter(None, (code, one_line(work.reason)))),
         f"attempt {work.attempt}" if work.attempt > 1 and work.status != "waiting" else "",
         "background" if work.background else "",
-        f"retry of {work.retry_of}" if work.retry_of else "",
+        f"{'reused from' if reused(work) else 'retry of'} {work.retry_of}" if work.retry_of else "",
+        f"retried as {work.retried_as}" if work.retried_as else "",
     ]
     if work.status != "completed" and work.details is not None:
         notes.append(one_line(as_json(work.details), 100))
@@ -173,6 +192,8 @@ def heading(view: View) -> Text:
 def overview(view: Overview) -> Lines:
     """The first screen."""
     yield heading(view)
+    if view.queued_commands:
+        yield line((f"commands that wait for a runner: {view.queued_commands:,}", "yellow"))
     needs = "Needs attention" if view.attention else "Nothing needs attention"
     yield from title(needs, view.attention_counts)
     yield from _attention(view.attention, view)
@@ -184,6 +205,9 @@ def overview(view: Overview) -> Lines:
     if view.finished:
         yield from title("Latest finished")
         yield from _tree(view.finished, view.now_ms)
+    if view.conversations:
+        yield from title("Latest conversations")
+        yield from (line("  ", id) for id in view.conversations)
 
 
 def listing(view: Listing) -> Lines:
@@ -201,6 +225,10 @@ def progress(view: Detail) -> Lines:
     if view.record.output:
         yield from title("Output")
         yield from block("\n".join(view.record.output.splitlines()[-_OUTPUT_LINES:]), 1000)
+    if chat := view.conversation:
+        yield from title(f"Conversation {chat.id}")
+        yield line("  ", (cost_text(chat.cost), "dim"))
+        yield from block("\n".join(chat.partial.splitlines()[-_OUTPUT_LINES:]), 1000)
 
 
 def event_line(event: Event, *, named: bool = False) -> Text:
@@ -208,6 +236,53 @@ def event_line(event: Event, *, named: bool = False) -> Text:
     whose = f"{event.task or event.stream}  " if named else ""
     detail = one_line(event.detail, 400)
     return line("  ", (moment(event.at_ms), "dim"), f"  {whose}{event.kind}  {detail}".rstrip())
+
+
+def happening(event: Event, reader: Reader) -> Lines:
+    """An event as it is followed: with its output, its question, or what it says."""
+    if event.stream is not None:
+        if event.stream.startswith(stream_of("")):
+            for said in parts_of(item_of(event)):
+                yield from _said(said, VALUE_CHARS_MAX)
+        elif event.stream == RUNS:
+            yield event_line(event, named=True)
+    elif event.kind == "output":
+        for text in event.detail.splitlines():
+            yield line("  ", (moment(event.at_ms), "dim"), f"  {event.task}  | {text}")
+    else:
+        asks = (event.kind, event.detail) == ("started", "question")
+        record = reader.record(event.task) if asks or event.kind == "details" else None
+        if record and event.kind == "details":
+            event = replace(event, detail=as_json(plain(record.details)))
+        yield event_line(event, named=True)
+        if record and record.kind == "question" and not record.stopping:
+            item = Attention("question", work_of(record), asked(record))
+            yield line("    ", one_line(item.question.prompt, 400))
+            yield line("    ", (remedy(item, reader.name), "dim"))
+
+
+def _said(said: Said, chars_max: int | None) -> Lines:
+    name = f"{said.name}  " if said.name else ""
+    first, _, rest = clip(said.text, chars_max).strip().partition("\n")
+    yield line("  ", _word(said.role), (name, "bold"), first.removesuffix("\r"))
+    yield from block(rest, None, indent=14) if rest else ()
+
+
+def _chat(chat: Chat, chars_max: int | None) -> Lines:
+    yield from title(f"Conversation {chat.id}, with {chat.agent or 'no agent yet'}")
+    yield from _more(not chat.omitted)
+    for said in chat.transcript:
+        yield from _said(said, chars_max)
+    if chat.partial:
+        yield from _said(Said(0, "model", chat.partial + " ...", ""), chars_max)
+    yield line()
+    yield from (line("  ", _word(label), text) for label, text in costs(chat))
+
+
+def conversation(view: Conversation, chars_max: int | None) -> Lines:
+    """One conversation."""
+    yield heading(view)
+    yield from _chat(view.conversation, chars_max)
 
 
 def detail(view: Detail, chars_max: int | None) -> Lines:
@@ -223,6 +298,8 @@ def detail(view: Detail, chars_max: int | None) -> Lines:
     for name, text in (sections(view.work, view.record) | waiting).items():
         yield from title(name)
         yield from block(text, chars_max)
+    if view.conversation:
+        yield from _chat(view.conversation, chars_max)
     history = view.record.history
     yield from title("History")
     yield from _more(not history or not history[0].previous)

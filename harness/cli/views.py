@@ -1,4 +1,4 @@
-"""What `inspect` shows, as data. `--json` prints these, and docs/json.md describes them.
+"""What `inspect` shows, as data. `--json` prints these, and docs/inspect.md describes them.
 
 Each is read inside one snapshot, and nothing here prints.
 """
@@ -12,13 +12,16 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from harness.cli.work import Work, asked, gather, plain, tree, within, work_of
+from harness.agent import conversation_of, list_conversations
+from harness.cli.chats import Chat, chat_of
+from harness.cli.work import NoHost, Work, asked, gather, plain, tree, within, work_of
 from harness.define.definition import Definition
+from harness.define.errors import HarnessError
 from harness.journal import Event, Reader, Record
 from harness.rules.records import NULL
 from harness.rules.recovery import plan_recovery
 
-Runner = Literal["running", "crashed", "closed", "unknown"]
+Runner = Literal["running", "crashed", "closed"]
 Need = Literal["blocked", "question", "interrupted", "cleanup_failed", "failed"]
 _NEEDS: tuple[Need, ...] = ("blocked", "question", "interrupted", "cleanup_failed", "failed")
 _UNSUCCESSFUL_SCANNED = 500
@@ -48,6 +51,8 @@ class Overview(View):
     unfinished_counts: dict[str, int]
     unfinished: list[Work]
     finished: list[Work]
+    conversations: list[str]
+    queued_commands: int
     complete: bool
 
 
@@ -79,7 +84,14 @@ class Detail(View):
     signals: list[dict[str, Any]]
     attention: list[Attention]
     tree: list[Work]
+    conversation: Chat | None
     complete: bool
+
+
+class Conversation(View):
+    """One conversation."""
+
+    conversation: Chat
 
 
 class Fate(Struct):
@@ -101,12 +113,10 @@ class Restart(View):
 
 
 def _heading(reader: Reader) -> tuple[str, Runner, int]:
-    alive, now_ms = reader.has_runner(), time.time_ns() // 10**6
-    if alive:
+    now_ms = time.time_ns() // 10**6
+    if reader.has_runner():
         return reader.name, "running", now_ms
-    if not reader.left_open():
-        return reader.name, "closed", now_ms
-    return reader.name, "unknown" if alive is None else "crashed", now_ms
+    return reader.name, "crashed" if reader.left_open() else "closed", now_ms
 
 
 def _need(record: Record) -> Need | None:
@@ -131,8 +141,13 @@ def _attention(
     records: Iterable[Record], limit: int | None
 ) -> tuple[dict[Need, int], list[Attention]]:
     needy: dict[Need | None, list[Record]] = {}
+    records = list(records)
+    # What is left of a run that was retried is shown in the later run.
+    retried = {record.id for record in records if record.retried_as}
     for record in records:
-        needy.setdefault(_need(record), []).append(record)
+        need = _need(record)
+        if record.root not in retried or need == "cleanup_failed":
+            needy.setdefault(need, []).append(record)
     items = [
         Attention(need, work_of(record), asked(record) if need == "question" else None)
         for need in _NEEDS
@@ -166,6 +181,8 @@ def overview(reader: Reader, limit: int | None) -> Overview:
         dict(Counter(record.status for record in unfinished)),
         [work for root in live for work in tree(root, records, limit)],
         [work_of(root) for root in ended],
+        [id for id in list_conversations(reader, limit or sys.maxsize) if not id.startswith("@")],
+        len(reader.pending_commands()),
         complete and len(live) == len(roots),
     )
 
@@ -204,13 +221,13 @@ def facts(reader: Reader, record: Record, root: Record, limit: int | None) -> Fa
     )
 
 
-def detail(reader: Reader, limit: int | None, record: Record) -> Detail:
+def detail(reader: Reader, limit: int | None, record: Record, *, with_chat: bool = True) -> Detail:
     """One record's values, its history and the tree below it."""
     records, complete = gather(reader, [record], _notable(reader, limit), limit)
     signals = [
         {"name": signal.name, "key": signal.key, "value": plain(Raw(signal.value))}
-        for signal in (reader.signals() if record.ended_ms is None else ())
-        if signal.task == record.id
+        for signal in (reader.signals_to(record.id) if record.ended_ms is None else ())
+        if signal.pending
     ]
     return Detail(
         *_heading(reader),
@@ -219,12 +236,16 @@ def detail(reader: Reader, limit: int | None, record: Record) -> Detail:
         signals,
         _attention(records.values(), limit)[1],
         list(tree(record, records, limit)),
+        chat_of(reader, conversation_of(record), limit) if with_chat else None,
         complete,
     )
 
 
-class _NoHost:
-    """Lets stored handles be decoded. A plan never uses one."""
+def conversation(reader: Reader, limit: int | None, id: str) -> Conversation:
+    """A conversation's transcript and cost."""
+    if (chat := chat_of(reader, id, limit)) is None:
+        raise HarnessError(f"{reader.name} has no conversation {id!r}: `inspect` lists the latest")
+    return Conversation(*_heading(reader), chat)
 
 
 def restart(
@@ -235,7 +256,7 @@ def restart(
 ) -> Restart:
     """The plan that a recovery would make now, by the recovery's own code."""
     crashed = reader.left_open()
-    host: Any = _NoHost()
+    host: Any = NoHost()
     unfinished = reader.records(status="unfinished")
     plan = plan_recovery(
         unfinished, definitions, crashed=crashed, restart_limit=restart_limit, host=host

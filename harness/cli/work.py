@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+import attrs
 import msgspec
 from msgspec import Raw, Struct
 
+from harness.agent.entries import stream_of
 from harness.cli.text import one_line
 from harness.define.errors import HarnessError
-from harness.journal import Reader, Record
+from harness.journal import Event, Reader, Record
 from harness.rules.records import Asked, Asleep, Joining, Receiving
 
 # A long-lived task may have a million finished children, and a view must not slow down with them.
@@ -33,6 +35,7 @@ class Work(Struct):
     attempt: int
     background: bool
     retry_of: str | None
+    retried_as: str | None
     created_ms: int
     began_ms: int | None
     ended_ms: int | None
@@ -41,6 +44,24 @@ class Work(Struct):
     last_output: str
     depth: int = 0
     omitted: int = 0
+
+
+@attrs.frozen
+class Subject:
+    """What to show: the stored id of some work, a conversation, or with neither, everything."""
+
+    id: str | None = None
+    conversation: str | None = None
+
+    def has(self, event: Event) -> bool:
+        """Whether an event is about it."""
+        if self.conversation is not None:
+            return event.stream == stream_of(self.conversation)
+        return within(event.task, self.id)
+
+
+class NoHost:
+    """Lets stored handles be decoded where nothing will use one."""
 
 
 def plain(stored: Raw) -> Any:
@@ -58,6 +79,13 @@ def find(reader: Reader, id: str) -> Record:
     record = reader.resolve(id)
     if record is None:
         raise HarnessError(f"{reader.name} has no work with the id {id!r}: `inspect` lists the ids")
+    return record
+
+
+def stored(reader: Reader, id: str) -> Record:
+    """The record with a stored id that was found a moment ago."""
+    if (record := reader.record(id)) is None:
+        raise HarnessError(f"{id} has just been pruned")
     return record
 
 
@@ -81,6 +109,7 @@ def work_of(record: Record) -> Work:
         record.attempt,
         record.background,
         record.retry_of,
+        record.retried_as,
         record.created_ms,
         record.began_ms,
         record.ended_ms,

@@ -4,11 +4,12 @@ import itertools
 import os
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 
 from harness.define.errors import JournalError
 from harness.journal.locations import Location, backend_of, open_inbox, open_store, path_of
 from harness.journal.reader import Reader
-from harness.journal.sqlite_file import beside
+from harness.journal.sqlite_file import beside, check_place, explained
 from harness.journal.store import Batch, Store
 
 _ROWS_AT_ONCE = 5000
@@ -17,33 +18,40 @@ _ROWS_AT_ONCE = 5000
 def copy_journal(open_source: Callable[[], Reader], to: Location) -> None:
     """Copy one moment of a journal, which may be in use, to a place that has none.
 
-    A copy that is cut off leaves no journal there.
+    A copy that is cut off leaves no work there.
     """
     with open_source() as source:
         if backend_of(to):
             with open_store(to) as store:
-                commands = _copy(source, store, rows_at_once=None)
+                _copy(source, store, to, rows_at_once=None)
         else:
-            path = path_of(to)
-            if path.exists() or beside(path, "wal").exists():
-                raise JournalError(f"{path} or its -wal file exists: copy to a new name")
-            partial = beside(path, f"partial-{os.getpid()}")
+            _copy_to_file(source, path_of(to))
+
+
+def _copy_to_file(source: Reader, path: Path) -> None:
+    check_place(path)
+    for file in (path, beside(path, "wal"), beside(path, "inbox")):
+        if file.exists():
+            raise JournalError(f"{file} exists: copy to a new name")
+    partial = beside(path, f"partial-{os.getpid()}")
+    try:
+        with open_store(partial) as store:
+            _copy(source, store, path, _ROWS_AT_ONCE)
+            while store.release_space():  # Unlike the close, this reports a full disk.
+                pass
+        with explained(path):
+            partial.rename(path)
+            folder = os.open(path.parent, os.O_RDONLY)
             try:
-                with open_store(partial) as store:
-                    commands = _copy(source, store, _ROWS_AT_ONCE)
-                    while store.release_space():  # Unlike the close, this reports a full disk.
-                        pass
-                partial.rename(path)
+                os.fsync(folder)
             finally:
-                for file in (partial, *(beside(partial, end) for end in ("wal", "shm", "lock"))):
-                    file.unlink(missing_ok=True)
-    if commands:
-        with closing(open_inbox(to)) as inbox:
-            for command in commands:
-                inbox.put(command)
+                os.close(folder)
+    finally:
+        for file in (partial, *(beside(partial, end) for end in ("wal", "shm", "lock"))):
+            file.unlink(missing_ok=True)
 
 
-def _copy(source: Reader, store: Store, rows_at_once: int | None) -> list[str]:
+def _copy(source: Reader, store: Store, to: Location, rows_at_once: int | None) -> None:
     if store.latest():
         raise JournalError(f"{store.name} is not empty: copy to a new name")
     # Commands first: one that is applied meanwhile is then in the copy with its reply.
@@ -69,4 +77,7 @@ def _copy(source: Reader, store: Store, rows_at_once: int | None) -> list[str]:
             flush()
         batch.signals = source.signals(pending=False)
     flush(last=True)
-    return commands
+    if commands:
+        with closing(open_inbox(to)) as inbox:
+            for command in commands:
+                inbox.put(command)

@@ -1,5 +1,6 @@
 """Commands from other processes, in a file of their own so that no client holds up the runner."""
 
+import ctypes
 import os
 import stat
 from contextlib import suppress
@@ -19,8 +20,14 @@ class SqliteInbox:
         self._bell = beside(journal, "bell")
         sqlite_file.check_place(journal)
         with explained(self._path):
-            sqlite_file.create_private(self._path)
+            if not self._path.exists():
+                _create(self._path, like=journal)
             self._connection = apsw.Connection(str(self._path))
+            # Its -wal file stays, so that a reader never finds it gone half-way.
+            keep = ctypes.c_int(1)
+            self._connection.file_control(
+                "main", apsw.SQLITE_FCNTL_PERSIST_WAL, ctypes.addressof(keep)
+            )
             self._connection.set_busy_handler(sqlite_file.retry_soon)
             sqlite_file.use_wal(self._connection, "full")
             self._connection.execute(
@@ -56,6 +63,15 @@ class SqliteInbox:
     def close(self) -> None:
         """Let go of the file."""
         self._connection.close(force=True)
+
+
+def _create(path: Path, like: Path) -> None:
+    """An inbox that `sudo harness send` left to root alone would stop the runner."""
+    sqlite_file.create_private(path)
+    with suppress(FileNotFoundError, PermissionError):
+        model = like.stat()
+        path.chmod(stat.S_IMODE(model.st_mode))
+        os.chown(path, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
 
 
 def hang_bell(journal: Path) -> int | None:

@@ -18,6 +18,21 @@ from harness.journal.sqlite_file import beside, explained
 # SQLite shares one mapping of a `-shm` file within a process, so a runner that opened while a
 # reader had it mapped read-only couldn't write.
 READING = threading.RLock()
+_COMMANDS = "SELECT command FROM commands ORDER BY number"
+
+
+def _connect(path: Path) -> apsw.Connection:
+    if not beside(path, "wal").exists():
+        connection = sqlite_file.connect_read_only(path, "immutable=1")
+    elif beside(path, "shm").exists():
+        connection = sqlite_file.connect_read_only(path, "readonly_shm=1")
+    else:
+        # A copy with its WAL alone: index the WAL in memory.
+        connection = sqlite_file.connect_read_only(path, "vfs=unix-none")
+        connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        connection.pragma("locking_mode", "exclusive")
+    connection.set_busy_timeout(sqlite_file.BUSY_MS)
+    return connection
 
 
 class SqliteReader(Reader):
@@ -31,22 +46,9 @@ class SqliteReader(Reader):
             raise JournalError(f"there is no journal at {path}")
         with explained(path):
             sqlite_file.check_untouched(path)
-            with READING, closing(self._connect()) as connection:
+            with READING, closing(_connect(self.path)) as connection:
                 if not sqlite_file.check_identity(connection, path):
                     raise JournalError(f"{path} is empty: no runner has made it a journal yet")
-
-    def _connect(self) -> apsw.Connection:
-        if not beside(self.path, "wal").exists():
-            connection = sqlite_file.connect_read_only(self.path, "immutable=1")
-        elif beside(self.path, "shm").exists():
-            connection = sqlite_file.connect_read_only(self.path, "readonly_shm=1")
-        else:
-            # A copy with its WAL alone: index the WAL in memory.
-            connection = sqlite_file.connect_read_only(self.path, "vfs=unix-none")
-            connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
-            connection.pragma("locking_mode", "exclusive")
-        connection.set_busy_timeout(sqlite_file.BUSY_MS)
-        return connection
 
     @contextmanager
     def connection(self) -> Iterator[apsw.Connection]:
@@ -55,7 +57,7 @@ class SqliteReader(Reader):
             if self._connection is not None:
                 yield self._connection
                 return
-            with closing(self._connect()) as self._connection:
+            with closing(_connect(self.path)) as self._connection:
                 try:
                     self._connection.execute("BEGIN")
                     yield self._connection
@@ -75,11 +77,12 @@ class SqliteReader(Reader):
         return SqliteReader(self.path)
 
     def pending_commands(self) -> list[str]:
-        if not beside(self.path, "inbox").exists():
+        if not (path := beside(self.path, "inbox")).exists():
             return []
-        inbox = SqliteReader.__new__(SqliteReader)  # The same way of reading, for another schema.
-        inbox.path, inbox._connection = beside(self.path, "inbox"), None
-        return [text for (text,) in inbox.rows("SELECT command FROM commands ORDER BY number")]
+        with READING, explained(path), closing(_connect(path)) as inbox:
+            if not inbox.table_exists("main", "commands"):  # Its first client is setting it up.
+                return []
+            return [str(text) for (text,) in inbox.execute(_COMMANDS)]
 
     def has_runner(self) -> bool:
         # Only a runner keeps the bell open for reading. Testing its lock could turn one away.

@@ -8,9 +8,10 @@ import msgspec
 
 from harness.define.errors import BadValue, HarnessError, JournalError
 from harness.define.tool import Call
+from harness.define.values import storable
 from harness.rules import commands, keys
 from harness.rules.commands import Command, Reply
-from harness.runtime import inheritance, pruning, starting
+from harness.runtime import failures, inheritance, pruning, starting
 
 if TYPE_CHECKING:
     from harness.runtime.scheduler import Scheduler
@@ -21,42 +22,69 @@ _POLL_SECONDS = 0.025  # Only for a store with no doorbell.
 
 async def listen(k: "Scheduler") -> None:
     """Apply commands as they come, until this is cancelled."""
-    while True:
-        if k.store.doorbell is None:
+    while not k.closing:
+        if prunes := await apply_all(k):
+            await _prune(k, *prunes[0])
+        elif k.store.doorbell is None:
             await k.loop.wait(k.loop.flag(), _POLL_SECONDS)
         else:
             await k.loop.wait_readable(k.store.doorbell)
-        await apply_all(k)
 
 
-async def apply_all(k: "Scheduler") -> None:
-    """Apply the commands that are waiting now."""
-    while not k.closing and (waiting := k.store.commands()):
-        for _, text in waiting:
+async def apply_all(k: "Scheduler") -> list[tuple[int, commands.Prune]]:
+    """Apply the commands that are waiting now, except the prunes, which are slow. Gives those."""
+    while not k.closing:
+        prunes, done, applied = [], [], set()
+        for number, text in k.store.commands():
             try:
                 command = commands.decode_command(text)
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, RecursionError) as error:
                 log.error("dropped a command that this release can't read: %s", error)
+                done.append(number)
                 continue
             # Its reply commits with its effect, so one that a crash left here is not applied again.
-            stream = commands.reply_stream(command.uid)
-            if not k.store.latest(stream=stream):
-                reply = await _reply_to(k, command)
-                k.writer.event("", "entry", msgspec.json.encode(reply).decode(), 0, stream)
-        await k.barrier.durable()
-        drop = functools.partial(k.store.drop_commands, [number for number, _ in waiting])
-        await k.loop.in_thread(drop, spare=True)
+            if command.uid in applied or k.store.latest(stream=commands.reply_stream(command.uid)):
+                done.append(number)
+            elif isinstance(command, commands.Prune):
+                prunes.append((number, command))
+            else:
+                if isinstance(command, commands.Retry):
+                    await k.barrier.durable()  # Its run may be half-way through being pruned.
+                _store_reply(k, command, _reply_to(k, command))
+                applied.add(command.uid)
+                done.append(number)
+        if not done:
+            return prunes
+        await _drop(k, done)
+    return []
 
 
-async def _reply_to(k: "Scheduler", command: Command) -> Reply:
+async def _prune(k: "Scheduler", number: int, command: commands.Prune) -> None:
+    count = await pruning.prune(k, command.older_than_seconds, functools.partial(apply_all, k))
+    _store_reply(k, command, Reply(str(count)))
+    await _drop(k, [number])
+
+
+async def _drop(k: "Scheduler", numbers: list[int]) -> None:
+    await k.barrier.durable()
+    await k.loop.in_thread(functools.partial(k.store.drop_commands, numbers), spare=True)
+
+
+def _store_reply(k: "Scheduler", command: Command, reply: Reply) -> None:
+    stream = commands.reply_stream(command.uid)
+    k.writer.event("", "entry", msgspec.json.encode(reply).decode(), 0, stream)
+
+
+def _reply_to(k: "Scheduler", command: Command) -> Reply:
     try:
-        if isinstance(command, commands.Prune):
-            return Reply(str(await pruning.prune(k, command.older_than_seconds)))
         return Reply(_apply(k, command))
     except JournalError:
         raise
     except HarnessError as error:
-        return Reply(str(error), type(error).__name__)
+        return Reply(storable(str(error)), type(error).__name__)
+    except Exception as error:
+        # Such as a validator's own. If it stopped the runner, it would stop every later one too.
+        return Reply(failures.describe(error), BadValue.__name__)
 
 
 def _apply(k: "Scheduler", command: Command) -> str:
@@ -75,7 +103,8 @@ def _apply(k: "Scheduler", command: Command) -> str:
             record = k.table.resolve(command.id)
             return "aborted" if k.request_abort(record) else "closed" if record else "not_found"
         case commands.Retry() if record := k.table.resolve(command.id):
-            return inheritance.retry(k, record, command.new_id, command.repeat_interrupted).id
+            told = command.repeat_interrupted, command.repeat_compensated
+            return inheritance.retry(k, record, command.new_id, *told).id
     raise HarnessError("there is no such work to retry")
 
 

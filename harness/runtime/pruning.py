@@ -1,7 +1,9 @@
 """Removes old finished work."""
 
-import itertools
 import re
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -15,62 +17,133 @@ from harness.rules.records import RATES
 if TYPE_CHECKING:
     from harness.runtime.scheduler import Scheduler
 
-_ROOTS_AT_ONCE = 200
+PRUNED = "@pruned"
+_OWN_STREAM = "chat/@"  # Followed by a task's id, this names the conversation of that task alone.
+_RECORDS_AT_ONCE = 200
 _REPLY_MS_MIN = 86_400_000  # A client may still be waiting to read one.
-_JSON_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
+_JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 
 
-async def prune(k: "Scheduler", older_than_seconds: float) -> int:
-    """Delete each tree that ended before then, unless live work names it. Gives the count."""
+async def prune(
+    k: "Scheduler",
+    older_than_seconds: float,
+    breathe: Callable[[], Awaitable[object]] | None = None,
+) -> int:
+    """Delete each tree that ended before then, unless it is still needed. Gives the count.
+
+    It goes in short steps, and awaits `breathe()` between them.
+    """
+
+    async def step() -> None:
+        await k.barrier.durable()
+        await k.loop.pause()
+        if breathe is not None:
+            await breathe()
+        k.check_alive()
+
     cutoff_ms = k.now_ms() - round(older_than_seconds * 1000)
     await k.barrier.durable()
-    needed, removed = _roots_in_use(k), 0
+    needs, removed = _Needs(k), 0
+    live = k.store.records(status="unfinished")
+    while page := list(islice(live, _RECORDS_AT_ONCE)):
+        needs.add(record.root for record in page)
+        await step()
+    needs.add(root for each in k.store.signals() for root in _roots_in(each.value.encode()))
+    # Newest first, so the fate of a retry is known before that of the run which it follows.
     roots = k.store.records(status=FINAL_STATUSES, roots=True, until_ms=cutoff_ms + 1)
-    while page := list(itertools.islice(roots, _ROOTS_AT_ONCE)):
-        k.check_open()
-        for node in k.table.nodes.values():  # What has begun to refer to old work meanwhile.
-            needed |= _roots_named_by(node.record)
-        batch = k.writer.touch()
-        for root in page:
-            tree = [root, *k.store.below(root.id)]
-            if root.id not in needed and all((r.ended_ms or 2**62) <= cutoff_ms for r in tree):
-                batch.forgotten.append(root.id)
-                batch.erased += [e.seq for record in tree for e in k.store.history(record, 2**62)]
+    while page := list(islice(roots, _RECORDS_AT_ONCE)):
+        needs.catch_up()
+        for id in [root.id for root in page]:
+            tree = [] if id in needs.roots else _removable(k, id, cutoff_ms)
+            if tree:
+                _forget(k, tree)
                 removed += len(tree)
-        await k.barrier.durable()
-    await _erase_bookkeeping(k, cutoff_ms)
-    while True:
-        while k.writer.dirty or k.writer.committing:
-            await k.barrier.durable()
-        k.check_open()
-        if not k.store.release_space():
-            return removed
-        await k.loop.pause()
+        await step()
+    # Also keeps the latest `seq` in use, which a cursor may be at, from being given out again.
+    k.writer.event("", "entry", str(removed), 0, PRUNED)
+    for seqs in _old_bookkeeping(k, cutoff_ms):
+        k.writer.touch().erased += seqs
+        await step()
+    more = [True]
+    while more.pop():
+        # Straight after a commit is the one moment at which a busy writer is sure to be free.
+        k.writer.touch()
+        k.writer.after(lambda: more.append(k.store.release_space()))
+        await step()
+    return removed
 
 
-def _roots_in_use(k: "Scheduler") -> set[str]:
-    needed: set[str] = set()
-    for root in {record.root for record in k.store.records(status="unfinished")}:
-        record = k.store.record(root)
-        for each in itertools.chain(filter(None, [record]), k.store.below(root)):
-            needed |= _roots_named_by(each)
-        while record and record.retry_of:
-            needed.add(record.retry_of)
-            record = k.store.record(record.retry_of)
-    return needed
+class _Needs:
+    """The roots of live work, and those that it names, directly or through others."""
+
+    def __init__(self, k: "Scheduler") -> None:
+        self._k, self._cursor = k, k.writer.durable_seq
+        self.roots: set[str] = set()
+
+    def add(self, ids: Iterable[str]) -> None:
+        store, new = self._k.store, set(ids)
+        while new := new - self.roots:
+            self.roots |= new
+            found = store.records_by_id(list(new)).values()
+            new = _roots_named_by(r for root in found for r in (root, *store.below(root.id)))
+
+    def catch_up(self) -> None:
+        """Add what work has begun to name since the last look, whether or not that is durable."""
+        k, batch = self._k, self._k.writer.batch
+        changed: set[str] = set()
+        while events := k.store.events(self._cursor):
+            changed.update(event.task for event in events)
+            self._cursor = events[-1].seq
+        changed.update(batch.inserted, batch.updated)
+        if k.writer.committing:
+            changed.update(
+                id for id, n in k.table.nodes.items() if n.record.last_event > self._cursor
+            )
+        records = k.table.records(list(changed)).values()
+        self.add(_roots_named_by(records))
+        if records:
+            signals = (*k.store.signals(), *batch.signals)
+            self.add(root for each in signals for root in _roots_in(each.value.encode()))
 
 
-def _roots_named_by(record: Record) -> set[str]:
-    """A stored handle is just an id, so any text in a record may be one."""
-    texts = _JSON_STRING.findall(encode_record(record))
-    return {msgspec.json.decode(text).partition("/")[0] for text in texts}
+def _roots_named_by(records: Iterable[Record]) -> set[str]:
+    return {root for record in records for root in _roots_in(encode_record(record))}
 
 
-async def _erase_bookkeeping(k: "Scheduler", cutoff_ms: int) -> None:
+def _roots_in(json: bytes) -> Iterator[str]:
+    """A stored handle is just an id, so any text may be one."""
+    for text in _JSON_STRING.findall(json):
+        if "\0" not in (root := msgspec.json.decode(text).partition("/")[0]):
+            yield root
+
+
+def _removable(k: "Scheduler", id: str, cutoff_ms: int) -> list[Record]:
+    """The records of a tree, if all of them can go."""
+    root, forgotten = k.store.record(id), k.writer.batch.forgotten
+    if root is None or id in forgotten:  # Another prune was first.
+        return []
+    # While the later run can be retried, it needs to know what this one did.
+    if root.retried_as and root.retried_as not in forgotten and k.table.record(root.retried_as):
+        return []
+    tree = [root, *k.store.below(id)]
+    return tree if all(r.ended_ms is not None and r.ended_ms <= cutoff_ms for r in tree) else []
+
+
+def _forget(k: "Scheduler", tree: list[Record]) -> None:
+    batch = k.writer.touch()
+    batch.forgotten.append(tree[0].id)
+    for record in tree:
+        batch.erased += [event.seq for event in k.store.history(record, sys.maxsize)]
+        if record.kind == "task":
+            batch.erased += [event.seq for event in k.store.entries(_OWN_STREAM + record.id)]
+
+
+def _old_bookkeeping(k: "Scheduler", cutoff_ms: int) -> Iterator[list[int]]:
+    if k.paused:
+        return  # The rate limits may not be installed, and a reply may guard a queued command.
     limits = [limit for each in k.registry.definitions.values() for limit in each.limits]
     period_ms = 1000 * max((seconds_of(limit.every or 0, "`every`") for limit in limits), default=0)
     for prefix, kept_ms in ((REPLIES, _REPLY_MS_MIN), (RATES, max(period_ms, _REPLY_MS_MIN))):
         before_ms = min(cutoff_ms, k.now_ms() - round(kept_ms))
         while seqs := k.store.old_entries(prefix, before_ms):
-            k.writer.touch().erased += seqs
-            await k.barrier.durable()
+            yield seqs

@@ -1,0 +1,245 @@
+"""`harness run` and `harness serve`: this process as a journal's runner."""
+
+import hashlib
+import json
+import logging
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import click
+import trio
+
+from harness.cli import following, terminal
+from harness.cli.arguments import parse_fields, seconds
+from harness.cli.loading import load_extensions, load_object
+from harness.cli.text import say, span
+from harness.cli.work import NoHost, Subject, plain
+from harness.define.errors import DefinitionError, HarnessError
+from harness.define.extension import Extension
+from harness.define.registry import Registry
+from harness.define.tool import Call
+from harness.journal import Record, open_reader
+from harness.runtime import starting
+from harness.runtime.harness import Harness
+from harness.runtime.opening import open_harness
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+_POLL_SECONDS = 0.02
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Runner:
+    """Runs a journal on either event loop. One signal drains it, and a second closes it."""
+
+    def __init__(self, grace: float, asyncio: bool, deps: str | None, **options: Any) -> None:
+        self._grace_seconds, self._on_asyncio = grace, asyncio
+        self._options: dict[str, Any] = options | {"deps": load_object(deps) if deps else None}
+        self._sleep: Callable[[float], Awaitable[None]] = trio.sleep
+        self.signals: list[int] = []
+
+    def run(
+        self, journal: str, extensions: Sequence[Extension], body: Callable[[Harness], Awaitable[T]]
+    ) -> T:
+        opener = open_harness
+
+        async def main() -> T:
+            async with opener(journal, *extensions, **self._options) as h:
+                result = await body(h)
+                await self._drain(h)
+                return result
+
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        with self._catching_signals():
+            if not self._on_asyncio:
+                return trio.run(main)
+            import asyncio
+
+            from harness import aio
+
+            opener, self._sleep = aio.open_harness, asyncio.sleep
+            return asyncio.run(main())
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, frame: object) -> None:
+            self.signals.append(number)
+            if len(self.signals) > 1:  # A thread can hold up the close, so a third one kills.
+                for each in _STOP_SIGNALS:
+                    signal.signal(each, signal.SIG_DFL)
+
+        before = {number: signal.signal(number, note) for number in _STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    async def until(self, done: Callable[[], bool]) -> None:
+        """Wait until `done()`, or a signal."""
+        while not (self.signals or done()):
+            await self._sleep(_POLL_SECONDS)
+
+    async def _drain(self, h: Harness) -> None:
+        # Closing at once would interrupt each unsafe call that is under way.
+        give_up = time.monotonic() + self._grace_seconds
+        if await h.drain(0):
+            return
+        grace = span(1000 * self._grace_seconds)
+        say(f"draining: running code has {grace} to finish, or until another signal", aside=True)
+        while not await h.drain(_POLL_SECONDS):
+            if len(self.signals) > 1 or time.monotonic() >= give_up:
+                say("stopped with code running: see `harness inspect --if-restarted`", aside=True)
+                return
+
+
+def _runner_options(command: F) -> F:
+    for option in (
+        click.option("--asyncio", is_flag=True, help="Run the code on asyncio, not trio."),
+        click.option("--deps", metavar="MODULE:NAME", help="The object that is `ctx.deps`."),
+        click.option("--sync", type=click.Choice(["full", "normal"]), default="full"),
+        click.option("--restart-limit", type=click.IntRange(1), default=5, show_default=True),
+        click.option(
+            "--grace",
+            metavar="TIME",
+            default="25s",
+            callback=seconds,
+            help="How long running code has to finish at the end (25s).",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("journal")
+@click.argument("modules", metavar="[MODULE]...", nargs=-1)
+@_runner_options
+def serve(journal: str, modules: tuple[str, ...], **options: Any) -> None:
+    """Run a journal's work, and clients' commands, until stopped.
+
+    It runs the extensions of each MODULE, and the installed ones. SIGTERM or Ctrl-C drains it.
+    """
+    extensions, runner = load_extensions(modules, installed=True), _Runner(**options)
+    if not extensions:
+        raise DefinitionError("there is no code to run: name a MODULE that has an Extension")
+
+    async def body(h: Harness) -> None:
+        say(f"serving {h.journal.name} with {', '.join(h.registry.extensions)}", aside=True)
+        _tell_recovery(h)
+        await runner.until(lambda: False)
+
+    runner.run(journal, extensions, body)
+
+
+@click.command()
+@click.argument("journal")
+@click.argument("target", metavar="MODULE:NAME")
+@click.argument("arguments", metavar="[JSON]", default="{}")
+@click.option("--id", help="The id of the work. By default it follows from NAME and JSON.")
+@click.option("--app", multiple=True, metavar="MODULE", help="More extensions to install.")
+@click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+@_runner_options
+def run(
+    journal: str,
+    target: str,
+    arguments: str,
+    id: str | None,
+    app: tuple[str, ...],
+    quiet: bool,
+    **options: Any,
+) -> None:
+    """Run a tool, task or agent durably, and print its result.
+
+    The same command again reattaches to the same work, whether or not that has ended.
+    """
+    fields = parse_fields(arguments)
+    call, extensions = _call_of(target, fields, app)
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    runner = _Runner(**options)
+
+    async def body(h: Harness) -> Record:
+        after = following.cursor_of(h.journal)
+        handle = await h.start(call, id=f"{call.name}-{digest[:12]}" if id is None else id)
+        top = h.record(handle)
+        while top and top.retried_as:
+            top = h.journal.record(top.retried_as)
+        if top is None:
+            raise HarnessError(f"the retry of {handle.id} has been pruned: use another --id")
+        if not quiet:
+            _tell_recovery(h)
+        if top.ended_ms is not None:
+            if not quiet and top.ended_ms < began_ms:
+                say(f"{top.id} ended earlier: for a new run, give a new --id", aside=True)
+            return top
+
+        def latest() -> Record:
+            return h.journal.record(top.id) or top
+
+        with nullcontext() if quiet else _progress(h, top.id, after):
+            await runner.until(lambda: (r := latest()).ended_ms is not None or bool(r.blocked))
+        return top
+
+    began_ms = time.time() * 1000
+    record = runner.run(journal, extensions, body)
+    with open_reader(journal) as reader:  # It may have ended during the drain.
+        record = reader.record(record.id) or record
+    if record.ended_ms is None and runner.signals:
+        say(f"stopped: run the same command again to go on with {record.id}", aside=True)
+        raise SystemExit(128 + runner.signals[0])
+    if record.ending is None or record.status != "completed":
+        why = record.blocked or (record.ending and f"{record.ending.code}: {record.ending.message}")
+        raise HarnessError(f"{record.id} {record.status}: {why}")
+    click.echo(json.dumps(plain(record.ending.value)))
+
+
+def _call_of(
+    target: str, fields: dict[str, Any], app: tuple[str, ...]
+) -> tuple[Call[Any], list[Extension]]:
+    """The work to run, which is checked before any journal is made, and the code for it."""
+    found = load_object(target)
+    extensions = load_extensions([target.rpartition(":")[0], *app], installed=True)
+    definitions = Registry(extensions).definitions
+    names = [name for name, each in definitions.items() if each.input.annotation is found]
+    name = names[0] if names else getattr(found, "name", None)
+    if isinstance(found, Extension) or not isinstance(name, str) or name not in definitions:
+        raise DefinitionError(
+            f"{target} is not a task, tool or agent of its module's extensions, which have: "
+            + ", ".join(definitions)
+        )
+    call: Call[Any] = Call(name, fields)
+    if refusal := starting.describe(call, definitions, 2**62, NoHost()).refusal:
+        raise HarnessError(refusal.message)
+    return call, extensions
+
+
+def _tell_recovery(h: Harness) -> None:
+    counts = ("resumed", "interrupted", "abandoned", "blocked", "retired")
+    if done := [f"{n:,} {what}" for what in counts if (n := getattr(h.recovery, what))]:
+        say(f"recovery: {', '.join(done)}", aside=True)
+
+
+@contextmanager
+def _progress(h: Harness, id: str, after: int) -> Iterator[None]:
+    """Show progress from a thread, so that a slow terminal never holds up the work."""
+    over, console = threading.Event(), terminal.open_console(stderr=True)
+    subject = Subject(id)
+
+    def show() -> None:
+        with h.journal.reopen() as reader:
+            if console.is_interactive:
+                following.redraw(console, reader, subject, 20, over.is_set)
+            else:
+                following.narrate(console, reader, after, subject, over.is_set)
+
+    thread = threading.Thread(target=show, name="progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

@@ -1,0 +1,3 @@
+from tests.kernel.conftest import crashing, ext, location, log, opened
+
+__all__ = ["crashing", "ext", "location", "log", "opened"]
