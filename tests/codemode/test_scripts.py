@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import harness.aio
-from harness import Blocked, DefinitionError, Extension, Failed, open_harness
+from harness import Blocked, Bounds, DefinitionError, Extension, Failed, open_harness
 from harness.agent import Agent, Budget, Usage
 from harness.testing import ScriptedModel
 from harness_ext.codemode import CodeMode
@@ -97,8 +97,8 @@ async def test_a_script_can_catch_a_failed_call(shop):
 
 
 async def test_a_script_that_fails_lets_its_calls_finish_and_says_that_they_stand(shop):
-    with pytest.raises(Failed, match=r"(?s)line 3.*ZeroDivisionError.*1 completed") as failure:
-        await shop.run("sell_one('tea')\nprint('so far')\n1 / 0")
+    with pytest.raises(Failed, match=r"(?s)line 3.*ZeroDivisionError.*2 completed") as failure:
+        await shop.run("sell_one('tea')\nprint('so far')\nawait price('a') and 1 / 0")
     assert (shop.sold, failure.value.output) == (["tea"], "so far\n")
 
 
@@ -115,7 +115,6 @@ async def test_a_script_that_fails_lets_its_calls_finish_and_says_that_they_stan
         ("await price(3.5)", "invalid_arguments"),
         ("await price('a', 1, 2)", "too many arguments"),
         ("await price(float('nan'))", "JSON has no nan"),
-        ("price('gone')\n1", "never awaited.*sold out"),
         ("x = 'a' * 10**10", "MemoryError"),
         ("x = [1]\nfor _ in range(60):\n    x = [x, x]\nx", "takes more than"),
         ("x = [1]\nfor _ in range(60):\n    x = [x, x]\nawait price(x)", "takes more than"),
@@ -144,6 +143,24 @@ async def test_a_script_cannot_read_the_hosts_files(shop, tmp_path):
 async def test_an_endless_script_is_stopped(shop):
     with pytest.raises(Failed, match="time limit"):
         await shop.run("while True:\n    pass", seconds_max=0.05)
+
+
+async def test_calls_with_large_arguments_start_before_they_pile_up(shop):
+    run = shop.grant()
+    async with open_harness(shop.path, shop.ext, bounds=Bounds(value_bytes_max=1000)) as h:
+        with pytest.raises(Failed, match="ZeroDivisionError"):
+            await h.call(run("for letter in 'abc':\n    sell_one(letter * 600)\n1 / 0"))
+    assert sorted(shop.sold) == ["a" * 600, "b" * 600]
+
+
+async def test_a_granted_tool_that_is_not_installed_stops_the_script(shop):
+    with pytest.raises(Failed, match="absent is granted to scripts, but it is not installed"):
+        await shop.run("try:\n    await absent()\nexcept Exception:\n    pass", "absent")
+
+
+async def test_calls_that_a_script_forgets_to_await_finish_and_their_failures_are_told(shop):
+    (failure,) = (await shop.run("price('gone')\nsell_one('tea')\nNone")).unseen_failures
+    assert "sold out" in failure and shop.sold == ["tea"]
 
 
 async def test_a_flood_of_printing_is_cut(shop):

@@ -162,7 +162,9 @@ async def test_an_agent_follows_the_genai_conventions_and_shows_no_content(proce
         "harness.cost.usd": 0.0002,
     }
     assert request.kind is SpanKind.CLIENT and expected.items() <= request.attributes.items()
-    assert process.named("execute_tool refuse")[0].attributes["harness.task.attempts"] == 2
+    (refused,) = process.named("execute_tool refuse")
+    assert refused.attributes["harness.task.attempts"] == 2
+    assert [event.name for event in refused.events] == ["harness.retry"]
     assert not any("secret" in span.to_json() for span in process.spans)
 
 
@@ -217,11 +219,12 @@ async def test_a_sampler_keeps_or_drops_whole_traces(tmp_path):
 
 
 async def test_an_exporter_that_hangs_and_then_raises_holds_up_no_work(process, caplog):
-    released = threading.Event()
+    stuck, released = threading.Event(), threading.Event()
 
     class Broken(SpanProcessor):
         def on_end(self, span):
             if span.name != "query":
+                stuck.set()
                 released.wait()
                 raise OSError("the collector is down")
 
@@ -229,6 +232,7 @@ async def test_an_exporter_that_hangs_and_then_raises_holds_up_no_work(process, 
     async with process.open() as h:
         for _ in range(3):
             await h.call(price("tea"))
+            await trio.to_thread.run_sync(stuck.wait)
         released.set()
     assert len(process.named("execute_tool price")) == 3
     assert "the collector is down" in caplog.text

@@ -44,7 +44,6 @@ def open_sandbox(limits: ResourceLimits, seed: str) -> Iterator[Sandbox]:
     with (
         Monty(min_processes=0, max_processes=1, max_checkouts_per_worker=1) as pool,
         pool.checkout(
-            script_name="script.py",
             limits=limits,
             os_policy={
                 "datetime": "call_host",

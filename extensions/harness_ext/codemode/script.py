@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from harness import BadValue, Context, DefinitionError, Handle
+from harness import BadValue, Call, Context, DefinitionError, Handle
 from harness.agent import Toolbox, ToolCall, result_of
 from harness.extend import needs_extra, storable
 from harness_ext.codemode.sandbox import open_sandbox
@@ -31,6 +31,8 @@ with needs_extra("codemode"):
 _PRINTED_CHARS_MAX = 50_000
 _MESSAGE_CHARS_MAX = 3000
 _CLOCKS = ("time.time", "datetime.now", "date.today")
+_SLEEPS = ("time.sleep", "asyncio.sleep")
+_Waiting = monty.FunctionSnapshot | monty.FutureSnapshot
 Resume = Callable[[], monty.SyncSnapshot]
 
 
@@ -39,10 +41,14 @@ class ScriptError(Exception):
 
 
 class ScriptResult(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The value of a script's last expression, as JSON data, and what it printed."""
+    """The value of a script's last expression, as JSON data, and what it printed.
+
+    `unseen_failures` are those of calls that it never awaited, or had stopped waiting for.
+    """
 
     value: Any
     printed: str = ""
+    unseen_failures: list[str] = []
 
 
 def _above_zero(owner: object, field: "attrs.Attribute[Any]", value: object) -> None:
@@ -75,6 +81,8 @@ class Script:
         self._slept = 0.0
         # A future goes by its key, since the sandbox's numbering may change with its version.
         self._keys: dict[int, str] = {}
+        self._noted: list[tuple[str, str, Call[Any]]] = []
+        self._noted_bytes = 0
         self._calls: dict[str, tuple[str, Handle[Any]]] = {}
         self._unwatched: dict[str, Callable[[], Awaitable[object]]] = {}
         self._ended: set[str] = set()
@@ -99,12 +107,12 @@ class Script:
                 raise error from None
             failure = _explain(error)
         # Ending now would abort them, and leave unsafe ones with an unknown effect.
-        tally = Counter[str]()
+        tally, unseen = Counter[str](), list[str]()
         for key, (_, handle) in self._calls.items():
             outcome = await handle.outcome()
             tally[outcome.status] += 1
-            if outcome.status != "completed" and key not in self._seen and not failure:
-                failure = f"a call was never awaited, and {await self._failure(key)}"
+            if outcome.status != "completed" and key not in self._seen:
+                unseen.append(await self._failure(key))
         if failure and tally:
             counts = ", ".join(f"{count} {status}" for status, count in tally.items())
             failure += f"\nIts calls ({counts}) are not undone: a new script would repeat them."
@@ -112,7 +120,7 @@ class Script:
             raise ScriptError(failure)
         if (cut := self._printed_chars - _PRINTED_CHARS_MAX) > 0:
             self._printed.append(f"\n[{cut:,} more characters left out]")
-        return ScriptResult(value, storable("".join(self._printed)))
+        return ScriptResult(value, storable("".join(self._printed)), unseen)
 
     async def _interpret(self, code: str) -> Any:
         limits: monty.ResourceLimits = {
@@ -122,34 +130,51 @@ class Script:
             "max_suspensions": 1000 + 10 * self._limits.calls_max,
         }
         with open_sandbox(limits, seed=self._ctx.idempotency_key) as sandbox:
-            begin = functools.partial(sandbox.session.feed_start, code, print_callback=self._print)
-            pause = await sandbox.turn(begin)
-            while not isinstance(pause, monty.MontyComplete):
-                pause = await sandbox.turn(await self._answer(pause))
+            resume: Resume = functools.partial(
+                sandbox.session.feed_start, code, print_callback=self._print
+            )
+            while True:
+                pause = await sandbox.turn(functools.partial(self._advance, resume))
+                if isinstance(pause, monty.MontyComplete):
+                    break
+                self._start_calls()
+                resume = await self._answer(pause)
             try:
-                return msgspec.json.decode(to_json(pause.output, self._bytes_max))
+                data = await sandbox.turn(lambda: to_json(pause.output, self._bytes_max))
             except BadValue as error:
                 raise ScriptError(f"the last expression can't be returned: {error}") from None
+        self._start_calls()
+        return msgspec.json.decode(data)
 
-    async def _answer(
-        self, pause: monty.FunctionSnapshot | monty.NameLookupSnapshot | monty.FutureSnapshot
-    ) -> Resume:
+    def _advance(self, resume: Resume) -> _Waiting | monty.MontyComplete:
+        """On the sandbox's thread: run on, only noting calls, so that a fan-out is one commit."""
+        pause = resume()
+        while True:
+            if isinstance(pause, monty.NameLookupSnapshot):
+                name = pause.variable_name
+                pause = (
+                    pause.resume(value=_function(name)) if name in self._specs else pause.resume()
+                )
+            elif not isinstance(pause, monty.FunctionSnapshot):
+                return pause
+            elif pause.is_os_function:
+                if pause.function_name in _CLOCKS + _SLEEPS:
+                    return pause
+                pause = pause.resume_not_handled()
+            elif self._noted_bytes > self._bytes_max:
+                return pause
+            else:
+                pause = pause.resume(self._note_call(pause))
+
+    async def _answer(self, pause: _Waiting) -> Resume:
         if isinstance(pause, monty.FutureSnapshot):
             return functools.partial(pause.resume, await self._settle(pause.pending_call_ids))
-        if isinstance(pause, monty.NameLookupSnapshot):
-            if pause.variable_name not in self._specs:
-                return pause.resume
-            return functools.partial(pause.resume, value=_function(pause.variable_name))
-        name = pause.function_name
         if not pause.is_os_function:
-            result = self._call(pause)
-        elif name in _CLOCKS:
-            result = {"return_value": await self._read_clock(name, pause.args)}
-        elif name in ("time.sleep", "asyncio.sleep"):
-            result = await self._sleep(pause)
-        else:
-            return pause.resume_not_handled
-        return functools.partial(pause.resume, result)
+            return lambda: pause
+        if pause.function_name in _SLEEPS:
+            return functools.partial(pause.resume, await self._sleep(pause))
+        now = await self._read_clock(pause.function_name, pause.args)
+        return functools.partial(pause.resume, {"return_value": now})
 
     def _key(self, kind: str, what: str) -> str:
         number = next(self._counts[kind])
@@ -157,7 +182,7 @@ class Script:
             raise ScriptError(f"a script can make at most {self._limits.calls_max} {what}")
         return f"{kind}-{number}"
 
-    def _call(self, pause: monty.FunctionSnapshot) -> monty.ExternalResult:
+    def _note_call(self, pause: monty.FunctionSnapshot) -> monty.ExternalResult:
         name, args, kwargs = pause.function_name, pause.args, pause.kwargs
         if name in map(function_name, self._toolbox.missing):
             # Not for the script to catch: a rerun that skipped this call would renumber the rest.
@@ -168,13 +193,19 @@ class Script:
         if len(named) != len(args) + len(kwargs):
             return {"exception": TypeError(f"{name}() got too many arguments, or one twice")}
         try:
-            work = self._toolbox.call_of(spec.name, to_json(named, self._bytes_max).decode())
+            data = to_json(named, self._bytes_max)
         except BadValue as error:
             return {"exception": TypeError(f"an argument of {name}() can't be sent: {error}")}
         key = self._keys[pause.call_id] = self._key("call", "calls")
-        handle = self._ctx.start(work, key=key)
-        self._calls[key], self._unwatched[key] = (name, handle), handle.outcome
+        self._noted.append((key, name, self._toolbox.call_of(spec.name, data.decode())))
+        self._noted_bytes += len(data)
         return {"future": ...}
+
+    def _start_calls(self) -> None:
+        for key, name, work in self._noted:
+            handle = self._ctx.start(work, key=key)
+            self._calls[key], self._unwatched[key] = (name, handle), handle.outcome
+        self._noted, self._noted_bytes = [], 0
 
     async def _read_clock(self, name: str, args: tuple[Any, ...]) -> object:
         key = self._key("clock", "readings of the clock")

@@ -32,7 +32,12 @@ with needs_extra("mcp"):
     help="Offer only this tool, task or agent. It can be repeated.",
 )
 @click.option("--deps", metavar="MODULE:NAME", help="What running code gets as `ctx.deps`.")
-@click.option("--grace", default=1.5, help="Seconds that running calls get when the client leaves.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(0),
+    default=1.5,
+    help="Seconds that running calls get when the client leaves.",
+)
 @click.option("--asyncio", is_flag=True, help="Run the tools on asyncio, not trio.")
 def serve(
     journal: str,

@@ -20,7 +20,7 @@ from harness.journal import Event, Record
 
 Attributes = dict[str, Any]
 _FINISHES = {"end": "stop", "refusal": "content_filter"}
-_MILESTONES = ("phase", "waiting", "retry", "signal", "abort", "held", "blocked", "recovered")
+MILESTONES = ("phase", "waiting", "retry", "signal", "abort", "held", "blocked", "recovered")
 # The others can quote an exception or a value.
 _PLAIN_DETAILS = ("phase", "waiting", "abort", "held")
 
@@ -59,7 +59,7 @@ def of_work(record: Record, content: bool) -> tuple[str, Attributes]:
 
 def of_event(event: Event, content: bool) -> Attributes | None:
     """The attributes of an event on its work's span, or None if it isn't worth one."""
-    if event.kind not in _MILESTONES:
+    if event.kind not in MILESTONES:
         return None
     if content or event.kind in _PLAIN_DETAILS:
         return {"harness.detail": event.detail}

@@ -21,6 +21,7 @@ with needs_extra("otel"):
 log = logging.getLogger("harness.otel")
 _ROOTS_KEPT = 10_000
 _EVENTS_MAX = 128  # The SDK's default limit for one span.
+_GATHER_SECONDS = 0.1  # A hop to the thread for each commit would cost more than the spans.
 _ENDINGS_KEPT = 10_000
 
 
@@ -42,6 +43,8 @@ class Recorder:
         """What ends the spans of model requests. A commit follows each, and wakes `follow`."""
         self._h, self._traces, self._content = h, Traces(tracer), content
         self._cursor = max((event.seq for event in h.journal.latest()), default=0)
+        self._opened_seq = self._cursor
+        self._eventful: set[str] = set()
         self._recent: OrderedDict[str, Trace] = OrderedDict()
         self._thread = anyio.CapacityLimiter(1)
 
@@ -61,12 +64,13 @@ class Recorder:
         return found
 
     async def follow(self, journal: Reader) -> None:
-        """Catch up after every commit."""
+        """Catch up soon after every commit."""
         with harmless():
             while True:
                 async with aclosing(self._h.watch(self._cursor)) as events:
                     if await anext(events, None) is None:
                         return
+                await anyio.sleep(_GATHER_SECONDS)
                 await self.catch_up(journal)
 
     async def catch_up(self, journal: Reader) -> None:
@@ -81,6 +85,7 @@ class Recorder:
                     self.endings.popleft()()
             if not (page := journal.events(self._cursor)):
                 return
+            self._eventful.update(e.task for e in page if e.kind in conventions.MILESTONES)
             ended = journal.records_by_id([e.task for e in page if e.kind == "ended"])
             roots = journal.records_by_id([*{r.root for r in ended.values()} - ended.keys()])
             traces: dict[str, Trace] = {}
@@ -91,13 +96,16 @@ class Recorder:
                         if root.id not in traces:
                             traces[root.id] = self._traces.of_record(root)
                         self._record(journal, traces[root.id], record)
+            self._eventful -= ended.keys()
             self._cursor = page[-1].seq
 
     def _record(self, journal: Reader, within: Trace, record: Record) -> None:
         span = self._traces.start(within, record, *conventions.of_work(record, self._content))
         if not span.is_recording():
             return
-        for event in journal.history(record, _EVENTS_MAX):
+        # Most calls just begin and end, and reading their histories would double the cost.
+        eventful = record.id in self._eventful or record.seq <= self._opened_seq
+        for event in journal.history(record, _EVENTS_MAX) if eventful else ():
             if (about := conventions.of_event(event, self._content)) is not None:
                 span.add_event(f"harness.{event.kind}", about, event.at_ms * 10**6)
         if record.ending and record.status != "completed":
