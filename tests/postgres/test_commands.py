@@ -86,7 +86,6 @@ def test_inspect_lists_the_journals_and_their_owners(database):
 
 
 def test_work_is_started_signalled_aborted_shown_and_pruned(url):
-    run(url)
     for id in ("sent", "dropped"):
         harness("start", url, "Order", "--id", id)
     harness("send", url, "sent", "Packed", '{"parcel": "p"}')
