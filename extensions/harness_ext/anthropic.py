@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 import msgspec
 
@@ -50,7 +50,7 @@ class Anthropic(HttpModel):
     marked for prompt caching.
     """
 
-    sdk = anthropic
+    sdk: ClassVar[Any] = anthropic
     maker = "anthropic"
     home_url = "https://api.anthropic.com"
 

@@ -1,6 +1,6 @@
 """OpenAI's models, or any compatible server, such as llama.cpp, Ollama or vLLM."""
 
-from typing import Any, Literal, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 from harness import DefinitionError
 from harness.agent import Request
@@ -24,7 +24,7 @@ class OpenAI(HttpModel):
     given. `options` are further fields of each request, such as `reasoning`.
     """
 
-    sdk = openai
+    sdk: ClassVar[Any] = openai
     maker = "openai"
     home_url = "https://api.openai.com/v1"
 
