@@ -18,7 +18,6 @@ from harness.runtime.opening import Options, open_on
 __all__ = ["open_harness"]
 
 T = TypeVar("T")
-_TOOL_THREADS_MAX = 40  # As on trio.
 
 
 def open_harness(
@@ -40,7 +39,6 @@ class _AsyncioLoop(Loop):
                 "asyncio isn't running: on trio, use `harness.open_harness`"
             ) from None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._tool_threads = asyncio.Semaphore(_TOOL_THREADS_MAX)
 
     def flag(self) -> Flag:
         return asyncio.Event()
@@ -87,12 +85,11 @@ class _AsyncioLoop(Loop):
             self.from_thread(done.set)
 
         # Not the loop's executor, whose few threads the host may have filled.
-        async with nullcontext() if spare else self._tool_threads:
-            run = functools.partial(contextvars.copy_context().run, fn)
-            trio.lowlevel.start_thread_soon(run, deliver)
-            # A tool's result is kept even if it was cancelled, and its worker then ends anyway.
-            with nullcontext() if spare else suppress(asyncio.CancelledError):
-                await self.wait_shielded(done)
+        run = functools.partial(contextvars.copy_context().run, fn)
+        trio.lowlevel.start_thread_soon(run, deliver)
+        # A tool's result is kept even if it was cancelled, and its worker then ends anyway.
+        with nullcontext() if spare else suppress(asyncio.CancelledError):
+            await self.wait_shielded(done)
         return results[0].unwrap()  # type: ignore[no-any-return]
 
     def from_thread(self, fn: Callable[[], object]) -> None:

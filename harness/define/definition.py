@@ -21,6 +21,7 @@ class Definition:
     result: Codec
     description: str
     version = 1
+    in_thread = False
     needs_no_record = False
     """Whether it may begin before its record is durable, since a crash leaves nothing to do."""
 
@@ -38,6 +39,8 @@ class Definition:
         self.replay = replay
         self.exclusive = exclusive
         self.limits = tuple(each if isinstance(each, Limit) else Limit(each) for each in given)
+        self.gated = bool(self.limits or exclusive)
+        """Whether it may have to queue before it begins."""
 
     @property
     def has_handler(self) -> bool:

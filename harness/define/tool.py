@@ -91,6 +91,7 @@ class Tool(Definition, Generic[P, T_co]):
         self.ends_run = options.get("ends_run", False)
         self.read_only = options.get("read_only", False)
         self.in_thread = not inspect.iscoroutinefunction(fn)
+        self.gated |= self.in_thread
         self.handler: Callable[[Context, Call[Any], str], Awaitable[None]] | None = None
         self._schema = options.get("schema")
         self._check_options()

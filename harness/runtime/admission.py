@@ -30,7 +30,7 @@ def admit(k: "Scheduler", node: Node, definition: Definition) -> bool:
             claim(k, node, storable(str(key)))
         if node.claim is not None and not node.claim.granted:
             return False
-        if node.slot is None and definition.limits:
+        if node.slot is None and (definition.limits or definition.in_thread):
             # A rate counts each attempt of a call, and a task just once.
             rates = definition.kind == "tool" or record.began_ms is None
             rules = rules_of(definition, node.value, rates=rates)

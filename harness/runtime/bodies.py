@@ -164,8 +164,6 @@ class ToolBody(_Body):
         return self.k.loop.in_thread(functools.partial(self._in_thread, arguments))
 
     def _in_thread(self, arguments: Any) -> Any:
-        if self.cancelled:
-            raise HarnessError("it was stopped while it waited for a thread")
         self.k.store.confirm()
         self.home = threading.get_ident()
         return self.definition.invoke(self, arguments)

@@ -175,12 +175,14 @@ class Running(Run):
     async def ask_at(
         self, part: str, answer: type[T], prompt: str, timeout: Duration | None, secret: bool
     ) -> T:
-        """Ask under a key, and under further ones while the stored answer is lost or unfit."""
+        """Ask under a key, and then others while its answer is lost, unfit or not for this."""
         codec, asked = codec_of(answer), Asked(storable(prompt), schema_of(answer), secret)
         order = Order("question", "question", self._pack(asked)[0])
         for time in itertools.count(1):
             wait = None if timeout is None else Asleep(until_ms_of(timeout, self.k.now_ms()))
             again = part if time == 1 else f"@again.{time}.{part}"
+            if self._asked_otherwise(again, asked):
+                continue
             value, id = await self._keyed_wait(order, again, wait, codec)
             if data := (self.node.secrets or {}).get(id) if secret else value:
                 try:
@@ -188,6 +190,19 @@ class Running(Run):
                 except BadValue:
                     pass
         raise AssertionError("unreachable")
+
+    def _asked_otherwise(self, part: str, asked: Asked) -> bool:
+        """Whether an earlier run asked something else here. If that is open, it is closed."""
+        record = self.k.table.record(f"{self.id}/{part}")
+        if record is None or record.kind != "question":
+            return False
+        if record.owner_visit != self.node.record.visit and self.space == "body":
+            return False
+        before = msgspec.json.decode(record.input, type=Asked)
+        if (before.prompt, before.secret) != (asked.prompt, asked.secret):
+            self.k.request_abort(record, "leftover")
+            return True
+        return record.abort_reason == "leftover"
 
     async def memo(self, key: str, value: T) -> T:
         codec, part = codec_of(type(value)), self.prefix + self._named(key)
@@ -357,18 +372,21 @@ class Running(Run):
         self, order: Order, part: str, wait: Wait | None, codec: Codec | None = None
     ) -> tuple[Raw, str]:
         k, handle = self.k, self._child(order, part, wait=wait)
-        if codec is not None and (node := k.table.live(handle.id)):
-            node.codec = codec
-            if order.kind == "question":
-                k.writer.after(functools.partial(k.mail.show, node))
-            k.advance(node)
+        if codec is None or (node := k.table.live(handle.id)) is None:
+            return (await self._completed(handle)).value, handle.id
+        receivers = self.node.receivers = self.node.receivers or {}
+        node.codec = codec
+        if order.kind == "question":
+            k.writer.after(functools.partial(k.mail.show, node))
+        else:
+            receivers[node] = None
+        k.advance(node)
         try:
             return (await self._completed(handle)).value, handle.id
-        except BaseException:
-            # The code has stopped listening, so this wait mustn't use up a signal.
-            if order.kind == "receive" and (node := k.table.nodes.get(handle.id)):
+        finally:
+            if node in receivers:  # No code listens any more, so it mustn't use up a signal.
+                del receivers[node]
                 node.codec = None
-            raise
 
     async def _completed(self, handle: Handle[Any]) -> Ending:
         record = await self.k.waits.end_of(handle)

@@ -26,6 +26,10 @@ class Rule(NamedTuple):
     period_ms: int = 0
 
 
+# A gate and not a pool, so that a call which waits for a thread is not recorded as begun.
+_THREADS = Rule("threads", 40)
+
+
 @attrs.define(eq=False)
 class Ticket:
     """One piece of work's request to pass several gates at once."""
@@ -48,7 +52,7 @@ class _Gate:
 
 def rules_of(definition: Definition, value: Any, *, rates: bool) -> list[Rule]:
     """The limits on work with these arguments. It runs the author's `per` functions."""
-    rules = []
+    rules = [_THREADS] if definition.in_thread else []
     for number, limit in enumerate(definition.limits):
         key = "" if limit.per is None else storable(str(limit.per(value)))
         name = f"{RATES}{definition.name}/{number}/{key}"

@@ -82,6 +82,7 @@ class Lifecycle:
             before, action = decision.before, decision.action
             node = k.table.node_of(before)
             node.restarted = before.in_hooks or (before.began_ms is not None and not before.wait)
+            node.unjudged = action == "block" and before.replay is not None
             if decision.after is not before or action == "rerun":
                 k.table.save(
                     node, replace(decision.after), "recovered", f"{action}: {decision.why}"

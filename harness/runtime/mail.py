@@ -69,9 +69,8 @@ class Mail:
         node = k.table.node_of(record)
         self.queue(node, name, value, key)
         k.advance(node)
-        for child in [*(node.children or ()), *(node.helpers or ())]:
-            if (other := k.table.nodes.get(child)) and other.record.kind == "receive":
-                k.advance(other)
+        for receiver in list(node.receivers or ()):
+            k.advance(receiver)
         return "delivered"
 
     def queue(self, node: Node, name: str, value: Raw, key: str | None) -> None:

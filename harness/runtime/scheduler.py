@@ -141,6 +141,8 @@ class Scheduler:
         definition = self.load(node)
         if definition is None:
             return
+        if node.unjudged and self._judge_late(node, definition):
+            return
         if record.wait is not None and not parking.check_parked(self, node, definition):
             return
         if not self.draining or self._serves_running_code(node):
@@ -164,6 +166,18 @@ class Scheduler:
             self.table.save(node, replace(record, blocked=obstacle), "blocked", obstacle or "")
         return None if obstacle else definition
 
+    def _judge_late(self, node: Node, definition: Definition) -> bool:
+        """End work that a restart cut off, if the code that was missing then says it is unsafe."""
+        node.unjudged = False
+        if not transitions.cut_off(node.record, definition):
+            return False
+        if definition.kind == "task":
+            self.abort(node, "restart")
+        else:
+            self.conclude(node, transitions.INTERRUPTED)
+            self.advance(node)
+        return True
+
     def _serves_running_code(self, node: Node | None) -> bool:
         while node is not None:
             record = node.record
@@ -177,9 +191,7 @@ class Scheduler:
         is_tool = isinstance(definition, Tool)
         if is_tool and record.began_ms is None and node.vetted is None and self._vet(node):
             return
-        if (definition.limits or definition.exclusive) and not admission.admit(
-            self, node, definition
-        ):
+        if definition.gated and not admission.admit(self, node, definition):
             return
         run = (ToolBody if is_tool else PhaseBody)(self, node, definition)
         early = False

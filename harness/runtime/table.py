@@ -37,6 +37,7 @@ class Node:
     value: Any = None  # Its fields or arguments, as `definition` reads them.
     vetted: Raw | None = None  # What the hooks made of its arguments: NULL if they are unchanged.
     restarted = False
+    unjudged = False  # It was recovered without its code, which may since have become unsafe.
     conflict = False
     claim: "Ticket | None" = None  # For its exclusive key.
     slot: "Ticket | None" = None  # For its limits.
@@ -45,6 +46,7 @@ class Node:
     output: "Output | None" = None
     details: Raw | None = None  # A report that is still to be stored.
     scratch: dict[Any, Any] | None = None
+    receivers: "dict[Node, None] | None" = None  # Its `ctx.receive`s that code is waiting on.
     codec: "Codec | None" = None  # What a wait's signal or answer must fit.
     secrets: dict[str, Raw] | None = None
     inheritance: "Inheritance | None" = None

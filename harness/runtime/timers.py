@@ -7,6 +7,7 @@ from harness.runtime.loop import Flag, Loop
 
 # The event loop's clock stands still while the machine is suspended, and ignores a set clock.
 _RECHECK_SECONDS = 1
+_FIRED_AT_ONCE = 256
 
 
 class Timers:
@@ -50,12 +51,15 @@ class Timers:
             self._loop.start(self._run)
 
     async def _run(self) -> None:
+        fired = 0
         while (due_ms := self.next_ms()) is not None:
             seconds = (due_ms - self._now_ms()) / 1000
             if seconds <= 0:
                 _, key = heapq.heappop(self._heap)
                 del self._due[key]
                 self._fire(key)
+                if not (fired := (fired + 1) % _FIRED_AT_ONCE):
+                    await self._loop.pause()
                 continue
             self._alarm = self._loop.flag()
             patience = seconds if self._loop.virtual else min(seconds, _RECHECK_SECONDS)

@@ -25,7 +25,7 @@ class TrioLoop(Loop):
         self._token = trio.lowlevel.current_trio_token()
         self._clock: Any = trio.lowlevel.current_clock()
         self.virtual = hasattr(self._clock, "autojump_threshold")
-        self._spare_threads = trio.CapacityLimiter(math.inf)
+        self._any_number = trio.CapacityLimiter(math.inf)
 
     flag = staticmethod(trio.Event)
     pause = staticmethod(trio.lowlevel.checkpoint)
@@ -50,9 +50,8 @@ class TrioLoop(Loop):
         await trio.lowlevel.wait_readable(descriptor)
 
     async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
-        limiter = self._spare_threads if spare else None
         with self._holding_virtual_time(), trio.CancelScope(shield=spare):
-            result = await trio.to_thread.run_sync(fn, limiter=limiter)
+            result = await trio.to_thread.run_sync(fn, limiter=self._any_number)
         return result
 
     @contextmanager

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from harness.define.errors import JournalError
 from harness.journal import Batch, Event, Store
@@ -26,8 +27,8 @@ class Writer(Job):
         self.failed = False
         self._after: list[Callable[[], object]] = []
         self._after_this: list[Callable[[], object]] = []
-        self._watchers: dict[str | None, Flag] = {}
-        self._slow = False
+        self._watchers: WeakValueDictionary[str | None, Flag] = WeakValueDictionary()
+        self._watched = self._slow = False
 
     def touch(self) -> Batch:
         """The open batch, which is then due for a commit."""
@@ -57,14 +58,13 @@ class Writer(Job):
 
     def next_event(self, stream: str | None) -> Flag:
         """A flag that is set by the next commit with an event, or with an entry of `stream`."""
-        if stream not in self._watchers:
-            self._watchers[stream] = self._loop.flag()
-        return self._watchers[stream]
+        self._watched = True
+        return self._watchers.setdefault(stream, self._loop.flag())
 
     def wake_watchers(self) -> None:
         """Set every flag of `next_event`."""
-        while self._watchers:
-            self._loop.wake(self._watchers.popitem()[1])
+        for flag in list(self._watchers.values()):
+            self._loop.wake(flag)
 
     async def run(self) -> None:
         if self.failed or self.cancelled:
@@ -88,10 +88,11 @@ class Writer(Job):
         due, self._after_this = self._after_this, []
         for fn in due:
             fn()
-        if self._watchers and batch.events:
+        if batch.events and self._watched:
             for stream in {None, *(event.stream for event in batch.events)}:
                 if (flag := self._watchers.pop(stream, None)) is not None:
                     self._loop.wake(flag)
+            self._watched = bool(self._watchers)
 
     def _commit(self) -> None:
         began = time.perf_counter()

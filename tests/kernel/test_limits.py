@@ -1,5 +1,7 @@
 """Limits on what runs at once: for a definition, for each key, for a period, and exclusively."""
 
+import time
+
 import pytest
 import trio
 
@@ -209,3 +211,33 @@ async def test_held_work_begins_only_when_released(ending, opened, ext, autojump
         assert h.record("second").status == "held"
         assert await h.release("second")
         assert await h.call(fetch("a"), id="second") == 100
+
+
+async def test_calls_that_wait_for_a_thread_have_not_begun(ending, opened, ext, log):
+    @ext.tool
+    def send(ctx: Context) -> None:
+        trio.from_thread.run_sync(log.append, "began")
+        while ctx.deps and not ctx.cancelled:
+            time.sleep(0.005)
+        if ctx.deps:
+            raise InterruptedError
+
+    async with ending(ext, deps="hang") as h:
+        await h.start_all({str(n): send() for n in range(50)})
+        await log.reaches("began", 40)
+    async with opened(ext) as h:
+        await h.idle()
+        assert (h.recovery.interrupted, len(h.list(status="completed"))) == (40, 10)
+
+
+async def test_threads_that_wait_for_other_threads_do_not_use_them_all_up(opened, ext):
+    @ext.tool
+    def inner() -> int:
+        return 1
+
+    @ext.tool
+    def outer(ctx: Context) -> int:
+        return ctx.call_blocking(inner())
+
+    async with opened(ext) as h:
+        assert await finish(h, [outer() for _ in range(100)]) == [1] * 100

@@ -210,3 +210,21 @@ async def test_an_approval_predicate_that_raises_stops_the_call(opened, ext, log
         with pytest.raises(Failed, match="typo"):
             await h.call(wipe())
     assert log == []
+
+
+@pytest.mark.parametrize("answered", [False, True])
+async def test_an_answer_never_passes_for_another_prompt(ending, opened, ext, log, answered):
+    @ext.tool(replay="safe")
+    async def tidy(ctx: Context) -> bool:
+        sure = await ctx.ask(bool, "Delete b?" if ctx.restarted else "Delete a?")
+        return sure if ctx.restarted else await log.stall("answered")
+
+    async with ending(ext) as h:
+        await h.start(tidy(), id="t")
+        first = await asked(h)
+        if answered:
+            await h.answer(first.id, True)
+    async with opened(ext) as h:
+        second = await asked(h)
+        assert (second.prompt, await h.answer(second.id, False)) == ("Delete b?", "answered")
+        assert await h.call(tidy(), id="t") is False

@@ -119,7 +119,8 @@ async def test_recovery_reads_only_unfinished_work_and_writes_nothing_for_waitin
 
 
 @pytest.mark.parametrize(("then", "now"), [("safe", "unsafe"), ("unsafe", "safe")])
-async def test_a_call_reruns_only_if_it_was_safe_and_still_is(ending, opened, log, then, now):
+@pytest.mark.parametrize("late", [False, True], ids=["at the open", "installed later"])
+async def test_a_call_reruns_only_if_it_was_safe_and_still_is(ending, opened, log, then, now, late):
     async def send(ctx: Context) -> None:
         ctx.output("connecting")
         await ctx.details({"sent": 1})
@@ -130,7 +131,8 @@ async def test_a_call_reruns_only_if_it_was_safe_and_still_is(ending, opened, lo
     async with ending(old) as h:
         await h.start(Call("send"), id="s")
         await log.reaches("send")
-    async with opened(new) as h:
+    async with opened(*[] if late else [new]) as h:
+        h.registry.install(new)
         outcome = await (await h.handle("s")).outcome()
     assert (outcome.status, outcome.code, outcome.began) == ("failed", "interrupted", True)
     assert (outcome.output, outcome.details, log) == ("connecting", {"sent": 1}, ["send"])
