@@ -25,6 +25,14 @@ def starts(path: str, n: int) -> float:
     return watch.seconds
 
 
+def replies(path: str, n: int) -> float:
+    with connect(path) as client:
+        with Stopwatch() as watch:
+            ids = [client.start(Child(i)).reply() for i in range(n)]
+        assert [client.result(id) for id in ids] == list(range(n))
+    return watch.seconds
+
+
 async def run(function, h: Harness, n: int) -> float:
     seconds = await trio.to_thread.run_sync(in_new_process, function, h.journal.name, n)
     Bodies.expect(n)
@@ -34,6 +42,7 @@ async def run(function, h: Harness, n: int) -> float:
 if __name__ == "__main__":
     cases = [
         Case("start, until it is durable", partial(run, starts), 1000),
+        Case("start, until the runner has applied it", partial(run, replies), 300),
         Case("call, until its result", partial(run, calls), 300),
     ]
     compare(__doc__, cases, bench)

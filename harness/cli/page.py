@@ -2,6 +2,7 @@
 
 import html
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from itertools import pairwise
@@ -166,7 +167,10 @@ def _timeline(content: _Content) -> _Html:
     for place in range(0, 100, 20):
         when = f"+{span(axis.time(place) - first)}" if place else moment(first)[:19]
         overlay.append(_tag("div.tick", _tag("span", when), style=f"left:{place}%"))
-    lanes = [_lane(work, facts, axis, now_ms) for work, facts in rows]
+    starts: dict[str | None, list[int]] = defaultdict(list)
+    for work, _ in rows:
+        starts[work.parent].append(work.created_ms)
+    lanes = [_lane(work, facts, starts[work.id], axis, now_ms) for work, facts in rows]
     return _tag("div.timeline", _tag("div.overlay", overlay), lanes)
 
 
@@ -175,17 +179,20 @@ def _extent(axis: Axis, start_ms: int, end_ms: int) -> str:
     return f"left:{left:.3f}%;width:{max(0, axis.place(end_ms) - left):.3f}%"
 
 
-def _lane(work: Work, facts: views.Facts, axis: Axis, now_ms: int) -> _Html:
+def _lane(work: Work, facts: views.Facts, starts_ms: list[int], axis: Axis, now_ms: int) -> _Html:
     end_ms = work.ended_ms or now_ms
     # A thin bar for its whole life, and a thick one for each stretch of running.
     bars = [_tag("i.life", style=_extent(axis, work.created_ms, end_ms))]
     since = work.began_ms if work.kind in ("task", "tool") else None
-    for event in facts.history:
-        if event.kind in ("waiting", "retry", "blocked") and since is not None:
-            bars.append(_tag("i", style=_extent(axis, since, event.at_ms)))
+    # Waking up leaves no event, but work that starts a child is running.
+    marks = [(at_ms, "began") for at_ms in starts_ms if since is not None and at_ms >= since]
+    marks += [(event.at_ms, event.kind) for event in facts.history]
+    for at_ms, kind in sorted(marks, key=lambda mark: mark[0]):
+        if kind in ("waiting", "retry", "blocked") and since is not None:
+            bars.append(_tag("i", style=_extent(axis, since, at_ms)))
             since = None
-        elif event.kind in ("began", "phase") and since is None:
-            since = event.at_ms
+        elif kind in ("began", "phase") and since is None:
+            since = at_ms
     if since is not None:
         bars.append(_tag("i", style=_extent(axis, since, end_ms)))
     word = "interrupted" if work.code == "interrupted" else work.status

@@ -66,7 +66,7 @@ def fit(text: Text) -> Padding:
 def show(console: Console, lines: Iterable[Text]) -> None:
     """Print lines: folded for a terminal, and whole for a pipe."""
     for text in lines:
-        if console.is_terminal and text.cell_len > console.width:
+        if console.is_terminal and not text.no_wrap and text.cell_len > console.width:
             console.print(fit(text))
         else:
             console.print(text, soft_wrap=True)
@@ -157,6 +157,8 @@ def remedy(item: Attention, journal: str) -> str:
         return shlex.join(["harness", verb, journal, *(["--"] if id.startswith("-") else []), id])
 
     work = item.work
+    if (nearby := journal.removeprefix(os.getcwd() + os.sep))[:1].isalnum():
+        journal = nearby
     if item.need == "blocked":
         return f"deploy the code that it needs, or: {command('abort', work.id)}"
     if item.need == "failed" and work.parent is None:
@@ -166,17 +168,25 @@ def remedy(item: Attention, journal: str) -> str:
     if item.question.secret:
         return "a secret: only the runner's own `h.answer` takes it"
     schema = item.question.schema
-    shapes = {"boolean": "true|false", "string": "'\"TEXT\"'", "integer": "N", "number": "N"}
-    choices = "|".join(shlex.quote(as_json(each)) for each in schema.get("enum", ()))
-    return f"{command('answer', work.id)} {choices or shapes.get(str(schema.get('type')), 'JSON')}"
+    shapes = {"boolean": "true or false", "string": "'\"TEXT\"'", "integer": "a whole number"}
+    choices = " or ".join(shlex.quote(as_json(each)) for each in schema.get("enum", ()))
+    shape = choices or shapes.get(str(schema.get("type"))) or f"JSON that fits {as_json(schema)}"
+    # The placeholder isn't JSON, so pasting the command as it is approves nothing.
+    return f"with {one_line(shape, 400)} as ANSWER: {command('answer', work.id)} ANSWER"
+
+
+def _advice(item: Attention, journal: str) -> Lines:
+    why = item.question.prompt if item.question else item.work.reason
+    yield line("    ", one_line(why, 400))
+    command = line("    ", (remedy(item, journal), "dim"))
+    command.no_wrap = True  # Folding it would break it for pasting.
+    yield command
 
 
 def _attention(items: list[Attention], view: View) -> Lines:
     for item in items:
         yield _row(item.work, view.now_ms, item.need, "")
-        why = item.question.prompt if item.question else item.work.reason
-        yield line("    ", one_line(why, 400))
-        yield line("    ", (remedy(item, view.journal), "dim"))
+        yield from _advice(item, view.journal)
 
 
 def _more(complete: bool) -> Lines:
@@ -257,8 +267,7 @@ def happening(event: Event, reader: Reader) -> Lines:
         yield event_line(event, named=True)
         if record and record.kind == "question" and not record.stopping:
             item = Attention("question", work_of(record), asked(record))
-            yield line("    ", one_line(item.question.prompt, 400))
-            yield line("    ", (remedy(item, reader.name), "dim"))
+            yield from _advice(item, reader.name)
 
 
 def _said(said: Said, chars_max: int | None) -> Lines:

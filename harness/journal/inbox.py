@@ -81,5 +81,6 @@ def hang_bell(journal: Path) -> int | None:
     try:
         os.mkfifo(path, 0o600)
     except OSError:
+        sqlite_file.create_private(path)  # Tells a reader that a silent bell means nothing.
         return None
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)

@@ -87,11 +87,10 @@ class SqliteReader(Reader):
     def has_runner(self) -> bool:
         # Only a runner keeps the bell open for reading. Testing its lock could turn one away.
         try:
-            os.close(os.open(beside(self.path, "bell"), os.O_WRONLY | os.O_NONBLOCK))
+            os.close(os.open(bell := beside(self.path, "bell"), os.O_WRONLY | os.O_NONBLOCK))
         except OSError as error:
-            locked = beside(self.path, "lock").exists()
-            return error.errno != errno.ENXIO and locked and self.left_open()
-        return True
+            return error.errno not in (errno.ENXIO, errno.ENOENT) and self.left_open()
+        return bell.is_fifo() or self.left_open()
 
     def close(self) -> None:
         """Nothing is held."""

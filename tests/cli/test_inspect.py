@@ -167,14 +167,17 @@ def test_stored_text_stays_text(cli, hostile):
 
 def test_a_suggested_command_can_be_pasted(cli, hostile):
     (line,) = [each for each in cli("inspect", "shop.db").splitlines() if "harness answer" in each]
-    cli(*shlex.split(line)[1:-1], "true")
+    _, *command, placeholder = shlex.split(line.partition(": ")[2])
+    assert "isn't JSON" in cli(*command, placeholder, status=1)
+    cli(*command, "true")
     with open_harness("shop.db", app.shop) as h:
         assert h.handle("it's; rm -rf").outcome().status == "completed"
 
 
 def test_a_narrow_terminal_without_colour_loses_nothing(night):
     *_, shown = on_terminal("inspect", "shop.db", columns=36, NO_COLOR="1")
-    assert "\x1b" not in shown and max(map(len, shown.splitlines())) <= 36
+    assert "\x1b" not in shown and "harness retry shop.db buggy" in shown
+    assert all(len(line) <= 36 or ": harness " in line for line in shown.splitlines())
     assert "itseffectmayormaynothavehappened" in "".join(shown.split())
 
 

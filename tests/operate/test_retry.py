@@ -482,7 +482,7 @@ async def test_only_failed_roots_can_be_retried(opened, shop):
 async def test_no_series_of_edits_crashes_and_retries_repeats_a_call(
     crashing, opened, shop, log, seed
 ):
-    """Each deploy shuffles the same charges among tasks, and each run fails or crashes somewhere."""
+    """Each deploy shuffles the same charges among tasks, and each run fails or crashes."""
     dice, plan = random.Random(seed), {}
 
     async def part(ctx, label):
