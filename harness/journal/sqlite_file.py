@@ -110,11 +110,12 @@ def check_untouched(path: Path) -> None:
     with closing(connect_read_only(path, "immutable=1")) as connection:
         try:
             # A journal gets its identity before it has a WAL, so this WAL isn't one of ours.
-            if not check_identity(connection, path) and beside(path, "wal").exists():
+            empty = not check_identity(connection, path)
+            if empty and beside(path, "wal").exists() and not beside(path, "lock").exists():
                 raise JournalError(f"{path} is another program's database: use a new file")
         except apsw.CorruptError:
-            # A crash during a write leaves the file torn, and its WAL or rollback journal mends it.
-            if not any(beside(path, suffix).exists() for suffix in ("wal", "journal")):
+            # It is torn during a write, and after a crash in one. A proper open sees it mended.
+            if not any(beside(path, suffix).exists() for suffix in ("wal", "journal", "lock")):
                 raise
 
 
