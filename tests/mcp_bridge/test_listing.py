@@ -43,6 +43,10 @@ def installed(h):
 
 async def test_a_malformed_schema_costs_only_its_own_tool(offering, path, caplog):
     node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
+    counts = {
+        "type": "array",
+        "items": {"properties": {"n": {"type": "integer"}, "x": {"$ref": 1}}},
+    }
     flawed = [
         {"name": "no_schema"},
         {"name": "text_schema", "inputSchema": "object"},
@@ -56,15 +60,17 @@ async def test_a_malformed_schema_costs_only_its_own_tool(offering, path, caplog
     server = offering(
         *flawed,
         None,
+        tool("count") | {"outputSchema": {"type": "object", "properties": {"result": counts}}},
         tool("tree", properties={"root": {"$ref": "#/$defs/node"}}, **{"$defs": {"node": node}}),
         {"name": "untyped", "inputSchema": {}, "outputSchema": {"type": "nonsense"}},
         tool("letters", properties={"a": {"pattern": r"\p{L}", "default": {"$ref": "x"}}}),
     )
-    script = server.add(CodeMode(["s_tree"]))
+    script = server.add(CodeMode(["s_tree", "s_count"]))
     async with open_harness(path, server) as h:
-        assert installed(h) == ["run_python", "s_tree", "s_untyped", "s_letters"]
+        assert installed(h) == ["run_python", "s_count", "s_tree", "s_untyped", "s_letters"]
         assert await h.call(server.call("untyped")) == "untyped {}"
         assert 'def s_tree(root: {"next": ...} = ...)' in script.description
+        assert 'def s_count() -> list[{"n": int, "x": Any}]:' in script.description
         assert (await h.call(script("await s_tree({})"))).value == 'tree {"root": {}}'
     assert all(f"left out the tool {each['name']!r}" in caplog.text for each in flawed)
 

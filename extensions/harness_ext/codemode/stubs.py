@@ -38,16 +38,23 @@ def stub_of(spec: ToolSpec, result: dict[str, Any]) -> str:
 
 class _Speller:
     def __init__(self, root: dict[str, Any]) -> None:
-        self._named = root.get("definitions", {}) | root.get("$defs", {})
+        self._root = root
         self._nodes_left = _NODES_MAX
 
     def spell(self, schema: Any, inside: tuple[str, ...] = ()) -> str:
         self._nodes_left -= 1
         if not isinstance(schema, dict) or self._nodes_left < 0:
             return "Any"
+        try:
+            return self._spell(schema, inside)
+        except (AttributeError, TypeError):  # An MCP server's schema can hold anything.
+            return "Any"
+
+    def _spell(self, schema: dict[str, Any], inside: tuple[str, ...]) -> str:
         if "$ref" in schema:
             name = schema["$ref"].rpartition("/")[2]
-            return "..." if name in inside else self.spell(self._named.get(name), (*inside, name))
+            named = self._root.get("$defs") or self._root.get("definitions", {})
+            return "..." if name in inside else self.spell(named.get(name), (*inside, name))
         if values := [schema["const"]] if "const" in schema else schema.get("enum"):
             return f"Literal[{', '.join(map(repr, values))}]"
         kind = schema.get("type")

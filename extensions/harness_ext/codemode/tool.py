@@ -85,11 +85,14 @@ class CodeMode(Tool[[str], ScriptResult]):
         if self._registry is not None:
             known = self._registry.definitions
         toolbox = Toolbox([each for each in self.tools if each != self.name], known, None)
-        stubs = [
-            stub_of(spec, schema_of(known[spec.name].result.annotation)) for spec in toolbox.specs
-        ]
+        stubs = [stub_of(spec, _result_schema(known[spec.name])) for spec in toolbox.specs]
         return "\n\n".join([self._manual.rstrip(), *stubs])
 
     @description.setter
     def description(self, text: str) -> None:
         self._manual = text
+
+
+def _result_schema(definition: Definition) -> dict[str, Any]:
+    # An MCP tool has no annotation to go by, and brings its server's schema.
+    return getattr(definition, "result_schema", None) or schema_of(definition.result.annotation)

@@ -46,6 +46,12 @@ class RemoteTool(Tool[..., Any]):
         timeout: Duration | None,
     ) -> None:
         self.listed, self._connection = listed, connection
+        self.result_schema = schema = listed.output_schema or {}
+        # Servers wrap what isn't an object in one, as the protocol long required.
+        fields = schema.get("properties")
+        self._wraps = isinstance(fields, dict) and [*fields] == ["result"]
+        if self._wraps and isinstance(inner := schema["properties"]["result"], dict):
+            self.result_schema = {"$defs": schema.get("$defs"), **inner}
         # An unsafe call is sent again only if it is known never to have reached the server.
         again = (ServerUnavailable, ConnectionLost) if safe else (ServerUnavailable,)
         super().__init__(
@@ -74,9 +80,7 @@ class RemoteTool(Tool[..., Any]):
         result = await self._send(ctx, args)
         if (value := result.structured_content) is None:
             return msgspec.to_builtins(_shown(result))
-        # Servers wrap what isn't an object in one, as the protocol long required.
-        declared = (self.listed.output_schema or {}).get("properties")
-        if all(isinstance(each, dict) and [*each] == ["result"] for each in (declared, value)):
+        if self._wraps and isinstance(value, dict) and [*value] == ["result"]:
             return value["result"]
         return value
 
