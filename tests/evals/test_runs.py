@@ -241,3 +241,8 @@ def checked(*steps, **options):
 def test_a_suite_that_cannot_work_is_refused_when_it_is_declared(make, message):
     with pytest.raises(DefinitionError, match=message):
         make()
+
+
+async def test_a_run_outlasts_a_progress_callback_that_raises(tmp_path, caplog):
+    report = await run_suite(checked("Go"), tmp_path / "evals.db", on_cell=lambda cell: 1 / 0)
+    assert report.count("pass") == 1 and "ZeroDivisionError" in caplog.text

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -42,17 +43,23 @@ class _Run:
     async def _run(self, ctx: Context, digest: str) -> int:
         await self.cleared.wait()
         repetitions = range(1, self._suite.repetitions + 1)
-        plan = itertools.product(self._cases, self._candidates, repetitions)
-        handles = [ctx.start(self.cell(*place)) for place in plan]
+        plan = [*itertools.product(self._cases, self._candidates, repetitions)]
+        slots = anyio.Semaphore(self._suite.concurrency)
 
-        async def report(handle: Handle[Cell]) -> None:
+        async def follow(handle: Handle[Cell]) -> None:
             if (cell := (await handle.outcome()).value) is not None:
-                self._on_cell(cell)
+                try:
+                    self._on_cell(cell)
+                except Exception:  # A closed pipe must not end the run, and lose what it paid for.
+                    logging.getLogger("harness.evals").exception("`on_cell` raised")
+            slots.release()
 
+        # Not `ctx.map`, whose outcomes come in order, so that one slow cell would hold up progress.
         async with anyio.create_task_group() as tasks:
-            for handle in handles:
-                tasks.start_soon(report, handle)
-        return len(handles)
+            for place in plan:
+                await slots.acquire()
+                tasks.start_soon(follow, ctx.start(self.cell(*place)))
+        return len(plan)
 
     async def _cell(self, ctx: Context, case: str, candidate: str, repetition: int) -> Cell:
         await self.cleared.wait()
@@ -142,15 +149,14 @@ def _choose(h: Harness, digest: str, id: str | None, fresh: bool) -> tuple[str, 
     return id, [run.id for run in unfinished if fresh]
 
 
-def as_test(suite: Suite) -> Callable[..., None]:
+def as_test(suite: Suite) -> Any:
     """A pytest test for each case and candidate. Assign it to a name that starts with `test_`."""
     import pytest
 
     pairs = [(case, candidate) for case in suite.cases for candidate in suite.candidates]
     ids = [f"{case.name}-{candidate.name}" for case, candidate in pairs]
-    each_pair: Callable[[Any], Callable[..., None]]
-    each_pair = pytest.mark.parametrize("pair", pairs, ids=ids)
 
+    @pytest.mark.parametrize("pair", pairs, ids=ids)
     def test(pair: Any, tmp_path: Path) -> None:
         only = suite.narrowed([pair[0].name], [pair[1].name])
         run = functools.partial(run_suite, only, tmp_path / "eval.db")
@@ -158,4 +164,4 @@ def as_test(suite: Suite) -> Callable[..., None]:
         if wrong := [explanation(cell) for cell in report.cells if cell.verdict != "pass"]:
             pytest.fail("\n".join(wrong), pytrace=False)
 
-    return each_pair(test)
+    return test
