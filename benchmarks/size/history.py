@@ -9,6 +9,7 @@ import trio
 
 from benchmarks.drivers import reopen
 from benchmarks.measure import (
+    Stopwatch,
     in_new_process,
     number,
     parser_of,

@@ -14,6 +14,7 @@ from harness.define.errors import HarnessError
 from harness.define.tool import Call
 from harness.journal import Reader, Start, decode_command, open_inbox, open_reader
 from harness.journal.locations import backend_of
+from harness.rules.records import Receiving
 
 wait_option = click.option(
     "--wait",
@@ -96,7 +97,11 @@ def send(
 ) -> None:
     """Send a task a SIGNAL, by the name of its class."""
     with asking(journal, id, wait) as (client, wait):
+        with open_reader(journal) as reader:
+            parked = record.wait if (record := reader.resolve(id)) else None
         _report(client.send(id, signal, parse_fields(fields), key=key), wait, id)
+    if isinstance(parked, Receiving) and parked.signal != signal:
+        say(f"{id} is waiting for {parked.signal}, so {signal} is kept for later", aside=True)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # So that -1 is an answer.

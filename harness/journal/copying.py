@@ -61,6 +61,8 @@ def _copy(source: Reader, store: Store, to: Location, rows_at_once: int | None) 
     def flush(last: bool = False) -> None:
         nonlocal batch
         if last or (rows_at_once and len(batch.inserted) + len(batch.events) >= rows_at_once):
+            # They come newest first. Stored in that order, they would leave each page half empty.
+            batch.inserted = dict(sorted(batch.inserted.items(), key=lambda item: item[1].seq))
             store.stage(batch)
             store.commit()
             batch = Batch()

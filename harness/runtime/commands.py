@@ -48,8 +48,6 @@ async def apply_all(k: "Scheduler") -> list[tuple[int, commands.Prune]]:
             elif isinstance(command, commands.Prune):
                 prunes.append((number, command))
             else:
-                if isinstance(command, commands.Retry):
-                    await k.barrier.durable()  # Its run may be half-way through being pruned.
                 _store_reply(k, command, _reply_to(k, command))
                 applied.add(command.uid)
                 done.append(number)

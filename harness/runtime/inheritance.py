@@ -2,17 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 from msgspec.structs import replace
 
-from harness.define.errors import HarnessError, KeyConflict
+from harness.define.definition import Definition
+from harness.define.errors import BadValue, HarnessError, KeyConflict
 from harness.define.handle import Handle
 from harness.rules import keys, transitions
 from harness.rules.records import Record, Space
-from harness.runtime import starting
+from harness.runtime import pruning, starting
 from harness.runtime.starting import Order
 from harness.runtime.table import Node
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from harness.runtime.scheduler import Scheduler
 
 _NOT_REPEATED = ". A retry doesn't repeat it unless told to, with `repeat_interrupted`"
-_SAFE_CANDIDATES_MAX = 100  # Safe work that isn't found by then just runs again.
+_COMPARED_MAX = 32  # Past this many calls of one name, only lookalikes are compared.
 
 
 class Inheritance:
@@ -32,6 +32,7 @@ class Inheritance:
         self.heirs: dict[str, str] = {}  # For each claimed id, the id in the present run.
         self.opened: set[str] = set()  # What is above something claimed.
         self._handled: set[str] = set()  # Its abort handler ran, in its run or in a later one.
+        self._alike: dict[Definition, dict[int | None, list[Record]]] = {}
         followed: set[str | None] = set()
         while last_run and (root := k.table.record(last_run)):
             for record in [root, *_below(k, root.id)]:
@@ -60,6 +61,25 @@ class Inheritance:
             self.heirs[record.id] = heir
             self.opened.update(_above(record.id))
 
+    def candidates(self, k: "Scheduler", definition: Definition, input: Raw) -> list[Record]:
+        """The unclaimed records that may be of a call, without comparing each with each."""
+        named = self.unclaimed[definition.name]
+        if len(named) <= _COMPARED_MAX:
+            return list(named.values())
+        if (alike := self._alike.get(definition)) is None:
+            alike = self._alike[definition] = defaultdict(list)
+            for record in named.values():
+                try:
+                    value = transitions.upgrade(
+                        record.input, record.input_version, definition, k.waits
+                    )
+                    today, _ = definition.input.pack(value, k.bounds.value_bytes_max, k.waits)
+                except BadValue:
+                    alike[None].append(record)
+                else:
+                    alike[_fingerprint(today)].append(record)
+        return [r for r in (*alike[_fingerprint(input)], *alike[None]) if r.id in named]
+
     def may_be_undone(self, record: Record) -> bool:
         """Whether an abort handler ran on it, or on anything above it."""
         return not self._handled.isdisjoint((record.id, *_above(record.id)))
@@ -77,7 +97,7 @@ def retry(
         raise HarnessError(f"{old.id} is nested work: retry {old.root}, which started it")
     if old.ended_ms is None or old.status == "completed":
         raise HarnessError(f"{old.id} is {old.status}: only work that has failed can be retried")
-    if old.id in k.writer.batch.forgotten:
+    if pruning.is_going(k, old.id):
         raise HarnessError(f"{old.id} has been pruned")
     id = None if new_id is None else keys.checked(new_id, "an id", k.bounds.key_chars_max)
     unsaved = (n.record.id for n in k.table.nodes.values() if n.record.retry_of == old.id)
@@ -183,7 +203,6 @@ def _match(
     if order.definition is None:
         # A yes must never pass for another question.
         return next((r for r in at_key if (r.kind, r.input) == (order.kind, order.input)), None)
-    unsafe = order.definition.replay == "unsafe"
     ours = {record.id for record in path}
 
     def is_free(record: Record) -> bool:
@@ -195,10 +214,14 @@ def _match(
         old = left.earlier[id]
         return heir.stopping and (heir.began_ms, heir.ending) != (old.began_ms, old.ending)
 
-    candidates = islice(named.values(), None if unsafe else _SAFE_CANDIDATES_MAX)
-    siblings = (record for record in candidates if record.parent in parents)
-    elsewhere = (r for r in (named.values() if unsafe else ()) if r.parent not in parents)
-    for record in chain(at_key, siblings, elsewhere):
+    def options(definition: Definition) -> Iterator[Record]:
+        yield from at_key
+        found = left.candidates(k, definition, order.input)
+        yield from (record for record in found if record.parent in parents)
+        if definition.replay == "unsafe":
+            yield from (record for record in found if record.parent not in parents)
+
+    for record in options(order.definition):
         if starting.is_same(record, order, k.waits) and is_free(record):
             return record
     for record in at_key:
@@ -236,6 +259,11 @@ def _below(k: "Scheduler", root: str) -> list[Record]:
     found = {record.id: record for record in k.store.below(root)}
     found |= {id: node.record for id, node in k.table.nodes.items() if id.startswith(root + "/")}
     return sorted(found.values(), key=lambda record: record.seq)
+
+
+def _fingerprint(json: Raw) -> int:
+    """The same for equal values, in whichever order their dicts and sets were written."""
+    return hash(bytes(sorted(bytes(json))))
 
 
 def _above(id: str) -> Iterator[str]:

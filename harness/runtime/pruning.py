@@ -5,6 +5,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -19,9 +20,15 @@ if TYPE_CHECKING:
 
 PRUNED = "@pruned"
 _OWN_STREAM = "chat/@"  # Followed by a task's id, this names the conversation of that task alone.
-_RECORDS_AT_ONCE = 200
+_RECORDS_AT_ONCE = 100
 _REPLY_MS_MIN = 86_400_000  # A client may still be waiting to read one.
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+_going: "WeakKeyDictionary[Scheduler, set[str]]" = WeakKeyDictionary()
+
+
+def is_going(k: "Scheduler", root: str) -> bool:
+    """Whether a tree that the store still has is deleted by a commit that is on its way."""
+    return root in _going.get(k, ())
 
 
 async def prune(
@@ -119,19 +126,21 @@ def _roots_in(json: bytes) -> Iterator[str]:
 
 def _removable(k: "Scheduler", id: str, cutoff_ms: int) -> list[Record]:
     """The records of a tree, if all of them can go."""
-    root, forgotten = k.store.record(id), k.writer.batch.forgotten
-    if root is None or id in forgotten:  # Another prune was first.
+    root = k.store.record(id)
+    if root is None or is_going(k, id):  # Another prune was first.
         return []
     # While the later run can be retried, it needs to know what this one did.
-    if root.retried_as and root.retried_as not in forgotten and k.table.record(root.retried_as):
+    if root.retried_as and not is_going(k, root.retried_as) and k.table.record(root.retried_as):
         return []
     tree = [root, *k.store.below(id)]
     return tree if all(r.ended_ms is not None and r.ended_ms <= cutoff_ms for r in tree) else []
 
 
 def _forget(k: "Scheduler", tree: list[Record]) -> None:
-    batch = k.writer.touch()
-    batch.forgotten.append(tree[0].id)
+    batch, going, id = k.writer.touch(), _going.setdefault(k, set()), tree[0].id
+    batch.forgotten.append(id)
+    going.add(id)
+    k.writer.after(lambda: going.discard(id))
     for record in tree:
         batch.erased += [event.seq for event in k.store.history(record, sys.maxsize)]
         if record.kind == "task":

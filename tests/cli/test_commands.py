@@ -108,6 +108,12 @@ def test_commands_reach_a_live_runner(cli, night):
     assert "parcel" in cli("inspect", "copy.db")
 
 
+def test_a_signal_that_the_task_is_not_waiting_for_gets_a_warning(spawn, night):
+    assert (
+        "parcel is waiting for Packed" in spawn("send", "shop.db", "parcel", "Paked").stderr.read()
+    )
+
+
 def test_a_refused_retry_names_the_options_of_the_command(cli, night):
     with open_harness("shop.db", app.shop) as h:
         Path("slow").touch()

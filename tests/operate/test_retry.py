@@ -267,6 +267,25 @@ async def test_a_call_can_move_out_of_a_completed_task_of_a_new_version(opened, 
     assert log == ["tea"]
 
 
+async def test_many_calls_are_found_in_any_order_after_a_parameter_is_added(opened, shop, log):
+    @shop.ext.tool(name="mail")
+    async def old_mail(to: dict[str, int]) -> None:
+        log.append(to["n"])
+
+    async with opened(shop.ext) as h:
+        await shop.fail(h, *(old_mail({"n": n, "m": 0}) for n in range(100)))
+    del shop.ext.definitions["mail"]
+
+    @shop.ext.tool
+    async def mail(to: dict[str, int], urgent: bool = False) -> None:
+        log.append(to["n"])
+
+    async with opened(shop.ext) as h:
+        shop.calls(*(mail({"m": 0, "n": n}) for n in [*range(99, -1, -1), 100]))
+        assert (await retried(h)).status == "completed"
+    assert log == list(range(101))
+
+
 async def test_a_completed_task_is_reused_with_its_calls(opened, shop, log):
     async def part(ctx, label):
         log.append(label)
