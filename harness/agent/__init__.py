@@ -27,7 +27,7 @@ from harness.agent.model import (
     Usage,
     UserMessage,
 )
-from harness.agent.toolbox import Toolbox, name_of
+from harness.agent.toolbox import Toolbox, agent_of, name_of
 from harness.agent.transcript import (
     Spent,
     Transcript,
@@ -73,6 +73,7 @@ __all__ = [
     "Transcript",
     "Usage",
     "UserMessage",
+    "agent_of",
     "around_request",
     "conversation",
     "conversation_of",

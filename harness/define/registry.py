@@ -27,7 +27,7 @@ class Registry:
         self._adopt(self.extensions | {extension.name: extension})
 
     def uninstall(self, extension: Extension | str) -> None:
-        """Remove an extension. Its running code finishes, and its other work is `blocked`."""
+        """Remove an extension. Its running code finishes, and other work blocks when it is due."""
         name = extension if isinstance(extension, str) else extension.name
         if name not in self.extensions:
             raise DefinitionError(f"no extension named {name!r} is installed")

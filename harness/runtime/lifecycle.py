@@ -1,6 +1,7 @@
 """A runner's beginning and end: recovery, extensions' lifespans, and the close."""
 
 import functools
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -9,14 +10,21 @@ from msgspec.structs import replace
 
 from harness.define.errors import JournalError
 from harness.rules import transitions
-from harness.rules.records import CLOSED, NULL, OPENED, RUNS, Ending
+from harness.rules.records import CLOSED, NULL, OPENED, RUNS, Asleep, Ending, Receiving, Record
 from harness.rules.recovery import Decision, Recovery, plan_recovery
 from harness.runtime import admission, commands
 from harness.runtime.loop import Flag, Job, protected
 from harness.runtime.scheduler import Scheduler
 
 Lifespan = Callable[[Any], AsyncIterator[None]]
+# Parked tasks that stay out of memory: the time when each is due, by owner and id.
+Dormant = defaultdict[str | None, dict[str, int | None]]
 _SHUT_DOWN = Ending("aborted", NULL, "aborted", "the harness shut down, and its asker can't resume")
+
+
+def _only_waits(record: Record) -> bool:
+    parked = record.kind == "task" and isinstance(record.wait, Asleep | Receiving)
+    return parked and record.exclusive is None and record.blocked is None
 
 
 @protected
@@ -32,25 +40,38 @@ class Lifecycle:
         self._listener: Job | None = None
         k.loop.on_error = self.halt
 
-    def plan(self) -> list[Decision]:
+    def plan(self) -> tuple[list[Decision], Dormant]:
         """Decide what a recovery would do now, and store nothing."""
-        k = self._k
-        decisions = plan_recovery(
-            k.store.records(status="unfinished"),
-            k.registry.definitions,
+        k, dormant, records, owners = self._k, Dormant(dict), [], set()
+        decide = functools.partial(
+            plan_recovery,
+            definitions=k.registry.definitions,
             crashed=k.store.left_open(),
             restart_limit=k.restart_limit,
             host=k.waits,
         )
+        signalled = {queued.task for queued in k.store.signals()}
+        for record in k.store.records(status="unfinished"):  # Newest first, so owners come last.
+            owners.add(owner := record.owner)
+            alone = record.id not in owners and record.id not in signalled
+            if alone and _only_waits(record) and decide([record])[0].after is record:
+                dormant[owner][record.id] = record.due_ms
+            else:
+                records.append(record)
+        decisions = decide(records)
+        # Below an owner that is ending or was running, they are part of the decision after all.
+        stirred = (each.before.id for each in decisions if each.action != "wait")
+        if ids := [id for owner in stirred for id in dormant.pop(owner, ())]:
+            decisions = decide([*records, *k.store.records_by_id(ids).values()])
         self.recovery = Recovery()
         for decision in decisions:
             self.recovery.count(decision)
-        return decisions
+        return decisions, dormant
 
     async def resume(self) -> None:
         """Record the recovery, ready the extensions, and let work run."""
         k = self._k
-        self._recover(self.plan())
+        self._recover(*self.plan())
         k.paused = False
         k.writer.event("", "entry", OPENED, 0, RUNS)
         if any(each.lifespans for each in k.registry.extensions.values()):
@@ -75,7 +96,7 @@ class Lifecycle:
         for node in sorted(k.table.nodes.values(), key=lambda node: node.record.seq):
             k.advance(node)
 
-    def _recover(self, decisions: list[Decision]) -> None:
+    def _recover(self, decisions: list[Decision], dormant: Dormant) -> None:
         k, running = self._k, []
         k.mail.restore()
         for decision in decisions:
@@ -93,6 +114,11 @@ class Lifecycle:
                 k.mail.show(node)
             elif before.has_code and action not in ("wait", "block"):
                 running.append(node)
+        for owner, tasks in dormant.items():
+            if owner is not None and (above := k.table.nodes.get(owner)):
+                above.children = (above.children or {}) | dict.fromkeys(tasks)
+            for id, due_ms in tasks.items():
+                k.timers.set(id, due_ms)
         k.suspects.round_up(running)
 
     def _on_new_code(self, changed: set[str]) -> None:

@@ -75,7 +75,9 @@ async def test_an_abort_sticks_through_code_that_swallows_cancellation(opened, e
     assert log == ["first", "cancelled: True"]
 
 
-async def test_no_child_escapes_an_abort_at_any_await_around_its_creation(opened, ext, log, linger):
+async def test_no_child_escapes_an_abort_at_any_await_around_its_creation(
+    opened, ext, log, linger, mock_clock
+):
     @ext.tool(replay="safe")
     async def parent(ctx: Context, name: str) -> None:
         await trio.lowlevel.checkpoint()

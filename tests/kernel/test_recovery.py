@@ -368,3 +368,30 @@ async def test_clean_closes_waiting_and_progress_do_not_count_towards_retirement
             await h.start(advancing(), id="advancing")
             assert h.recovery.retired == 0
             await log.reaches("advanced", times=life)
+
+
+async def test_many_parked_children_wake_abort_and_block_after_a_restart(ending, opened, ext):
+    @ext.task
+    class Batch(Task[None]):
+        @phase
+        async def start(self, ctx):
+            return Join([ctx.start(Call("Order", {"sku": "tea"})) for _ in range(600)], self.end)
+
+        @phase
+        async def end(self, ctx, outcomes):
+            return Done()
+
+    async with ending(ext, FIRST) as h:
+        await h.start(Batch(), id="b")
+        await h.idle()
+        await h.send("b/1", Go())
+    async with opened(ext, FIRST) as h:
+        await h.send("b/2", Go())
+        assert [await (await h.handle(id)).result() for id in ("b/1", "b/2")] == ["tea"] * 2
+        h.registry.uninstall(FIRST)
+        await h.send("b/3", Go())
+        assert h.record("b/3").status == "blocked"
+        h.registry.install(FIRST)
+        await h.abort("b")
+        assert (await (await h.handle("b")).outcome()).status == "aborted"
+        assert h.live() == []
