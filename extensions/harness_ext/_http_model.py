@@ -77,6 +77,7 @@ class StreamError(Exception):
 class Reply(abc.ABC):
     """Puts one reply together from a protocol's events."""
 
+    begun = False
     over: ModelMessage | None = None
     """Set by an event that gives the reply and that nothing follows."""
 
@@ -168,6 +169,7 @@ class HttpModel(Model):
             return await _read(response, reply, emit)
         except (self.sdk.APIError, httpx2.HTTPError, StreamError, _Unusable) as error:
             failure = self._failure(error, key)
+            failure.billed = reply.begun
         finally:
             with anyio.CancelScope(shield=True):
                 await http.aclose()
@@ -238,6 +240,7 @@ async def _read(response: httpx2.Response, reply: Reply, emit: Emit) -> ModelMes
                 break
             for piece in _pieces(event.data, reply):
                 emit(piece)
+            reply.begun = True
             if reply.over:
                 break
     finally:

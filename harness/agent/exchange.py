@@ -138,7 +138,7 @@ class Line:
         except ModelError as error:
             self._report(exchange)
             # A request that was refused outright isn't billed.
-            billed = log.counted or bool(log.streamed)
+            billed = error.billed or log.counted or bool(log.streamed)
             kind: Literal["error", "overflow"] = "error"
             if isinstance(error, ContextOverflow):
                 kind = "overflow"

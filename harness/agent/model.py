@@ -180,6 +180,9 @@ class Model(abc.ABC):
 class ModelError(HarnessError):
     """A request failed. The message is stored, so it must hold no key."""
 
+    billed = False
+    """An adapter sets this if the reply had begun, even though it had emitted nothing yet."""
+
     def __init__(
         self, message: str, *, retryable: bool = False, retry_after_seconds: float | None = None
     ) -> None:

@@ -7,6 +7,7 @@ from harness import DefinitionError, Extension
 from harness.agent import (
     Agent,
     Budget,
+    ModelError,
     Price,
     Setback,
     Usage,
@@ -166,3 +167,14 @@ async def test_a_subagent_stops_at_the_budget_above_it(opened, ext):
         3,
         1,
     )
+
+
+@pytest.mark.parametrize("billed", [False, True])
+async def test_a_failed_request_is_charged_only_if_its_reply_had_begun(
+    opened, ext, clerk_of, billed
+):
+    (error := ModelError("the stream was dropped")).billed = billed
+    clerk = clerk_of(error)
+    async with opened(ext) as h:
+        chat, _ = await submitted(h, clerk)
+        assert (chat.read().spent.tokens > 0) == billed

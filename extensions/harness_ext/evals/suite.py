@@ -12,7 +12,7 @@ from typing import Any, Literal
 import attrs
 
 from harness import DefinitionError, Extension, Retry, Tool
-from harness.agent import Agent
+from harness.agent import Agent, agent_of
 from harness.extend import Definition
 from harness_ext.evals.cases import Candidate, Case, Command, listed
 
@@ -94,7 +94,7 @@ class Suite:
 
     def agent_named(self, name: str) -> Agent[Any] | None:
         """The agent that one of the extensions has under this name."""
-        agent = getattr(getattr(self.definitions.get(name), "cls", None), "agent", None)
+        agent = agent_of(self.definitions.get(name))
         return agent if isinstance(agent, Agent) else None
 
     def delegate_of(self, tool: str) -> Agent[Any] | None:
