@@ -67,7 +67,7 @@ async def test_its_unfinished_work_finishes(journal):
         "shipping": "early 9",
         "ending": "aborted",
         "both": [3, 2],
-        "both/aside": "5b879bde-a925-53e6-865f-ce5eebefc729",  # Its idempotency key when it first ran.
+        "both/aside": "5b879bde-a925-53e6-865f-ce5eebefc729",  # Its first idempotency key.
         "waits": ["writing", "early", "Ann", "late", "ann"],
         "late": "timeout",
         "blocked": "missing_task",
