@@ -39,6 +39,17 @@ class _AsyncioLoop(Loop):
                 "asyncio isn't running: on trio, use `harness.open_harness`"
             ) from None
         self._tasks: set[asyncio.Task[None]] = set()
+        # Nothing but the end of the whole program cancels this one.
+        self._canary: asyncio.Task[Any] | None = None
+        self._closed = asyncio.Event()
+
+    async def close(self) -> None:
+        self._closed.set()
+        await super().close()
+
+    def is_spent(self) -> bool:
+        # A TaskGroup that failed can leave its task counted as cancelling.
+        return bool(self.current_task().cancelling())
 
     def flag(self) -> Flag:
         return asyncio.Event()
@@ -47,6 +58,8 @@ class _AsyncioLoop(Loop):
         async def worker() -> None:
             await work(task.cancel)
 
+        if self._canary is None:
+            self._canary = self._loop.create_task(self._closed.wait(), name="harness canary")
         task = self._loop.create_task(worker(), name="harness worker")
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -114,5 +127,7 @@ class _AsyncioLoop(Loop):
         return False
 
     def is_teardown(self, error: BaseException) -> bool:
-        cancelled = isinstance(error, asyncio.CancelledError) and self.current_task().cancelling()
-        return bool(cancelled) or isinstance(error, KeyboardInterrupt)
+        ending = self._canary is not None and self._canary.cancelling() > 0
+        return (ending and isinstance(error, asyncio.CancelledError)) or isinstance(
+            error, KeyboardInterrupt
+        )

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import msgspec
-
 from harness.agent.agent import Agent
 from harness.agent.transcript import runs_above
 from harness.define.context import Context
 from harness.define.errors import DefinitionError
 from harness.define.extension import Extension
 from harness.define.tool import Call, Tool
+from harness.define.values import json_to_read
 
 
 class Background:
@@ -44,7 +43,11 @@ class Background:
     async def _report(self, ctx: Context, prompt: str, agent: str, conversation: str) -> None:
         outcome = await ctx.start(self._agent(prompt)).outcome()
         text = outcome.value if outcome.status == "completed" else f"It failed: {outcome.message}"
-        text = text if isinstance(text, str) else msgspec.json.encode(text).decode()
+        text = text if isinstance(text, str) else json_to_read(text)
         report = f"[Report from {self._agent.name}, started as {ctx.id}]\n{text}"
-        args = {"prompt": report, "conversation": conversation, "when_busy": "steer"}
-        ctx.start(Call(agent, args), background=True)
+        work: Call[Any] = Call(agent, {"prompt": report, "conversation": conversation})
+        if all(each.conversation == conversation for each in runs_above(ctx.harness, ctx.id)):
+            # As a root, or each round of delegation would be nested in the one before.
+            await ctx.harness.start(work, id=f"report {ctx.idempotency_key}", metadata=ctx.metadata)
+        else:  # It stays below the other conversations, whose budgets cover it.
+            ctx.start(work, background=True)

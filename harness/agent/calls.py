@@ -17,9 +17,8 @@ from harness.agent.model import (
     ToolCall,
     ToolResult,
 )
-from harness.define.definition import Definition
 from harness.define.outcome import Outcome
-from harness.define.values import codec_of, storable
+from harness.define.values import json_to_read, storable
 
 # What every provider accepts.
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -76,9 +75,7 @@ def refusal(call: ToolCall, code: str, why: str) -> ToolResult:
     return ToolResult((Text(f"Error: the call was not run: {why}"),), call.id, call.name, code)
 
 
-def result_of(
-    call: ToolCall, outcome: Outcome[Any], definition: Definition | None, chars_max: int
-) -> ToolResult:
+def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResult:
     """What the model is told of a call that has ended."""
     value = outcome.value
     parts: list[Content]
@@ -93,8 +90,7 @@ def result_of(
     elif value is None:
         parts = []
     else:
-        codec = definition.result if definition else codec_of(Any)
-        parts = [Text(bytes(codec.pack(value, 2**62)[0]).decode())]
+        parts = [Text(json_to_read(value))]
     shown = tuple(
         Text(storable(clip(part.text, chars_max))) if isinstance(part, Text) else part
         for part in parts

@@ -25,7 +25,7 @@ T = TypeVar("T")
 def submission_id(conversation: str, id: str) -> str:
     """The id of a submission's run. Two conversations can use the same submission ids."""
     keys.checked(id, "a submission's id", 2**31)
-    return f"{conversation}#{id}"
+    return f"{conversation}#{id.replace('%', '%25').replace('#', '%23')}"
 
 
 @attrs.frozen
@@ -141,10 +141,10 @@ class Conversation(Generic[T]):
         names = None if tools is None else tuple(name_of(each, self.id) for each in tools)
         await self._change(Settings(agent.name if agent else None, instructions, names))
 
-    async def set_budget(self, budget: Budget) -> None:
-        """Replace the caps. What has been spent still counts."""
+    async def set_budget(self, budget: Budget | None) -> None:
+        """Replace the caps, or lift them with None. What has been spent still counts."""
         self.agent.check_budget(budget)
-        await self._change(Settings(budget=budget))
+        await self._change(Settings(budget=budget or Budget()))
 
     async def _change(self, settings: Settings) -> None:
         await logs_of(self._h).load(self._h, self.id).add_from_host(self._h, settings)

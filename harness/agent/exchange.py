@@ -78,7 +78,8 @@ class Unanswered(Exception):
 class Line:
     """A run's way to its model, for one phase."""
 
-    def __init__(self, ctx: Context, log: Log, agent: str, model: Model) -> None:
+    def __init__(self, ctx: Context, log: Log, agent: str, model: Model, fixed_chars: int) -> None:
+        self._fixed_tokens = fixed_chars // CHARS_PER_TOKEN  # The instructions and the tools.
         self.ctx, self.log, self.agent, self.model = ctx, log, agent, model
         above = log.began.above if log.began else ()
         self.payers: list[tuple[Log, str | None]] = [(log, None)]
@@ -197,7 +198,10 @@ class Line:
             payer.add(self.ctx, line)
 
     def _estimate(self, output_chars: int) -> None:
-        input_tokens = self.log.usage.input_tokens or self.log.size_tokens
+        log = self.log
+        input_tokens = log.usage.input_tokens or max(
+            log.size_tokens, self._fixed_tokens + log.message_tokens
+        )
         self._charge(Usage(input_tokens, output_chars // CHARS_PER_TOKEN), estimated=True)
 
     def close(

@@ -37,10 +37,13 @@ from harness.agent.model import (
 )
 from harness.agent.transcript import items_of, merged
 from harness.define.context import Context
+from harness.define.errors import HarnessError
 
 CHARS_PER_TOKEN = 4
 _IMAGE_TOKENS = 1500
-_IDLE_LOGS_KEPT = 32
+_IDLE_BYTES_KEPT = 8 * 2**20
+_LOG_BYTES = 4096
+_RUNS_BETWEEN_TRIMS = 32
 _NO_USAGE = Usage()
 
 
@@ -75,7 +78,9 @@ class Log:
         self.stream = stream_of(id)
         self._logs = logs
         self.messages: list[Message] = []  # What the model sees. Only a summary makes a new list.
-        self.size_tokens = 0
+        self.message_tokens = 0  # An estimate of those.
+        self.size_tokens = 0  # The same, raised to what the provider last reported.
+        self.image_bytes = 0
         self.settings = Settings()
         self.tokens = self.nanodollars = self.replies = 0
         self.call_ids: set[str] = set()
@@ -122,9 +127,16 @@ class Log:
 
     async def add_from_host(self, h: Any, entry: Entry) -> None:
         """Store an entry, and wait until it is durable."""
-        self.apply(entry, "")
         self._logs.written[self.id] = self
-        await h.append(self.stream, entry)
+        refused = False
+        try:
+            await h.append(self.stream, entry)
+        except HarnessError:
+            refused = True
+            raise
+        finally:  # A wait that is cancelled doesn't take the entry back.
+            if not refused:
+                self.apply(entry, "")
 
     def apply(self, entry: Entry | Forked, task: str) -> None:
         match entry:
@@ -167,7 +179,10 @@ class Log:
 
     def _show(self, message: Message) -> None:
         self.messages.append(message)
-        self.size_tokens += estimate(message)
+        self.size_tokens += (tokens := estimate(message))
+        self.message_tokens += tokens
+        if tokens > _IMAGE_TOKENS:
+            self.image_bytes += sum(len(p.data) for p in message.parts if isinstance(p, Image))
 
     def _spend(self, line: Spend) -> None:
         self.tokens += line.usage.tokens
@@ -208,7 +223,7 @@ class Log:
     def _summarize(self, summary: Summary) -> None:
         head = [note(summary.text)] if summary.text else []
         self.messages = [*head, *self.messages[summary.replaces :]]
-        self.size_tokens = sum(map(estimate, self.messages))
+        self.size_tokens = self.message_tokens = sum(map(estimate, self.messages))
         self.overflowed, self.summarized = False, True
         self._reset_request()
 
@@ -220,6 +235,7 @@ class Logs:
         self.loaded: WeakValueDictionary[str, Log] = WeakValueDictionary()
         self.written: dict[str, Log] = {}
         self._older: dict[str, Log] = {}
+        self._runs = 0
 
     def load(self, h: Any, id: str) -> Log:
         log = self.loaded.get(id)
@@ -232,7 +248,12 @@ class Logs:
 
     async def trim(self, ctx: Context) -> None:
         """Let go of idle conversations, but not before the journal has all their entries."""
-        if len(self.written) > _IDLE_LOGS_KEPT:
+        self._runs += 1
+        if self._runs % _RUNS_BETWEEN_TRIMS:
+            return
+        logs = self.written.values()
+        sizes = (_LOG_BYTES + CHARS_PER_TOKEN * e.message_tokens + e.image_bytes for e in logs)
+        if sum(sizes) > _IDLE_BYTES_KEPT:
             dropped, self._older, self.written = self._older, self.written, {}
             await ctx.flush()
             del dropped

@@ -7,6 +7,7 @@ import msgspec
 
 from harness.agent.calls import TOOL_NAME
 from harness.agent.model import ToolSpec
+from harness.agent.transcript import RUN_TAG
 from harness.define.definition import Definition
 from harness.define.errors import DefinitionError
 from harness.define.schema import schema_of
@@ -43,7 +44,8 @@ def name_of(tool: object, agent: str) -> str:
 
 def agent_of(definition: Definition | None) -> Any:
     """The `Agent` whose runs a definition describes, or None."""
-    return getattr(getattr(definition, "cls", None), "agent", None)
+    cls = getattr(definition, "cls", None)
+    return cls.agent if cls is not None and cls.__struct_config__.tag == RUN_TAG else None
 
 
 class Toolbox:
@@ -59,6 +61,7 @@ class Toolbox:
         if answer is not None:
             about = "Give your answer. This ends the run, and is the only way to."
             self.specs.append(ToolSpec(ANSWER, about, schema_of(answer.annotation)))
+        self.chars = sum(len(repr(spec)) for spec in self.specs)
 
     def call_of(self, name: str, arguments: str) -> Call[Any]:
         """The work for a model's call of a listed tool."""

@@ -23,7 +23,7 @@ from harness.agent.model import (
 )
 from harness.agent.toolbox import ANSWER, agent_of
 from harness.define.context import Context
-from harness.define.errors import BadValue, DefinitionError
+from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.steps import Done
@@ -54,7 +54,10 @@ class Turn:
         self.speaker = speaker
         names = speaker.tools if settings.tools is None else settings.tools
         self.toolbox = speaker.toolbox(names, registry, agent.answer_codec)
-        self.line = Line(ctx, log, speaker.name, speaker.model)
+        given = settings.instructions
+        self.instructions = speaker.instructions if given is None else given
+        fixed_chars = len(self.instructions) + self.toolbox.chars
+        self.line = Line(ctx, log, speaker.name, speaker.model, fixed_chars)
         self._may_have_asked = ctx.restarted
 
     async def take(self, outcomes: Sequence[Outcome[Any]]) -> Done[Any] | list[Handle[Any]] | float:
@@ -63,7 +66,7 @@ class Turn:
         by_key = {outcome.id.rpartition("/")[2]: outcome for outcome in outcomes}
         for key, call in log.unanswered().items():
             if key in by_key:
-                log.add(self.ctx, _result(self.ctx, self.agent, call, by_key[key]))
+                log.add(self.ctx, calls.result_of(call, by_key[key], self.agent.result_chars_max))
         while True:
             if handles := self._start_calls():
                 return handles
@@ -183,9 +186,7 @@ class Turn:
         if log.turns >= self.agent.turns_max:
             raise _stop("turn_limit", f"no answer came in `turns_max`, {log.turns}, turns")
         await self._make_room()
-        instructions = log.settings.instructions
-        instructions = speaker.instructions if instructions is None else instructions
-        request = Request(instructions, log.messages, self.toolbox.specs, turn=log.replies)
+        request = Request(self.instructions, log.messages, self.toolbox.specs, turn=log.replies)
         reply, arguments = calls.mend(
             await self.line.ask(request), self.line.model.name, log.call_ids
         )
@@ -223,18 +224,20 @@ class Turn:
         return float(max(error.retry_after_seconds or 0, retry.pause_seconds(log.errors), 0.001))
 
 
-def _result(ctx: Context, agent: Any, call: ToolCall, outcome: Outcome[Any]) -> ToolResult:
-    definition = ctx.harness.registry.definitions.get(call.name)
-    return calls.result_of(call, outcome, definition, agent.result_chars_max)
-
-
 async def close_run(ctx: Context, log: Log, agent: Any, ended: Ended) -> None:
     """Leave the log valid after a run that stopped anywhere: every call gets its one result."""
-    Line(ctx, log, agent.name, agent.model).close("cut_off", "the run ended")
+    if log.requesting:
+        tools = agent.toolbox(agent.tools, ctx.harness.registry, agent.answer_codec)
+        line = Line(ctx, log, agent.name, agent.model, len(agent.instructions) + tools.chars)
+        line.close("cut_off", "the run ended")
     for key, call in log.unanswered().items():
         handle = log.run and await ctx.harness.handle(f"{log.run}/{key}")
         if handle:
-            log.add(ctx, _result(ctx, agent, call, await handle.outcome()))
+            try:
+                log.add(ctx, calls.result_of(call, await handle.outcome(), agent.result_chars_max))
+            except (BadValue, KeyConflict):  # Or every later run would stop here too.
+                text = "Error: the call ended, and its result can't be shown."
+                log.add(ctx, ToolResult((Text(text),), call.id, call.name, "error", handle.id))
         elif log.run:
             log.add(ctx, calls.refusal(call, "abandoned", "the run ended first"))
         else:

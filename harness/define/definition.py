@@ -68,3 +68,15 @@ def hints_of(fn: Callable[..., Any], subject: str) -> dict[str, Any]:
             f"the annotations of {subject} can't be read ({error}): define or import each type "
             "at the top level of the module, before it is used"
         ) from error
+
+
+def refuse_foreign_constraints(hint: Any, subject: str) -> None:
+    """Outside a pydantic model nothing enforces pydantic's constraints, so they can't be let by."""
+    foreign = type(hint).__module__.partition(".")[0] in ("pydantic", "annotated_types")
+    if foreign and not isinstance(hint, type) and not hasattr(hint, "model_dump"):
+        raise DefinitionError(
+            f"{subject} has {type(hint).__name__} from pydantic, which would be ignored here: "
+            "write `Annotated[T, msgspec.Meta(gt=0, description=...)]`, or take a model"
+        )
+    for part in typing.get_args(hint):
+        refuse_foreign_constraints(part, subject)

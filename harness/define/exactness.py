@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from datetime import datetime, time
 from decimal import Decimal
-from typing import Any, cast
+from typing import Any, Literal, cast, get_origin
 
 import attrs
 import msgspec
@@ -97,3 +97,22 @@ def difference(given: Any, read: Any, path: str = "$") -> str | None:
         f"`{path}` is a {type(given).__name__} and would come back as a {type(read).__name__}: "
         "declare its exact type"
     )
+
+
+def unset_fields(value: Any) -> dict[Any, Any]:
+    """What to leave out of a pydantic model's JSON, so that it still knows what was never set."""
+    found: dict[Any, Any] = {}
+    if isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        found = {key: unset_fields(item) for key, item in items}
+    elif hasattr(value, "model_fields_set") and not value.__pydantic_root_model__:
+        for name, field in type(value).model_fields.items():
+            item = getattr(value, name, None)
+            # A factory may give something else next time, and a Literal may be a union's tag.
+            plain = field.default_factory in (None, list, dict, set)
+            unset = (
+                name not in value.model_fields_set and get_origin(field.annotation) is not Literal
+            )
+            kept = not (unset and plain and item == field.get_default(call_default_factory=True))
+            found[name] = unset_fields(item) if kept else True
+    return {key: inner for key, inner in found.items() if inner}

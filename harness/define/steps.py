@@ -1,6 +1,6 @@
 """What a phase returns to say how its task goes on."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -62,9 +62,12 @@ class Join:
     With `any` the first success aborts the rest, and with `fail_fast` the first failure does.
     """
 
-    handles: Sequence[Handle[Any]]
+    handles: Iterable[Handle[Any]]
     then: Callable[[Any, Any], Awaitable[Any]]
     policy: JoinPolicy = "all"
+
+    def __attrs_post_init__(self) -> None:
+        self.handles = list(self.handles)  # A generator must run inside the phase.
 
 
 @attrs.frozen

@@ -11,7 +11,14 @@ import attrs
 import msgspec
 
 from harness.define.context import Context
-from harness.define.definition import Definition, Exclusive, Limits, Replay, hints_of
+from harness.define.definition import (
+    Definition,
+    Exclusive,
+    Limits,
+    Replay,
+    hints_of,
+    refuse_foreign_constraints,
+)
 from harness.define.errors import DefinitionError
 from harness.define.policies import Duration, Retry, timeout_of
 from harness.define.schema import schema_of
@@ -137,6 +144,8 @@ class Tool(Definition, Generic[P, T_co]):
         if hint is Context:
             raise DefinitionError(f"the Context of {self.name} must be its first parameter")
         default = parameter.default
+        for part in (hint, default):
+            refuse_foreign_constraints(part, f"`{parameter.name}` of {self.name}")
         if default is parameter.empty:
             default = msgspec.NODEFAULT
         elif type(default).__hash__ is None or isinstance(default, PurePath):

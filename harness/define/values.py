@@ -20,13 +20,14 @@ class _Unsupported(TypeError):
     pass
 
 
-def _to_builtin(value: Any) -> Any:
+def _to_builtin(value: Any, exact: bool = True) -> Any:
     if isinstance(value, Handle):
         return value.id
     if isinstance(value, PurePath | str):
         return str.__str__(value) if isinstance(value, str) else str(value)
     if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+        unset = exactness.unset_fields(value) if exact else None
+        return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=unset or None)
     raise _Unsupported(value)
 
 
@@ -42,6 +43,11 @@ def _from_builtin(annotation: Any, value: Any) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
+
+
+def json_to_read(value: Any) -> str:
+    """A value as JSON for a reader who doesn't know its type, and so needs its defaults too."""
+    return msgspec.json.encode(value, enc_hook=lambda each: _to_builtin(each, False)).decode()
 
 
 def _nodes(node: Any, seen: set[int]) -> Iterator[inspect.Type]:
@@ -106,6 +112,10 @@ class Codec:
             return self._pack(value, bytes_max, host)
         except RecursionError:
             raise self._refusal("it nests too deeply, or contains itself") from None
+        except BadValue:
+            raise
+        except Exception as error:  # Its own `==`, say.
+            raise self._refusal(f"comparing it with its copy raised {error!r}") from None
 
     def _pack(self, value: Any, bytes_max: int, host: Host | None) -> tuple[msgspec.Raw, Any]:
         try:

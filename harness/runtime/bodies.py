@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Awaitable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -134,12 +134,11 @@ class PhaseBody(_Body):
                 f"the phase {self.node.record.phase} of {self.name} returned {step!r:.100}: return "
                 "Done(value), Next, Sleep, Receive or Join"
             )
-        handles = list(step.handles) if hasattr(step.handles, "__iter__") else [None]
-        if not all(isinstance(handle, Handle) for handle in handles):
+        if not all(isinstance(handle, Handle) for handle in step.handles):
             raise DefinitionError("Join takes a list of handles, as `ctx.start` returns")
         if step.policy not in ("all", "any", "fail_fast"):
             raise DefinitionError("`policy` of Join must be 'all', 'any' or 'fail_fast'")
-        ids = [cast("Handle[Any]", handle).id for handle in handles]
+        ids = [handle.id for handle in step.handles]
         self.k.waits.refuse_cycle(self.node, ids)
         return name_of(step.then, "Join"), Joining(ids, step.policy)
 
@@ -176,12 +175,12 @@ class ToolBody(_Body):
             try:
                 ending = self.completion(result)
             except BadValue as refusal:
-                error = refusal
+                ending = failures.ending_of(refusal)  # No retry: the body has had its effect.
                 k.table.save(node, replace(node.record, in_doubt=True))
         if ending is None and (self.stopped or (ending := self.failed(error)) is None):
             return
         if k.registry.after_hooks and not node.record.unhooked:
-            if not k.closing:
+            if not k.writer.failed:
                 AfterHooks(k, node, tool, ending, self.entries).schedule(early=True)
             return
         if self.entries and ending.status == "completed":

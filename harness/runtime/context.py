@@ -1,6 +1,7 @@
 """The `Context` that running code is given."""
 
 import functools
+import inspect
 import itertools
 import threading
 from collections import deque
@@ -133,8 +134,8 @@ class Running(Run):
             outcome = await self.k.waits.outcome_of(flight.popleft())
             if each is None:
                 results.append(outcome.unwrap())
-            else:
-                each(outcome)
+            elif inspect.isawaitable(handling := each(outcome)):
+                await handling
             done += 1
             if self.node.details is None:
                 self._report_soon()

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from harness.define.errors import BadValue, Blocked, DefinitionError
-from harness.define.outcome import Outcome
+from harness.define.outcome import Code, FinalStatus, Outcome
 from harness.define.tool import Call, Tool
 from harness.define.values import codec_of, storable
 from harness.rules import keys, transitions
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from harness.runtime.scheduler import Scheduler
 
 H = TypeVar("H")
+_CLOSING_SECONDS_MAX = 5
 _APPROVAL = "@approval."
 
 
@@ -105,6 +106,8 @@ class AfterHooks(_Hooks):
     ) -> None:
         super().__init__(k, node, tool)
         self._ending = ending
+        if k.closing:  # A thread has returned, and its result is worth a short wait.
+            self.timeout = _CLOSING_SECONDS_MAX
         self.entries = entries if ending.status == "completed" else None
 
     async def code(self) -> Outcome[Any]:
@@ -138,6 +141,13 @@ class AfterHooks(_Hooks):
 
     def _store(self, outcome: Outcome[Any]) -> None:
         k, node, bytes_max = self.k, self.node, self.k.bounds.value_bytes_max
+        known = outcome.status in get_args(FinalStatus) and outcome.code in (None, *get_args(Code))
+        texts = outcome.message, outcome.traceback, outcome.output
+        if not known or not all(isinstance(text, str) for text in texts):
+            raise BadValue(
+                "an `after_tool` hook must give text as `message` and `output`, a `status` from "
+                f"{get_args(FinalStatus)}, and a `code` from {get_args(Code)}"
+            )
         ending = transitions.failure(outcome.code or "error", outcome.message, outcome.traceback)
         if outcome.status == "completed":
             data, _ = self.definition.result.pack(outcome.value, bytes_max, k.waits)

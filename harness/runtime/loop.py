@@ -124,7 +124,7 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
-        """Run `fn` to its end, cancelled or not. With `spare`, it never queues behind tools."""
+        """Run `fn` to its end, cancelled or not. With `spare`, it is not a tool's body."""
 
     @abc.abstractmethod
     def from_thread(self, fn: Callable[[], object]) -> None:
@@ -145,6 +145,10 @@ class Loop(abc.ABC):
     @abc.abstractmethod
     def is_teardown(self, error: BaseException) -> bool:
         """Whether an error in a job that wasn't cancelled means that the program is ending."""
+
+    def is_spent(self) -> bool:
+        """Whether a job has left this worker unfit for the next."""
+        return False
 
     def wall_seconds(self) -> float:
         """The time since the epoch."""
@@ -261,7 +265,7 @@ class Loop(abc.ABC):
                     return False
                 finally:
                     job.stop_worker = None
-                if job.cancelled:
+                if job.cancelled or (self._stirred and self.is_spent()):
                     return False
             return True
         finally:

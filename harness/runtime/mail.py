@@ -1,6 +1,7 @@
 """What comes to waiting work from outside: signals and answers."""
 
 import functools
+from collections import deque
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
@@ -47,14 +48,17 @@ class Mail:
 
     def __init__(self, k: "Scheduler") -> None:
         self._k = k
-        self._queues: dict[str, list[Queued]] = {}
+        self._queues: dict[str, dict[str, deque[Queued]]] = {}  # By task, and then by name.
         self._unsaved_keys: set[tuple[str, str]] = set()
         self.questions: dict[str, Node] = {}
 
     def restore(self) -> None:
         """Read the signals that no earlier runner delivered."""
         for queued in self._k.store.signals():
-            self._queues.setdefault(queued.task, []).append(queued)
+            self._enqueue(queued)
+
+    def _enqueue(self, queued: Queued) -> None:
+        self._queues.setdefault(queued.task, {}).setdefault(queued.name, deque()).append(queued)
 
     def send(self, record: Record | None, name: str, value: Raw, key: str | None) -> Delivery:
         """Queue a signal, and hand it over if its task is waiting for it."""
@@ -79,7 +83,7 @@ class Mail:
         k.table.save(node, replace(node.record), "signal", name)
         queued = Queued(k.writer.seq, id, name, key, bytes(value).decode())
         k.writer.batch.signals.append(queued)
-        self._queues.setdefault(id, []).append(queued)
+        self._enqueue(queued)
         if key is not None:
             self._unsaved_keys.add((id, key))
             k.writer.after(functools.partial(self._unsaved_keys.discard, (id, key)))
@@ -93,14 +97,16 @@ class Mail:
 
     def has(self, id: str, name: str) -> bool:
         """Whether such a signal is queued."""
-        return any(queued.name == name for queued in self._queues.get(id, ()))
+        return name in self._queues.get(id, ())
 
     def take(self, node: Node, name: str, codec: Codec) -> Raw | None:
         """Consume a task's oldest signal of this name. One that doesn't fit is dropped, noted."""
-        queue = self._queues.get(node.record.id, [])
-        while queued := next((each for each in queue if each.name == name), None):
-            queue.remove(queued)
-            if not queue:
+        queues = self._queues.get(node.record.id, {})
+        while name in queues:
+            queued = queues[name].popleft()
+            if not queues[name]:
+                del queues[name]
+            if not queues:
                 del self._queues[node.record.id]
             self._k.writer.touch().consumed.append(queued.seq)
             try:
@@ -114,7 +120,7 @@ class Mail:
     def forget(self, id: str) -> None:
         """Drop what is kept for work that has ended."""
         self.questions.pop(id, None)
-        if queue := self._queues.pop(id, None):
+        for queue in self._queues.pop(id, {}).values():
             self._k.writer.touch().consumed += [queued.seq for queued in queue]
 
     def show(self, node: Node) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from harness.define.context import Context
 from harness.define.definition import Definition
-from harness.define.errors import DefinitionError, HarnessError
+from harness.define.errors import DefinitionError, HarnessError, JournalError
 from harness.rules.records import Record, Space
 from harness.runtime import admission, failures
 from harness.runtime.gates import Rule
@@ -37,7 +37,8 @@ class Run(Job):
     unbegun: Record | None = None  # The record as it was, until the code really begins.
     timeout: float | None = None
     reruns = True
-    entered = over = timed_out = parked = False
+    entered = over = timed_out = parked = wait_was_cut = False
+    failures_seen = 0
     home: object = None  # The task or thread that runs the code itself.
     awaiting: tuple[str, ...] | list[str] = ()
     relays: list[Job] | None = None  # What its thread is waiting for on the event loop.
@@ -95,7 +96,15 @@ class Run(Job):
         if node.output is not None or node.details is not None:
             k.store_report(node)
         node.run = None
-        self.settle(result, error)
+        if self.wait_was_cut and (error is None or isinstance(error, TimeoutError)):
+            error = DefinitionError(_OWN_DEADLINE.format(node.record.id))
+        try:
+            self.settle(result, error)
+        except Exception as flaw:  # What the code returned can hold more of its author's code.
+            if isinstance(flaw, JournalError):
+                k.loop.on_error(flaw)
+            elif not self.stopped:
+                k.conclude(node, failures.ending_of(flaw))
         self._leave()
 
     async def _observed(self) -> Any:
@@ -108,11 +117,13 @@ class Run(Job):
         k, node = self.k, self.node
         if node.slot is not None:
             admission.give_back(k, node, claim=False)
-        k.advance(node)
-        if node is k.suspects.on_trial:
-            k.suspects.try_next()
-        if not self.parked:
-            k.rest()
+        try:
+            k.advance(node)
+            if node is k.suspects.on_trial:
+                k.suspects.try_next()
+        finally:  # Or the close would wait for it, after a failed read.
+            if not self.parked:
+                k.rest()
 
     @property
     def stopped(self) -> bool:
@@ -152,6 +163,8 @@ class Run(Job):
         if self.over or self.cancelled or self.stopped:
             why = "has ended" if self.over else "is being stopped"
             raise HarnessError(f"this code of {self.node.record.id} {why}, and can start nothing")
+        if self.wait_was_cut:
+            raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id))
 
     def check_wait(self, k: "Scheduler") -> bool:
         """Whether a wait counts as this code's. Refuses one that a replay couldn't repeat."""
@@ -161,12 +174,11 @@ class Run(Job):
             raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id))
         return True
 
-    def wait_was_cancelled(self, error: BaseException) -> None:
-        """Where deadlines can't be seen ahead, refuse one when it strikes."""
-        loop = self.k.loop
-        own = self.reruns and not self.cancelled and loop.current_task() is self.home
-        if own and not loop.sees_deadlines:
-            raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id)) from error
+    def wait_was_cancelled(self, failures_before: int) -> None:
+        """Where deadlines can't be seen ahead, note one that struck. The code can't go on."""
+        # A task group cancels its other waits when one fails, and a replay does the same.
+        own = not self.cancelled and self.failures_seen == failures_before
+        self.wait_was_cut |= own and self.reruns and not self.k.loop.sees_deadlines
 
     def park(self, id: str) -> None:
         """Begin to wait for other work: give up the slot, and count as having made progress."""

@@ -64,6 +64,8 @@ class Waits:
     def read(self, record: Record, handle: Handle[Any] | None = None) -> Outcome[Any]:
         """The outcome of ended work, with its value as today's code declares it."""
         definition = (handle and handle.definition) or self._k.registry.definitions.get(record.name)
+        if record.ending and record.ending.code and (run := current.get()):
+            run.failures_seen += 1
         try:
             return transitions.outcome_of(record, definition, self)
         except BadValue as error:
@@ -87,10 +89,11 @@ class Waits:
         waiter = _Waiter(k.loop.flag(), run)
         self._waiters.setdefault(id, {})[waiter] = None
         if run is not None:
+            failures_before = run.failures_seen
             run.park(id)
         try:
             await waiter.flag.wait()
-        except BaseException as error:
+        except BaseException:
             if waiter.record is None:
                 del self._waiters[id][waiter]
                 if not self._waiters[id]:
@@ -98,7 +101,7 @@ class Waits:
                 if run is not None:
                     run.unpark(id)
             if run is not None:
-                run.wait_was_cancelled(error)
+                run.wait_was_cancelled(failures_before)
             raise
         if waiter.record is None:
             k.check_alive()

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from harness import DefinitionError, Extension
+from harness import DefinitionError, Extension, HarnessError
 from harness.agent import (
     Agent,
     Budget,
@@ -178,3 +178,26 @@ async def test_a_failed_request_is_charged_only_if_its_reply_had_begun(
     async with opened(ext) as h:
         chat, _ = await submitted(h, clerk)
         assert (chat.read().spent.tokens > 0) == billed
+
+
+async def test_an_estimate_counts_the_instructions(ending, opened, ext, log):
+    model = ScriptedModel(lambda request: log.stall("asked"))
+    options = {"instructions": "x" * 40_000, "budget": Budget(tokens=9000)}
+    clerk = ext.add(Agent("clerk", model=model, **options))
+    async with ending(ext) as h:
+        await (await conversation(h, "c", clerk)).submit("go", id="q")
+        await log.reaches("asked")
+    async with opened(ext) as h:
+        assert (await submitted(h, clerk))[1].reason == "budget_exceeded"
+
+
+async def test_a_refused_change_of_budget_has_no_effect(opened, ext):
+    clerk = ext.add(Agent("clerk", model=ScriptedModel("hi"), budget=Budget(tokens=0)))
+    async with opened(ext, paused=True) as h:
+        chat = await conversation(h, "c", clerk)
+        with pytest.raises(HarnessError, match="paused"):
+            await chat.set_budget(None)
+        await h.resume()
+        assert (await submitted(h, clerk))[1].reason == "budget_reached"
+        await chat.set_budget(None)
+        assert await chat.ask("go") == "hi"

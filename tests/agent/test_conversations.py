@@ -8,13 +8,17 @@ import trio
 
 from harness import (
     BadValue,
+    Bounds,
     Call,
     Context,
     DefinitionError,
+    Done,
     Failed,
     KeyConflict,
     Retry,
+    Task,
     open_harness,
+    phase,
 )
 from harness.agent import (
     Agent,
@@ -400,3 +404,52 @@ async def test_ten_times_the_turns_take_ten_times_the_file(ext, tmp_path):
             await h.call(clerk("go"))
         sizes.append((tmp_path / f"{turns}.db").stat().st_size)
     assert 6 < sizes[1] / sizes[0] < 11
+
+
+async def test_submission_ids_never_collide_across_conversations(opened, ext):
+    clerk = clerk_of(ext, echo)
+    async with opened(ext) as h:
+        for chat, id in [("a#b", "c"), ("a", "b#c"), ("a", "b%23c")]:
+            assert await (await conversation(h, chat, clerk)).ask(id, id=id) == f"heard {id}"
+
+
+async def test_a_result_that_cannot_be_shown_does_not_stop_the_conversation(opened, ext):
+    @ext.tool
+    async def wordy() -> str:
+        return "x" * 990
+
+    clerk = clerk_of(ext, wordy(), echo, tools=[wordy])
+    async with opened(ext, bounds=Bounds(value_bytes_max=1000)) as h:
+        chat = await conversation(h, "c", clerk)
+        with pytest.raises(Failed, match="value_bytes_max"):
+            await chat.ask("go")
+        assert await chat.ask("again") == "heard again"
+
+
+async def test_delegating_again_and_again_never_nests_too_deeply(opened, ext):
+    start = ext.add(Background(clerk_of(ext, "Found.", name="helper")))
+
+    def reply(request):
+        again = request.turn < 80 and not isinstance(request.messages[-1], ToolResult)
+        return Call(start.name, {"prompt": "look"}) if again else "Waiting."
+
+    clerk = clerk_of(ext, reply, tools=[start])
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.ask("go")
+        await h.idle()
+        assert sum(text.endswith("Found.") for text in texts(chat.transcript())) == 40
+
+
+async def test_a_task_is_a_tool_whatever_its_fields_are_called(opened, ext):
+    @ext.task
+    class Assign(Task[str]):
+        agent: str
+
+        @phase
+        async def run(self, ctx):
+            return Done(self.agent)
+
+    clerk = clerk_of(ext, Assign("ann"), echo, tools=[Assign])
+    async with opened(ext) as h:
+        assert await h.call(clerk("go")) == "heard ann"

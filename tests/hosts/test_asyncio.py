@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import harness
-from harness import Context, Extension, Failed, JournalBusy, JournalError, aio
+from harness import Context, Extension, Failed, JournalBusy, JournalError, Retry, aio
 from harness.agent import Agent, conversation
 from harness.journal import open_reader, open_store
 from harness.testing import ScriptedModel
@@ -194,3 +194,57 @@ async def test_asyncio_code_on_trio_names_the_remedy(path):
     async with harness.open_harness(path, app) as h:
         with pytest.raises(Failed, match=r"use `harness\.aio\.open_harness`"):
             await h.call(for_asyncio())
+
+
+@app.tool(replay="safe")
+async def impatient(ctx: Context) -> None:
+    try:
+        await asyncio.wait_for(ctx.call(take(), key="take"), 0.01)
+    except TimeoutError:
+        await ctx.call(for_asyncio())
+
+
+async def fail_soon():
+    await asyncio.sleep(0.001)
+    raise ConnectionError
+
+
+@app.tool(replay="safe", retry=Retry(2, delay=0))
+async def grouped(ctx: Context) -> str:
+    async with asyncio.TaskGroup() as group:
+        group.create_task(fail_soon() if ctx.attempt == 1 else ctx.deps["queue"].put("tea"))
+        return await ctx.call(take())
+
+
+@app.tool(replay="safe")
+async def forgiving(ctx: Context) -> str:
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ctx.call(dawdle(), key="a"))
+            group.create_task(ctx.call(take(), key="b"))
+    except* Failed:
+        await ctx.call(for_asyncio())
+    return "went on"
+
+
+@app.tool
+async def awaits_what_it_cancelled() -> None:
+    (task := asyncio.create_task(asyncio.sleep(3600))).cancel()
+    await task
+
+
+@on_asyncio
+async def test_wait_for_cannot_lead_to_a_second_branch(path):
+    async with aio.open_harness(path, app, deps=deps()) as h:
+        with pytest.raises(Failed, match="timeout="):
+            await h.call(impatient())
+        assert h.list(name="for_asyncio") == []
+
+
+@on_asyncio
+async def test_failures_in_task_groups_are_retried_or_handled_and_harm_no_other_call(path):
+    async with aio.open_harness(path, app, deps=deps()) as h:
+        assert await h.call(grouped()) == "tea"
+        assert await h.call(forgiving()) == "went on"
+        for handle in await h.start_all([awaits_what_it_cancelled() for _ in range(9)]):
+            assert (await handle.outcome()).message == "CancelledError"

@@ -1,5 +1,7 @@
 """Hooks run before a body is recorded as begun, and before its outcome is stored."""
 
+import time
+
 import pytest
 import trio
 
@@ -208,3 +210,43 @@ async def test_a_lifespan_comes_after_recovery_and_around_all_work(crashing, ope
     async with opened(ext, pool) as h:
         await h.call(query(), id="q")
     assert log == ["query", "open, resumed 1", "query", "closed"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"output": None},
+        {"status": "failed", "message": OSError()},
+        {"code": "policy"},
+        {"status": 1},
+    ],
+    ids=str,
+)
+async def test_a_wrong_outcome_from_a_hook_fails_only_its_call(opened, ext, send, change):
+    @ext.after_tool
+    async def tidy(ctx, call, outcome):
+        return outcome.replace(**change)
+
+    for _ in range(2):
+        async with opened(ext) as h:
+            with pytest.raises(Failed, match="`after_tool` hook must give"):
+                await h.call(send("ann"), id="s")
+
+
+async def test_a_threads_result_goes_through_its_hooks_even_in_a_close(opened, ext, log):
+    @ext.tool
+    def transfer(ctx: Context) -> str:
+        trio.from_thread.run_sync(log.append, "began")
+        while not ctx.cancelled:
+            time.sleep(0.001)
+        return "sent"
+
+    @ext.after_tool
+    async def shout(ctx, call, outcome):
+        return outcome.replace(value=outcome.value.upper())
+
+    async with opened(ext) as h:
+        await h.start(transfer(), id="t")
+        await log.reaches("began")
+    async with opened(ext) as h:
+        assert await h.call(transfer(), id="t") == "SENT"

@@ -83,3 +83,13 @@ async def test_a_window_of_nothing_is_refused(opened, ext, square):
     async with opened(ext) as h:
         with pytest.raises(Failed, match="window"):
             await h.call(squares())
+
+
+async def test_each_can_be_async(opened, ext, square, autojump_clock):
+    @ext.tool(replay="safe")
+    async def squares(ctx: Context) -> None:
+        await ctx.map(map(square, [1, 2]), each=lambda outcome: ctx.call(square(-outcome.value)))
+
+    async with opened(ext) as h:
+        with pytest.raises(Failed, match="negative"):
+            await h.call(squares())

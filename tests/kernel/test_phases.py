@@ -332,3 +332,30 @@ async def test_a_child_that_waits_for_its_owner_is_refused(opened, ext):
     async with opened(ext) as h:
         with pytest.raises(Failed, match="wait"):
             await h.call(owner())
+
+
+async def test_a_join_takes_a_generator_and_a_fault_in_a_step_fails_only_its_task(opened, ext):
+    @ext.tool
+    async def one() -> int:
+        return 1
+
+    class Trap:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    @ext.task
+    class Sum(Task[int]):
+        trapped: bool
+
+        @phase
+        async def start(self, ctx):
+            return Join((ctx.start(one()) for _ in "ab"), Trap() if self.trapped else self.add)
+
+        @phase
+        async def add(self, ctx, outcomes):
+            return Done(sum(outcome.value for outcome in outcomes))
+
+    async with opened(ext) as h:
+        with pytest.raises(Failed, match="KeyError"):
+            await h.call(Sum(True))
+        assert await h.call(Sum(False)) == 2

@@ -1,6 +1,7 @@
 """Retries are replays, and timeouts are stored."""
 
 import threading
+from decimal import Decimal
 
 import pytest
 import trio
@@ -201,3 +202,16 @@ async def test_a_retry_and_a_handler_wait_for_a_thread_that_timed_out(
         outcome = await handle.outcome()
     assert log == ["began", "left, cancelled: True", follows]
     assert outcome.code == (None if follows == "retry" else "timeout")
+
+
+@pytest.mark.parametrize("result", [float("nan"), Decimal("sNaN")], ids=str)
+async def test_a_body_that_returned_is_not_retried_for_its_result(opened, ext, log, result):
+    @ext.tool(retry=Retry(3, delay=0, on=Exception))
+    async def charge() -> type(result):
+        log.append("charged")
+        return result
+
+    async with opened(ext) as h:
+        with pytest.raises(Failed, match="can't be stored"):
+            await h.call(charge())
+    assert log == ["charged"]

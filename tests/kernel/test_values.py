@@ -10,7 +10,7 @@ from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import attrs
@@ -248,3 +248,26 @@ def test_any_text_can_be_made_storable_and_sound_text_is_left_alone(text):
     assert storable(made) == made
     if not any(each == "\0" or "\ud800" <= each <= "\udfff" for each in text):
         assert made == text
+
+
+class Patch(pydantic.BaseModel):
+    name: str | None = None
+    active: bool = True
+    tags: list[str] = []
+    token: UUID = pydantic.Field(default_factory=uuid4)
+
+
+class Patches(pydantic.BaseModel):
+    by_user: dict[str, list[Patch]]
+
+
+def test_a_pydantic_model_still_knows_which_fields_were_set():
+    given = Patches(by_user={"ann": [Patch(name=None), Patch(active=True), Patch()]})
+    given.by_user["ann"][2].tags.append("changed in place")
+    read = stored(Patches, given)
+    assert read == given
+    assert [each.model_fields_set - {"token"} for each in read.by_user["ann"]] == [
+        {"name"},
+        {"active"},
+        {"tags"},
+    ]

@@ -261,7 +261,7 @@ class Script:
 
     async def _failure(self, key: str) -> str:
         name, handle = self._calls[key]
-        told = result_of(ToolCall(key, name), await handle.outcome(), None, _MESSAGE_CHARS_MAX)
+        told = result_of(ToolCall(key, name), await handle.outcome(), _MESSAGE_CHARS_MAX)
         return f"{name} failed. {told.text}"
 
     def _print(self, stream: str, text: str) -> None:

@@ -118,7 +118,7 @@ class _Offer:
         return " ".join(each for each in (details, line) if each not in ("", "null"))
 
     def _result(self, outcome: Outcome[Any], definition: Definition) -> types.CallToolResult:
-        told = result_of(ToolCall("", definition.name), outcome, definition, 2**62)
+        told = result_of(ToolCall("", definition.name), outcome, 2**62)
         content: list[types.ContentBlock] = [
             types.ImageContent(data=base64.b64encode(part.data).decode(), mime_type=part.media_type)
             if isinstance(part, Image)
