@@ -6,7 +6,6 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import attrs
@@ -14,7 +13,7 @@ import msgspec
 
 from harness.define import errors
 from harness.define.definition import Definition
-from harness.define.errors import BadValue, HarnessError
+from harness.define.errors import BadValue, HarnessError, JournalError
 from harness.define.outcome import Outcome
 from harness.define.policies import Bounds, Duration, seconds_of
 from harness.define.steps import Signal
@@ -24,6 +23,7 @@ from harness.define.values import codec_of
 from harness.journal import Inbox, Location, Reader, Record, open_inbox, open_reader
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite_file import beside, check_place
+from harness.journal.sqlite_reader import Unsettled
 from harness.rules import commands, keys, transitions
 from harness.runtime.starting import describe
 
@@ -238,11 +238,21 @@ class Client:
     def _read(self, query: Callable[[Reader], T]) -> T | None:
         """Run a query, unless no runner has made the journal yet."""
         with self._lock:
-            if self._reader is None and self._path is not None and _unborn(self._path):
+            path = self._path
+            if path is not None and not (path.exists() and path.stat().st_size):
                 return None
-            self._reader = self._reader or open_reader(self._location)
-            with self._reader.snapshot():
-                return query(self._reader)
+            # A runner makes its lock first and its WAL last, and in between the file is half made.
+            forming = path and beside(path, "lock").exists() and not beside(path, "wal").exists()
+            try:
+                self._reader = self._reader or open_reader(self._location)
+                with self._reader.snapshot():
+                    return query(self._reader)
+            except Unsettled:
+                return self._read(query)
+            except JournalError:
+                if not forming:
+                    raise
+                return None
 
     def _wait(self, query: Callable[[Reader], T | None], timeout: Duration | None, what: str) -> T:
         began = time.monotonic()
@@ -273,13 +283,6 @@ class Client:
 def connect(location: Location, *, bounds: Bounds = Bounds()) -> Client:  # noqa: B008
     """A plain synchronous client of a journal. The journal's runner may start later."""
     return Client(location, bounds)
-
-
-def _unborn(path: Path) -> bool:
-    """Whether there is no file yet, or its first runner is still setting it up."""
-    if not path.exists() or not path.stat().st_size:
-        return True
-    return beside(path, "lock").exists() and beside(path, "journal").exists()
 
 
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()

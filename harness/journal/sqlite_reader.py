@@ -1,8 +1,10 @@
 """Reads a journal file without changing it or any file beside it."""
 
 import errno
+import itertools
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -19,10 +21,16 @@ from harness.journal.sqlite_file import beside, explained
 # reader had it mapped read-only couldn't write.
 READING = threading.RLock()
 _COMMANDS = "SELECT command FROM commands ORDER BY number"
+_WAL_HEADER_BYTES = 32
+_TRIES_MAX = 2000
 
 
-def _connect(path: Path) -> apsw.Connection:
-    if not beside(path, "wal").exists():
+class Unsettled(JournalError):
+    """A runner that was just starting changed the file under a reader. Reading again will work."""
+
+
+def _connect(path: Path, bare: bool) -> apsw.Connection:
+    if bare:
         connection = sqlite_file.connect_read_only(path, "immutable=1")
     elif beside(path, "shm").exists():
         connection = sqlite_file.connect_read_only(path, "readonly_shm=1")
@@ -33,6 +41,35 @@ def _connect(path: Path) -> apsw.Connection:
         connection.pragma("locking_mode", "exclusive")
     connection.set_busy_timeout(sqlite_file.BUSY_MS)
     return connection
+
+
+def _is_bare(path: Path) -> bool:
+    """Whether the file is to be read without its WAL."""
+    try:
+        # A kill between a WAL's header and its first frame leaves what no read-only open accepts.
+        return beside(path, "wal").stat().st_size == _WAL_HEADER_BYTES
+    except FileNotFoundError:
+        return True
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[apsw.Connection]:
+    """A read-only connection inside one transaction."""
+    for tries in itertools.count():
+        written_ns, bare = path.stat().st_mtime_ns, _is_bare(path)
+        with closing(_connect(path, bare)) as connection:
+            try:
+                connection.execute("BEGIN; PRAGMA schema_version").fetchall()
+            except apsw.ReadOnlyError:
+                # A runner that is starting has yet to rebuild the WAL's index, and a reader can't.
+                if tries > _TRIES_MAX:
+                    raise
+                time.sleep(0.001)
+                continue
+            yield connection
+        if bare and path.stat().st_mtime_ns != written_ns:  # No lock has kept it from tearing.
+            raise Unsettled(f"a runner changed {path} while it was being read: try again")
+        return
 
 
 class SqliteReader(Reader):
@@ -46,7 +83,7 @@ class SqliteReader(Reader):
             raise JournalError(f"there is no journal at {path}")
         with explained(path):
             sqlite_file.check_untouched(path)
-            with READING, closing(_connect(self.path)) as connection:
+            with READING, _reading(path) as connection:
                 if not sqlite_file.check_identity(connection, path):
                     raise JournalError(f"{path} is empty: no runner has made it a journal yet")
 
@@ -57,9 +94,8 @@ class SqliteReader(Reader):
             if self._connection is not None:
                 yield self._connection
                 return
-            with closing(_connect(self.path)) as self._connection:
+            with _reading(self.path) as self._connection:
                 try:
-                    self._connection.execute("BEGIN")
                     yield self._connection
                 finally:
                     self._connection = None
@@ -79,7 +115,7 @@ class SqliteReader(Reader):
     def pending_commands(self) -> list[str]:
         if not (path := beside(self.path, "inbox")).exists():
             return []
-        with READING, explained(path), closing(_connect(path)) as inbox:
+        with READING, explained(path), _reading(path) as inbox:
             if not inbox.table_exists("main", "commands"):  # Its first client is setting it up.
                 return []
             return [str(text) for (text,) in inbox.execute(_COMMANDS)]

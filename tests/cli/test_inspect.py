@@ -12,12 +12,14 @@ import struct
 import subprocess
 import sys
 import termios
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+import trio
 
 from harness import Context, Extension, connect
+from harness.agent import Agent, Model, Text
 from harness.blocking import open_harness
 from harness.cli import chats, views, work
 from tests.cli import shop as app
@@ -120,6 +122,14 @@ def test_it_reads_a_copy_in_a_read_only_folder(cli, night, suffixes):
     copy.chmod(0o755)
 
 
+def test_it_reads_a_journal_whose_runner_died_as_it_began_a_new_wal(cli):
+    with open_harness("shop.db", app.shop) as h:
+        h.call(app.price("tea"), id="quote")
+        header = Path("shop.db-wal").read_bytes()[:32]
+    Path("shop.db-wal").write_bytes(header)
+    assert cli.json("quote")["record"]["result"] == 450
+
+
 def test_a_wide_tree_is_cut_short_without_hiding_its_trouble(cli):
     wide = Extension("wide")
 
@@ -189,6 +199,24 @@ def test_following_on_a_terminal_shows_output_and_progress_until_the_end():
             if "| contacting the bank" in shown and '{"step": 1}' in shown:
                 Path("slow").unlink(missing_ok=True)
     assert "completed" in shown.splitlines()[-3]
+
+
+@pytest.mark.parametrize("id", ["asked", "chat"])
+def test_following_on_a_terminal_shows_a_reply_as_it_streams(id):
+    class Stalls(Model):
+        name = "stalls"
+
+        async def respond(self, request, emit):
+            emit(Text("Half of a reply"))
+            await trio.sleep_forever()
+
+    ext = Extension("talk")
+    clerk = ext.add(Agent("clerk", model=Stalls()))
+    with open_harness("shop.db", ext) as h:
+        h.start(clerk("Hello", conversation="chat"), id="asked")
+        next(iter(h.watch(0, stream="chat/chat")))
+        with closing(on_terminal("inspect", "shop.db", id, "--follow")) as screens:
+            assert any("Half of a reply" in shown for shown in screens)
 
 
 @pytest.mark.parametrize("format", [[], ["--json"]])

@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import apsw
 import pytest
 import trio
 
@@ -43,6 +44,16 @@ def test_a_command_that_is_left_before_any_runner_is_applied_by_the_first(client
     with open_blocking(location, app):
         assert started.result() == 8
     assert client.result("d") == 8
+
+
+def test_a_client_waits_out_a_first_runner_that_died_while_making_the_file(location):
+    Path(f"{location}-lock").touch()
+    with closing(apsw.Connection(str(location))) as half_made:
+        half_made.pragma("auto_vacuum", "incremental")
+    with connect(location) as client:
+        started = client.start(double(4))
+        with open_blocking(location, app):
+            assert started.result() == 8
 
 
 def test_work_is_started_by_name_and_found_again_by_id(client, runner):
