@@ -90,7 +90,7 @@ class _AsyncioLoop(Loop):
         finally:
             self._loop.remove_reader(descriptor)
 
-    async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
+    async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
         done, results = asyncio.Event(), list[Any]()
 
         def deliver(result: Any) -> None:
@@ -101,7 +101,7 @@ class _AsyncioLoop(Loop):
         run = functools.partial(contextvars.copy_context().run, fn)
         trio.lowlevel.start_thread_soon(run, deliver)
         # A tool's result is kept even if it was cancelled, and its worker then ends anyway.
-        with nullcontext() if spare else suppress(asyncio.CancelledError):
+        with suppress(asyncio.CancelledError) if for_tool else nullcontext():
             await self.wait_shielded(done)
         return results[0].unwrap()  # type: ignore[no-any-return]
 

@@ -146,6 +146,7 @@ class Client:
             raise BadValue(f"ids that start with @ are those of subagents: not {conversation!r}")
         if when_busy not in ("queue", "steer", "reject"):
             raise BadValue(f"`when_busy` must be 'queue', 'steer' or 'reject', not {when_busy!r}")
+        id = None if id is None else keys.submission_id(conversation, id)
         given = {"conversation": conversation, "when_busy": when_busy}
         if isinstance(agent, str):
             return self.start(Call(agent, {"prompt": prompt, **given}), id=id, metadata=metadata)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from harness.define.context import Caller, Context
 from harness.define.definition import Definition
+from harness.define.errors import InDoubt
 from harness.define.policies import Duration, seconds_of
 from harness.define.registry import Registry
 from harness.define.schema import schema_of
@@ -20,6 +21,7 @@ __all__ = [
     "Decision",
     "Definition",
     "Duration",
+    "InDoubt",
     "Recovery",
     "Registry",
     "Work",

@@ -22,12 +22,6 @@ from harness.runtime.harness import Harness
 T = TypeVar("T")
 
 
-def submission_id(conversation: str, id: str) -> str:
-    """The id of a submission's run. Two conversations can use the same submission ids."""
-    keys.checked(id, "a submission's id", 2**31)
-    return f"{conversation}#{id.replace('%', '%25').replace('#', '%23')}"
-
-
 @attrs.frozen
 class Answer(Generic[T]):
     """How a submission ended. One that is `done` has a `reason` if it used up a budget."""
@@ -101,7 +95,7 @@ class Conversation(Generic[T]):
         return Submission(self._h, handle)
 
     def _run_id(self, id: str | None) -> str | None:
-        return None if id is None else submission_id(self.id, id)
+        return None if id is None else keys.submission_id(self.id, id)
 
     async def submissions(self) -> list[Submission[T]]:
         """Those that haven't ended, oldest first."""

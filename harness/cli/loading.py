@@ -18,6 +18,10 @@ def _load_module(name: str) -> ModuleType:
         file = Path(name).resolve()
         if not file.is_file():
             raise DefinitionError(f"there is no file {name}")
+        if "." in file.stem:
+            raise DefinitionError(
+                f"{name} has a dot in its name, so it can't be imported: rename it"
+            )
         folder, name = str(file.parent), file.stem
     elif not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
         raise DefinitionError(f"{name!r} is not a module: write `package.module` or `path/app.py`")

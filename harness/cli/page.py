@@ -20,7 +20,7 @@ from harness.define.errors import HarnessError
 from harness.journal import Reader
 from harness.rules.records import OPENED, RUNS
 
-_DOCTYPE = "<!doctype html>"
+_DOCTYPE = "<!doctype html><!-- harness inspect -->"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _RUNS_READ = 1000
 

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import logging
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any, TypeVar
 
 import click
@@ -97,6 +99,19 @@ class _Runner:
                 return
 
 
+@contextmanager
+def _output_aside() -> Iterator[None]:
+    """Send what the application and its children print to standard error, clear of the result."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def _runner_options(command: F) -> F:
     for option in (
         click.option("--asyncio", is_flag=True, help="Run the code on asyncio, not trio."),
@@ -158,9 +173,10 @@ def run(
     The same command again reattaches to the same work, whether or not that has ended.
     """
     fields = parse_fields(arguments)
-    call, extensions = _call_of(target, fields, app)
+    with _output_aside():
+        call, extensions = _call_of(target, fields, app)
+        runner = _Runner(**options)
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-    runner = _Runner(**options)
 
     async def body(h: Harness) -> Record:
         after = following.cursor_of(h.journal)
@@ -185,7 +201,8 @@ def run(
         return top
 
     began_ms = time.time() * 1000
-    record = runner.run(journal, extensions, body)
+    with _output_aside():
+        record = runner.run(journal, extensions, body)
     with open_reader(journal) as reader:  # It may have ended during the drain.
         record = reader.record(record.id) or record
     if record.ended_ms is None and runner.signals:

@@ -27,3 +27,7 @@ class JournalBusy(HarnessError):
 
 class Blocked(HarnessError):
     """Raised by a `before_tool` hook to stop a call, which then fails with code `blocked`."""
+
+
+class InDoubt(HarnessError):
+    """Raised by a tool that can't tell whether it had its effect. `retry` won't repeat the call."""

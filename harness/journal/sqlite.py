@@ -10,8 +10,7 @@ from typing import Any
 import apsw
 from msgspec.structs import astuple
 
-from harness.define.errors import JournalBusy
-from harness.journal import sqlite_file
+from harness.journal import locking, sqlite_file
 from harness.journal.inbox import SqliteInbox, hang_bell
 from harness.journal.reader import Reader
 from harness.journal.sqlite_file import beside, explain, explained
@@ -35,7 +34,7 @@ class SqliteStore(Store):
             sqlite_file.check_place(path)
             if not beside(path, "lock").exists():
                 self._check_before_locking()
-            opened.callback(self._lock().close, True)
+            opened.enter_context(locking.sole_runner(path))
             sqlite_file.check_untouched(path)
             sqlite_file.create_private(path)
             with READING:
@@ -43,6 +42,7 @@ class SqliteStore(Store):
                 self._prepare(sync)
                 # Queries have their own connection, since a commit may be waiting on a thread.
                 self._reader = self._connect(opened, vfs)
+            opened.enter_context(locking.marked_in_use(path))
             self._write = self._writer.cursor()
             self.doorbell = hang_bell(path)
             if self.doorbell is not None:
@@ -58,28 +58,6 @@ class SqliteStore(Store):
             # Another runner may have taken the lock since, and be half-way through creating it.
             if not beside(self.path, "lock").exists():
                 raise
-
-    def _lock(self) -> apsw.Connection:
-        """Take SQLite's write lock on an empty companion file.
-
-        That is a POSIX lock, so unlike `flock` it isn't kept alive by a forked child.
-        """
-        if self.path.exists() and self.path.stat().st_nlink > 1:
-            raise JournalBusy(
-                f"{self.path} has a hard link, through which another runner could be using it "
-                "unseen: remove the link, or use a symbolic one"
-            )
-        sqlite_file.create_private(beside(self.path, "lock"))
-        lock = apsw.Connection(str(beside(self.path, "lock")))
-        try:
-            lock.execute("PRAGMA journal_mode = OFF; BEGIN IMMEDIATE").fetchall()
-        except apsw.BusyError:
-            lock.close()
-            raise JournalBusy(
-                f"another runner has {self.path} open: stop it first, or send it commands with "
-                "`harness.connect`"
-            ) from None
-        return lock
 
     def _connect(self, opened: ExitStack, vfs: str | None) -> apsw.Connection:
         connection = apsw.Connection(str(self.path), vfs=vfs)

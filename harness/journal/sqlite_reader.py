@@ -23,6 +23,7 @@ READING = threading.RLock()
 _COMMANDS = "SELECT command FROM commands ORDER BY number"
 _WAL_HEADER_BYTES = 32
 _TRIES_MAX = 2000
+_FORMING_SECONDS_MAX = 1
 
 
 class Unsettled(JournalError):
@@ -52,9 +53,19 @@ def _is_bare(path: Path) -> bool:
         return True
 
 
+def _is_forming(path: Path) -> bool:
+    """A first runner makes its lock first and its WAL last, and writes the file in between."""
+    lock = beside(path, "lock")
+    if not lock.exists() or beside(path, "wal").exists():
+        return False
+    return abs(time.time() - path.stat().st_mtime) < _FORMING_SECONDS_MAX
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[apsw.Connection]:
     """A read-only connection inside one transaction."""
+    while _is_forming(path):
+        time.sleep(0.001)
     for tries in itertools.count():
         written_ns, bare = path.stat().st_mtime_ns, _is_bare(path)
         with closing(_connect(path, bare)) as connection:

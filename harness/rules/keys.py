@@ -57,3 +57,9 @@ def check_stream(name: object, chars_max: int) -> None:
         raise BadValue(f"a stream's name must be short, valid text, not {name!r:.100}")
     if name[0] == "@":
         raise BadValue(f"streams that start with @ are the runner's own: rename {name!r}")
+
+
+def submission_id(conversation: str, id: str) -> str:
+    """The id of a submission's run. Two conversations can use the same submission ids."""
+    checked(id, "a submission's id", 2**31)
+    return f"{conversation}#{id.replace('%', '%25').replace('#', '%23')}"

@@ -129,7 +129,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     abort_reason: Reason | None = None
     forced: bool = False  # A requested abort has reached it, so it won't wait for missing code.
     ending: Ending | None = None
-    in_doubt: bool = False  # Its body didn't raise: a hook, or storing its result, failed it.
+    in_doubt: bool = False  # It failed, and yet may have had its effect.
     compensated: bool = False  # Its abort handler has run.
     cleanup_error: str | None = None
     ended_ms: int | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.define.errors import BadValue, DefinitionError, HarnessError, KeyConflict
+from harness.define.errors import BadValue, DefinitionError, HarnessError, InDoubt, KeyConflict
 from harness.define.handle import Handle
 from harness.define.policies import Retry, until_ms_of
 from harness.define.steps import Done, Join, Next, Receive, Sleep, signal_name
@@ -160,7 +160,7 @@ class ToolBody(_Body):
         arguments, node.value = node.value, None
         if not tool.in_thread:
             return tool.invoke(self, arguments)  # type: ignore[no-any-return]
-        return self.k.loop.in_thread(functools.partial(self._in_thread, arguments))
+        return self.k.loop.in_thread(functools.partial(self._in_thread, arguments), for_tool=True)
 
     def _in_thread(self, arguments: Any) -> Any:
         self.k.store.confirm()
@@ -179,6 +179,8 @@ class ToolBody(_Body):
                 k.table.save(node, replace(node.record, in_doubt=True))
         if ending is None and (self.stopped or (ending := self.failed(error)) is None):
             return
+        if error is not None and any(isinstance(e, InDoubt) for e in failures.leaves(error)):
+            k.table.save(node, replace(node.record, in_doubt=True))
         if k.registry.after_hooks and not node.record.unhooked:
             if not k.writer.failed:
                 AfterHooks(k, node, tool, ending, self.entries).schedule(early=True)

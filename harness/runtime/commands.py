@@ -65,7 +65,7 @@ async def _prune(k: "Scheduler", number: int, command: commands.Prune) -> None:
 
 async def _drop(k: "Scheduler", numbers: list[int]) -> None:
     await k.barrier.durable()
-    await k.loop.in_thread(functools.partial(k.store.drop_commands, numbers), spare=True)
+    await k.loop.in_thread(functools.partial(k.store.drop_commands, numbers))
 
 
 def _store_reply(k: "Scheduler", command: Command, reply: Reply) -> None:

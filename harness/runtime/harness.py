@@ -313,7 +313,7 @@ class Harness:
         k = self._k
         k.check_alive()
         await k.barrier.durable()
-        await k.loop.in_thread(lambda: copy_journal(k.store.reopen, to), spare=True)
+        await k.loop.in_thread(lambda: copy_journal(k.store.reopen, to))
 
     def apply(
         self,

@@ -123,8 +123,8 @@ class Loop(abc.ABC):
         """Wait until there is something to read."""
 
     @abc.abstractmethod
-    async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
-        """Run `fn` to its end, cancelled or not. With `spare`, it is not a tool's body."""
+    async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
+        """Run `fn` to its end, cancelled or not. A tool's result outlives a cancellation."""
 
     @abc.abstractmethod
     def from_thread(self, fn: Callable[[], object]) -> None:

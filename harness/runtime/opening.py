@@ -63,7 +63,7 @@ async def open_on(
             return stack.enter_context(journal if given else open_store(journal, sync))  # type: ignore[arg-type]
 
         given = isinstance(journal, Store)
-        store = enter() if given else await loop.in_thread(enter, spare=True)
+        store = enter() if given else await loop.in_thread(enter)
         k = Scheduler(store, loop, registry, bounds, restart_limit, clock or loop.wall_seconds)
         life = Lifecycle(k)
         k.harness = Harness(k, life, deps)

@@ -49,8 +49,8 @@ class TrioLoop(Loop):
     async def wait_readable(self, descriptor: int) -> None:
         await trio.lowlevel.wait_readable(descriptor)
 
-    async def in_thread(self, fn: Callable[[], T], *, spare: bool = False) -> T:
-        with self._holding_virtual_time(), trio.CancelScope(shield=spare):
+    async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
+        with self._holding_virtual_time(), trio.CancelScope(shield=not for_tool):
             result = await trio.to_thread.run_sync(fn, limiter=self._any_number)
         return result
 

@@ -75,7 +75,7 @@ class Writer(Job):
         try:
             self._store.stage(batch)
             if (self._slow or self._store.remote) and not self._loop.virtual:
-                await self._loop.in_thread(self._commit, spare=True)
+                await self._loop.in_thread(self._commit)
             else:
                 self._commit()
         except BaseException:

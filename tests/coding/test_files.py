@@ -3,6 +3,7 @@ import threading
 import tracemalloc
 
 import pytest
+import trio
 
 from harness import DefinitionError, Extension, Failed, open_harness
 from harness_ext.coding import Workspace
@@ -208,3 +209,36 @@ async def test_no_pattern_can_hang_a_search(call, space, root):
     for pattern in ["(", "(?<=a)b", "((a{1000}){1000}){1000}"]:
         with pytest.raises(Failed, match="not a valid RE2 expression"):
             await call(space.search(pattern))
+
+
+IGNORES = [
+    *(".env\nbuild\\", ".env\n!", ".env\n[z-a]", ".env\n[[:digit:]]*\nfoo[", "*\n!*/\n!*.py"),
+    *("doc/**\n!doc/keep.md", "/*\n!/src\n*.log", "*.log\n!src/", "build/**\n!build/**/\n!*.txt"),
+    *(
+        "**/build/\n.env ",
+        "  .env\n/",
+        "doc/*\n!doc/sub",
+        "src/**/y.py",
+        "[!a].py",
+        "\\#x\n#x",
+        "?.*",
+    ),
+]
+
+
+@pytest.mark.parametrize("lines", IGNORES)
+async def test_search_ignores_just_what_git_does(call, space, root, lines):
+    names = ".env a.py 1.py #x build/x.o build/keep.txt doc/keep.md doc/sub/n.md src/m.py src/a.log"
+    populate(root, dict.fromkeys([*names.split(), "src/build/y.py"], "x") | {".gitignore": lines})
+    await trio.run_process(["git", "init", "-q", root])
+    command = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
+    listed = await trio.run_process(command, cwd=root, capture_stdout=True)
+    assert sorted((await call(space.search())).split("\n")) == listed.stdout.decode().split()
+
+
+async def test_the_running_journal_is_out_of_reach(tmp_path):
+    space = (ext := Extension("coder")).add(Workspace(tmp_path))
+    async with open_harness(tmp_path / "j.db", ext) as h:
+        assert await h.call(space.search()) == "[Nothing found.]"
+        with pytest.raises(Failed, match="running journal"):
+            await h.call(space.write("j.db-wal", ""))

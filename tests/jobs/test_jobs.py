@@ -113,3 +113,14 @@ async def test_a_job_ends_done_whenever_it_is_cut_off(trial):
     job = (await trial.run(packer("Pack", checklist=["a"]))).unwrap()
     assert (job.status, job.resumes <= 1) == ("done", True)
     assert trial.stops or (job.iterations, job.checklist) == (3, [Item("a", True)])
+
+
+async def test_an_id_that_was_pruned_starts_afresh(opened, ext):
+    model = ScriptedModel(lambda request: Call("finish", {"summary": request.messages[0].text}))
+    mover = ext.add(Worker("mover", model=model))
+    async with opened(ext) as h:
+        for goal in ("Monday", "Tuesday"):
+            job = await (await mover.start(h, "daily", goal)).result()
+            assert (goal in job.message, job.iterations) == (True, 1)
+            await h.prune(0)
+    assert [len(request.messages) for request in model.requests] == [2, 2]

@@ -4,9 +4,11 @@ import os
 import shutil
 import sqlite3
 import stat
+import sys
 from contextlib import closing
 
 import pytest
+import trio
 
 from harness import Extension, JournalBusy, JournalError, open_harness
 from harness.journal import FORMAT, open_reader
@@ -175,3 +177,26 @@ async def test_a_second_runner_is_refused_by_any_path_and_changes_nothing(tmp_pa
         assert h.journal.events() == before
         assert await h.call(price("jam")) == 3
     assert await use("link.db") == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the locks that this needs")
+async def test_a_tool_that_reads_the_journals_folder_drops_no_lock(tmp_path, ext):
+    @ext.tool
+    def back_up() -> int:
+        return sum(len(file.read_bytes()) for file in tmp_path.iterdir() if file.is_file())
+
+    path = tmp_path / "shop.db"
+    rival = "import sys, harness.journal as j; j.open_store(sys.argv[1])"
+    shell = "import sys, sqlite3; c = sqlite3.connect(sys.argv[1]); "
+    shell += "c.execute('SELECT * FROM tasks').fetchall(); c.close()"
+    async with open_harness(path, ext) as h:
+        await h.call(back_up())
+        refused = await trio.run_process(
+            [sys.executable, "-c", rival, path], check=False, capture_stderr=True
+        )
+        assert b"JournalBusy" in refused.stderr
+        await trio.run_process([sys.executable, "-c", shell, path])
+        await h.call(back_up(), id="after")
+        assert (tmp_path / "shop.db-wal").stat().st_size
+    with open_reader(path) as reader:
+        assert reader.record("after").status == "completed"

@@ -21,6 +21,7 @@ from harness import (
     phase,
 )
 from harness.agent import Agent, ModelError
+from harness.extend import InDoubt
 from harness.testing import ScriptedModel
 
 
@@ -537,3 +538,16 @@ async def test_no_series_of_edits_crashes_and_retries_repeats_a_call(
         async with opened(shop.ext) as h:
             await h.idle()
     assert set(Counter(log).values()) == {1}
+
+
+async def test_a_call_that_says_it_is_in_doubt_is_not_repeated(opened, ext, log):
+    @ext.tool
+    async def pay() -> None:
+        log.append("paid")
+        raise InDoubt("the line went dead")
+
+    async with opened(ext) as h:
+        await (await h.start(pay(), id="p")).outcome()
+        with pytest.raises(HarnessError, match="repeat_interrupted"):
+            await h.retry("p")
+    assert log == ["paid"]

@@ -55,3 +55,8 @@ def test_chunk_boundaries_make_no_difference(secrets, chunks):
     streamed = "".join(map(redactor.feed, chunks)) + redactor.feed("", final=True)
     assert streamed == redactor.redact("".join(chunks))
     assert not any(secret in streamed for secret in secrets)
+
+
+@pytest.mark.parametrize("spelled", [r"a\/b+c&d=é", r"a/b+c\u0026d=é", r"a/b\u002Bc\u0026d=\u00E9"])
+def test_a_secret_is_redacted_as_other_languages_spell_it_in_json(spelled):
+    assert Redactor(["a/b+c&d=é"]).redact(f'"{spelled}"') == '"[REDACTED]"'

@@ -14,12 +14,19 @@ SCAN_SECONDS_MAX = 20
 _WIDE_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
-def inside(root: Path, path: str) -> Path:
+def is_journal(file: str, ctx: Context) -> bool:
+    """Whether this is the running journal, or one of the files beside it."""
+    return f"{file}-".startswith(f"{ctx.harness.journal.name}-")
+
+
+def inside(ctx: Context, root: Path, path: str) -> Path:
     """Where `path` leads after all links, provided that this is in `root`."""
     real = Path(os.path.realpath(root / path))
     # At a loop of links, `realpath` gives up and leaves the rest of the path unresolved.
     if not real.is_relative_to(root) or real != Path(os.path.realpath(real)):
         raise BadValue(f"{path!r} leads outside the workspace: use a path inside {root}")
+    if is_journal(str(real), ctx):
+        raise BadValue(f"{path!r} belongs to the running journal: leave it alone")
     return real
 
 
@@ -70,12 +77,12 @@ class Patience:
     """Ends a scan that takes too long or was aborted, since nothing else can stop its thread."""
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+        self.ctx = ctx
         self._until = time.monotonic() + SCAN_SECONDS_MAX
 
     def check(self) -> None:
         """Raise `TimeoutError` if the scan should end."""
-        if self._ctx.cancelled or time.monotonic() > self._until:
+        if self.ctx.cancelled or time.monotonic() > self._until:
             raise TimeoutError(
                 f"gave up after {SCAN_SECONDS_MAX} s: ask for less, or use the shell"
             )

@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import re2
-from pathspec import GitIgnoreSpec
 
 from harness import BadValue
 from harness_ext.coding.files import BOM, REPLY_CHARS_MAX
-from harness_ext.coding.root import Patience, open_text
+from harness_ext.coding.patterns import Patterns
+from harness_ext.coding.root import Patience, is_journal, open_text
 
 _PATTERN_CHARS_MAX = 2000
 _BLOCK_CHARS = 2**16
 _SHOWN_CHARS = 300
-Ignores = list[tuple[str, GitIgnoreSpec]]
+Ignores = list[tuple[str, Patterns]]
 
 
 def search(
@@ -27,16 +27,14 @@ def search(
     if not start.exists():
         raise BadValue(f"{start} doesn't exist: leave `path` out to search the whole workspace")
     find = _compile(pattern)
-    wanted = GitIgnoreSpec.from_lines([glob or "*"], backend="re2")
+    wanted = Patterns([glob or "*"])
     found: list[str] = []
     chars = 0
     try:
         for file in _files(root, start, patience):
             name = _printable(os.path.relpath(file, root))
-            if not (
-                wanted.match_file(name)
-                or wanted.match_file(_printable(os.path.relpath(file, start)))
-            ):
+            nearby = _printable(os.path.relpath(file, start))
+            if is_journal(file, patience.ctx) or not (wanted.cover(name) or wanted.cover(nearby)):
                 continue
             for hit in _hits(Path(file), find, patience) if pattern else [""]:
                 if len(found) == limit or chars > REPLY_CHARS_MAX:
@@ -84,9 +82,7 @@ def _files(root: Path, start: Path, patience: Patience) -> Iterator[str]:
         yield str(start)
         return
     above = [str(folder) for folder in start.parents if folder.is_relative_to(root)]
-    inherited = [each for folder in above for each in _ignores(folder)]
-    # A search that is pointed at an ignored folder means to look inside it.
-    stack = [(str(start), [] if _ignored(f"{start}/", inherited) else inherited)]
+    stack = [(str(start), [each for folder in above for each in _ignores(folder)])]
     while stack:
         folder, inherited = stack.pop()
         ignores, below = _ignores(folder) + inherited, []
@@ -110,13 +106,13 @@ def _ignores(folder: str) -> Ignores:
         if not file.is_symlink():
             with open_text(file, errors="replace") as stream:
                 lines = stream.read(_BLOCK_CHARS).removeprefix(BOM).split("\n")
-            return [(folder, GitIgnoreSpec.from_lines(lines, backend="re2"))]
+            return [(folder, Patterns(lines))]
     return []
 
 
 def _ignored(path: str, ignores: Ignores) -> bool:
     # The nearest .gitignore that has a rule for the path decides.
-    verdicts = (spec.check_file(_printable(path[len(top) :])).include for top, spec in ignores)
+    verdicts = (spec.verdict(_printable(path[len(top) + 1 :])) for top, spec in ignores)
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 

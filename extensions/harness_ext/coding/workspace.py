@@ -70,7 +70,7 @@ class Workspace:
 
     def _read(self, ctx: Context, path: str, offset: Count = 1, limit: Count = 2000) -> str:
         """Read a text file, from line `offset`. Each line is shown after its number and a tab."""
-        return files.read_lines(inside(self.root, path), offset, limit, Patience(ctx))
+        return files.read_lines(inside(ctx, self.root, path), offset, limit, Patience(ctx))
 
     def _search(
         self,
@@ -84,13 +84,13 @@ class Workspace:
 
         `glob`, such as `*.py`, picks files. Start the pattern with `(?i)` to ignore case.
         """
-        start = inside(self.root, path)
+        start = inside(ctx, self.root, path)
         return search.search(self.root, start, pattern, glob, limit, Patience(ctx))
 
     def _write(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace all that it holds."""
         data = content.encode()
-        replace_file(inside(self.root, path), data, ctx.idempotency_key)
+        replace_file(inside(ctx, self.root, path), data, ctx.idempotency_key)
         return f"Wrote {len(data):,} bytes to {path}."
 
     def _edit(
@@ -102,7 +102,7 @@ class Workspace:
         replace_all: bool = False,
     ) -> str:
         """Replace the exact text `old`, which must be in the file once unless `replace_all`."""
-        file = inside(self.root, path)
+        file = inside(ctx, self.root, path)
         data, count = files.edited(file, old, new, replace_all)
         replace_file(file, data, ctx.idempotency_key)
         return f"Replaced {count} {'place' if count == 1 else 'places'} in {path}."

@@ -87,14 +87,14 @@ def stream_of(id: str) -> str:
 def read_job(reader: Reader, id: str) -> Job | None:
     """The job with this id, or None if there is none or it has yet to begin."""
     record = reader.resolve(id)
-    return (
-        load(reader, record.id) if record and reader.latest(stream=stream_of(record.id)) else None
-    )
+    job = record and load(reader, record.id)
+    return job if job and job.history else None
 
 
 def load(reader: Reader, id: str) -> Job:
     """What is committed of the job with this stored id."""
-    job = Job(id)
-    for event in reader.entries(stream_of(id)):
+    job, record = Job(id), reader.record(id)
+    # Entries from before its start are those of a pruned job that had the same id.
+    for event in reader.entries(stream_of(id), record.seq if record else 0):
         job.apply(msgspec.json.decode(event.detail, type=Entry))
     return job

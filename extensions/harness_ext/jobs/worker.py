@@ -37,6 +37,10 @@ from harness_ext.jobs import briefing
 from harness_ext.jobs.state import Closed, Entry, Item, Job, Opened, Resumed, load, stream_of
 
 
+def _conversation(ctx: Context) -> str:
+    return f"job {ctx.idempotency_key}"
+
+
 def _job_above(ctx: Context, levels: int) -> str:
     return ctx.id.rsplit("/", levels)[0]
 
@@ -72,7 +76,7 @@ class _JobTask(Task[Job]):
         return self._run(ctx, briefing.BEGIN)
 
     def _run(self, ctx: Context, prompt: str) -> Step[Job]:
-        run = ctx.start(self.worker.agent(prompt, conversation=f"job {ctx.id}"))
+        run = ctx.start(self.worker.agent(prompt, conversation=_conversation(ctx)))
         return Join([run], then=self.review)
 
     @phase
@@ -98,7 +102,7 @@ class _JobTask(Task[Job]):
 
     def _forget(self, ctx: Context) -> Step[Job]:
         # One conversation serves all of the job's runs, so that one budget covers them.
-        return Join([ctx.start(self.worker.agent.chore(f"job {ctx.id}", "reset"))], self.resume)
+        return Join([ctx.start(self.worker.agent.chore(_conversation(ctx), "reset"))], self.resume)
 
     @phase
     async def resume(self, ctx: Context, outcomes: Sequence[Outcome[None]]) -> Step[Job]:

@@ -15,6 +15,7 @@ from harness_ext.mcp import transports
 from harness_ext.mcp.connection import Connection, ServerUnavailable
 from harness_ext.mcp.on_demand import on_demand
 from harness_ext.mcp.remote import RemoteTool, local_name
+from harness_ext.process import supervise, survivor_mark
 
 with needs_extra("mcp"):
     import anyio
@@ -69,6 +70,9 @@ class McpServer(Extension):
         self._start_seconds = seconds_of(start_timeout, "`start_timeout`")
         self.on_demand = [self.add(tool) for tool in on_demand(name, self._tools_of)]
         """For an agent's `tools=`, in place of a long list: a search, and a call by name."""
+        self._is_child = command is not None
+        if self._is_child:
+            self.lifespan(supervise)
         self.lifespan(self._stay_connected)
 
     def call(self, tool: str, /, **args: Any) -> Call[Any]:
@@ -80,7 +84,10 @@ class McpServer(Extension):
 
     async def _stay_connected(self, h: Harness) -> AsyncIterator[None]:
         install = functools.partial(self._install, h)
-        connection = Connection(self.name, self._transport, self._start_seconds, install)
+        transport = self._transport
+        if self._is_child:
+            transport = functools.partial(transport, mark=await survivor_mark(h))
+        connection = Connection(self.name, transport, self._start_seconds, install)
         refusal = None
         async with anyio.create_task_group() as group:
             group.start_soon(connection.keep)

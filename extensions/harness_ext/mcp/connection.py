@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from harness import Context, HarnessError
-from harness.extend import needs_extra
+from harness.extend import InDoubt, needs_extra
 from harness_ext.mcp.listing import drop_flawed_tools, list_tools
 from harness_ext.mcp.transports import Transport
 
@@ -27,7 +27,7 @@ class ServerUnavailable(HarnessError):
     """The server can't be started or reached. No call was sent, so nothing has happened."""
 
 
-class ConnectionLost(HarnessError):
+class ConnectionLost(InDoubt):
     """The server went away during a call, which may or may not have had its effect."""
 
 
@@ -155,7 +155,7 @@ class Connection:
     def _unavailable(self, error: BaseException) -> ServerUnavailable:
         return ServerUnavailable(
             f"the MCP server {self._name} is not available ({type(error).__name__}: {error}): "
-            "check its command or URL, and what it wrote to standard error"
+            "check its command and its standard error, or its URL, `headers` and `auth`"
         )
 
     async def call(self, ctx: Context, tool: str, args: dict[str, Any]) -> types.CallToolResult:
@@ -183,6 +183,11 @@ class Connection:
                 f"the MCP server {self._name} went away during {tool}, so its effect is unknown: "
                 "check before you repeat it"
             ) from None
+        except MCPError as error:
+            # A gateway's error, say, tells nothing of what became of the call behind it.
+            if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.INVALID_REQUEST):
+                raise
+            raise InDoubt(f"{tool} of {self._name} may have had its effect: {error}") from None
 
 
 def _was_never_sent(error: BaseException) -> bool:

@@ -12,15 +12,16 @@ with needs_extra("mcp"):
     from mcp.client.streamable_http import streamable_http_client
 
 Streams = tuple[Any, Any]
-Transport = Callable[[Callable[[], object]], AbstractAsyncContextManager[Streams]]
+Transport = Callable[..., AbstractAsyncContextManager[Streams]]
 _STDERR: Any = 2  # Not `sys.stderr`, which has no descriptor in a notebook.
 
 
 @asynccontextmanager
 async def stdio(
-    parameters: StdioServerParameters, on_end: Callable[[], object]
+    parameters: StdioServerParameters, on_end: Callable[[], object], mark: Mapping[str, str]
 ) -> AsyncIterator[Streams]:
-    """Run the server as a child process."""
+    """Run the server as a child process, with a `mark` by which the next open can find it."""
+    parameters = parameters.model_copy(update={"env": {**(parameters.env or {}), **mark}})
     async with stdio_client(parameters, errlog=_STDERR) as (read, write):
         yield _Watched(read, on_end), write
 

@@ -3,7 +3,7 @@
 from harness.extend import needs_extra
 
 with needs_extra("process"):
-    from harness_ext.process.ledger import supervise
+    from harness_ext.process.ledger import supervise, survivor_mark
     from harness_ext.process.output import BackstopWarning, ProcessEvent, Summary
     from harness_ext.process.runner import CannotStart, stream_process
     from harness_ext.process.secrets import REDACTED, Redactor, child_environment, looks_secret
@@ -23,4 +23,5 @@ __all__ = [
     "run_process",
     "stream_process",
     "supervise",
+    "survivor_mark",
 ]

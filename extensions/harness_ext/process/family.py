@@ -35,7 +35,8 @@ class Family:
     """The processes in some sessions, and those with a mark in their environment.
 
     A session holds the command's process group, and any that a shell or `timeout` made beside it.
-    The mark finds a daemon that has left the session. Pids in `strangers` can't have the mark.
+    The mark finds a daemon that has left the session. Pids in `strangers` can't have the mark,
+    and those in `known_sessions` belong to a command already, so neither has to be read.
     """
 
     def __init__(
@@ -43,10 +44,11 @@ class Family:
         sessions: Collection[int],
         is_marked: Callable[[dict[str, str]], bool],
         strangers: Collection[int] = (),
+        known_sessions: Collection[int] = (),
     ) -> None:
         self._sessions = set(sessions)
         self._is_marked = is_marked
-        self._strangers = strangers
+        self._strangers, self._known_sessions = strangers, known_sessions
 
     async def stop(self, grace_seconds: float) -> int:
         """Send SIGTERM, then SIGKILL to what is left after the grace. Returns how many ran."""
@@ -78,7 +80,10 @@ class Family:
         session_of = {pid: session for pid, session in session_of.items() if session != own}
         # Once a session is empty, its number can be given to a stranger.
         self._sessions &= set(session_of.values())
-        marked = {pid for pid in session_of if pid not in self._strangers and self._has_mark(pid)}
+        unknown = (
+            pid for pid, session in session_of.items() if session not in self._known_sessions
+        )
+        marked = {pid for pid in unknown if pid not in self._strangers and self._has_mark(pid)}
         self._sessions |= {pid for pid in marked if session_of[pid] == pid}
         members = []
         for pid, session in session_of.items():

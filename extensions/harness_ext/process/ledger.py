@@ -30,7 +30,7 @@ class Ledger:
     def __init__(self, h: Harness) -> None:
         self.mark = f"HARNESS_PROCESS_{uuid.uuid4().hex}"
         self._h = h
-        self._running: dict[int, str | None] = {}
+        self.running: dict[int, str | None] = {}
         self._span = 0
         self._mark_stored = False
 
@@ -42,17 +42,17 @@ class Ledger:
 
     async def add(self, pid: int) -> None:
         """Store a command's pid, which finds it even if it clears its environment."""
-        self._running[pid] = birth_of(pid)
-        await self._append({pid: self._running[pid]})
+        self.running[pid] = birth_of(pid)
+        await self._append({pid: self.running[pid]})
 
     def discard(self, pid: int) -> None:
         """Leave a command out of the next summary. Until then, its entry matches no process."""
-        self._running.pop(pid, None)
+        self.running.pop(pid, None)
 
     async def _append(self, leaders: dict[int, str | None]) -> None:
         self._span += 1
-        if self._span > _ENTRIES_BETWEEN_SUMMARIES + len(self._running):
-            self._span, leaders = 1, dict(self._running)
+        if self._span > _ENTRIES_BETWEEN_SUMMARIES + len(self.running):
+            self._span, leaders = 1, dict(self.running)
         host = {os.getpid(): birth_of(os.getpid())}
         await self._h.append(
             STREAM, Entry(self.mark, self._h.journal.name, host, leaders, self._span)
@@ -70,6 +70,12 @@ def ledger_of(h: Harness) -> Ledger:
             "to `open_harness`, or call `ext.lifespan(supervise)` on your own extension"
         )
     return _ledgers[h]
+
+
+async def survivor_mark(h: Harness) -> dict[str, str]:
+    """Variables for a child that you start yourself, by which it is stopped after a crash."""
+    await (ledger := ledger_of(h)).prepare()
+    return {ledger.mark: "unmanaged"}
 
 
 async def supervise(h: Harness) -> AsyncIterator[None]:

@@ -78,7 +78,9 @@ async def stream_process(
         with anyio.CancelScope(shield=True), out_end, err_end:
             stderr = out_end if merge_stderr else err_end
             process = await _spawn(argv, cwd, environment, data is not None, out_end, stderr)
-        family = Family([process.pid], lambda found: found.get(ledger.mark) == token, strangers)
+        family = Family(
+            [process.pid], lambda found: found.get(ledger.mark) == token, strangers, ledger.running
+        )
         run = _Run(ctx, redactor, kept, JsonLines() if json_lines else None)
         run.callbacks = {"event": on_event, "meaningful": on_meaningful, "warning": on_warning}
         try:

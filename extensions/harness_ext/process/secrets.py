@@ -42,13 +42,26 @@ def child_environment(
     return passed, Redactor(v for k, v in passed.items() if k in grant or looks_secret(k, v))
 
 
+def _in_json(secret: str) -> set[str]:
+    """How the JSON encoders of Python, JavaScript, PHP, Go, Java and .NET spell some text."""
+    spellings = set()
+    for only_ascii in (True, False):
+        usual = json.dumps(secret, ensure_ascii=only_ascii)[1:-1]
+        spellings |= {usual, usual.replace("/", "\\/")}
+        for escaped in ("<>&", "<>&='", "<>&'+`"):
+            lower = usual.translate({ord(each): f"\\u{ord(each):04x}" for each in escaped})
+            upper = re.sub(r"(?<=\\u)[0-9a-f]{4}", lambda digits: digits[0].upper(), lower)
+            spellings |= {lower, upper, upper.replace('\\"', "\\u0022")}
+    return spellings
+
+
 class Redactor:
     """Puts `[REDACTED]` in place of secrets, whether they are written plainly or inside JSON."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         plain = {part for each in secrets for part in (each.strip(), *_URL_PASSWORD.findall(each))}
         plain = {each for each in plain if len(each) >= _SECRET_CHARS_MIN}
-        quoted = {json.dumps(s, ensure_ascii=only)[1:-1] for s in plain for only in (True, False)}
+        quoted = {spelling for each in plain for spelling in _in_json(each)}
         self._secrets = sorted(plain | quoted, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, self._secrets)))
         self._held = ""
