@@ -33,7 +33,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def snapshot(self) -> AbstractContextManager[None]:
-        """Make the queries inside agree with each other. Don't print, wait or open a harness in it."""
+        """Make the queries inside agree. Don't print, wait or open a harness in it."""
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -200,3 +200,26 @@ def test_a_mistake_gives_one_line_and_makes_no_file(cli, night):
         (line,) = cli(*command.split(), status=1).splitlines()
         assert cause in line, command
     assert sorted(Path().iterdir()) == before
+
+
+def test_what_a_tool_prints_stays_out_of_the_result(spawn):
+    Path("noisy.py").write_text(
+        "import os, harness\n"
+        "app = harness.Extension('app')\n"
+        "print('loading')\n"
+        "@app.tool\n"
+        "def talk() -> int:\n"
+        "    print('talking')\n"
+        "    return os.system('echo echoing')\n"
+    )
+    printed, aside = spawn("run", "j.db", "noisy:talk").communicate()
+    assert printed == "0\n" and all(word in aside for word in ("loading", "talking", "echoing"))
+
+
+def test_a_page_replaces_only_an_earlier_page(cli):
+    cli("run", *TEA)
+    Path("index.html").write_text(mine := "<!doctype html><p>My own page")
+    assert "left alone" in cli("inspect", "shop.db", "--html", "index.html", status=1)
+    for _ in range(2):
+        cli("inspect", "shop.db", "--html", "page.html")
+    assert Path("index.html").read_text() == mine

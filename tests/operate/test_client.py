@@ -113,6 +113,7 @@ def test_a_conversation_takes_submissions(client, runner, ext):
     runner.registry.install(ext)
     assert client.submit("chat", clerk, "Hello", id="s1").result() == "One."
     assert client.submit("chat", "clerk", "Hello", id="s1").result() == "One."
+    assert client.result("chat#s1") == "One."  # The id that the host's `submit` gives it too.
     assert client.submit("chat", "clerk", "Again", when_busy="steer").result() == "Two."
     with pytest.raises(BadValue, match="when_busy"):
         client.submit("chat", clerk, "Hello", when_busy="later")
