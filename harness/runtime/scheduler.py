@@ -196,14 +196,17 @@ class Scheduler:
         run = (ToolBody if is_tool else PhaseBody)(self, node, definition)
         early = False
         if record.replay is None:
-            run.unbegun = record
+            # It may have run ahead of its record in an earlier life, so nothing may say it hasn't.
+            # So that record is never taken back, and what can queue or be vetted never runs ahead.
+            harmless = definition.needs_no_record and not definition.gated and node.vetted is None
+            run.unbegun = None if harmless else record
             new = self.table.is_new(node)
             begun = transitions.begin(record, definition, self.now_ms())
             if node.claim is not None or node.vetted not in (None, NULL):
                 key = node.claim.rules[0].name[1:] if node.claim else None
                 begun = replace(begun, exclusive=key, state=node.vetted or NULL)
             self.table.save(node, begun, None if new else "began")
-            early = new and definition.needs_no_record and self._may_begin_early(node)
+            early = harmless and self._may_begin_early(node)
         run.schedule(early)
 
     def _vet(self, node: Node) -> bool:

@@ -241,3 +241,13 @@ async def test_threads_that_wait_for_other_threads_do_not_use_them_all_up(opened
 
     async with opened(ext) as h:
         assert await finish(h, [outer() for _ in range(100)]) == [1] * 100
+
+
+async def test_a_call_that_could_queue_never_runs_ahead_of_its_record(opened, ext, log):
+    @ext.tool(replay="safe", limit=1)
+    async def peek() -> bool:
+        return log[0].record("p") is not None
+
+    async with opened(ext) as h:
+        log.append(h)
+        assert await h.call(peek(), id="p")

@@ -4,12 +4,14 @@ import queue
 import threading
 
 import outcome
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from harness.testing import run_virtual
 from tests.proof.programs import SECONDS, Author
+from tests.proof.soak import crash_again_and_again
 from tests.proof.world import ERRORS, PARTS, STOPS, open_world
 
 stops = st.sampled_from(STOPS)
@@ -101,3 +103,8 @@ TestRestarts.settings = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+@pytest.mark.parametrize("seed", [4190], ids=["a safe call ran early, and then queued"])
+def test_a_life_that_once_broke_a_promise(seed):
+    assert crash_again_and_again(seed)["bodies"]
