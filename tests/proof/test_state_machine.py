@@ -105,6 +105,6 @@ TestRestarts.settings = settings(
 )
 
 
-@pytest.mark.parametrize("seed", [4190], ids=["a safe call ran early, and then queued"])
-def test_a_life_that_once_broke_a_promise(seed):
+@pytest.mark.parametrize("seed", [3611, 4190])
+def test_a_call_that_ran_early_is_never_stored_as_not_begun(seed):
     assert crash_again_and_again(seed)["bodies"]
