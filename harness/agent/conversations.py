@@ -42,7 +42,7 @@ class Submission(Generic[T]):
     def held(self) -> bool:
         """Whether it waits for `release` or `abort`, after a restart."""
         record = self._h.record(self.handle)
-        return record is not None and record.status == "held"
+        return record is not None and record.held and not record.stopping
 
     async def wait(self) -> Answer[T]:
         """Wait for it to end, with or without an answer."""

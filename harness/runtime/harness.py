@@ -167,7 +167,9 @@ class Harness:
         k = self._k
         k.check_open()
         record = k.table.resolve(id)
-        if record is None or record.status not in ("pending", "held") or record.in_hooks:
+        if record is None or not record.has_code or record.stopping:
+            return False
+        if record.began_ms is not None or record.in_hooks:
             return False
         if record.held != held:
             node = k.table.node_of(record)

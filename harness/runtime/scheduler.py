@@ -133,13 +133,13 @@ class Scheduler:
                 self.abort(node, "timeout")
                 return
             self.timers.set(record.id, record.deadline_ms)
-        if node.run is not None or record.held or node.conflict:
+        if node.run is not None or node.conflict:
             return
         if record.kind != "task" and record.kind != "tool":
             parking.check_keyed_wait(self, node)
             return
         definition = self.load(node)
-        if definition is None:
+        if definition is None or record.held:
             return
         if node.unjudged and self._judge_late(node, definition):
             return

@@ -251,3 +251,21 @@ async def test_a_call_that_could_queue_never_runs_ahead_of_its_record(opened, ex
     async with opened(ext) as h:
         log.append(h)
         assert await h.call(peek(), id="p")
+
+
+@pytest.mark.parametrize("first", ["install", "release"])
+async def test_held_work_whose_code_was_missing_can_still_be_released(
+    opened, ext, first, autojump_clock
+):
+    fetch = timed(ext, 1)
+    async with opened(ext) as h:
+        await h.start_all({"first": fetch("a"), "second": fetch("a")})
+        assert await h.hold("second")
+    async with opened() as h:
+        if first == "install":
+            h.registry.install(ext)
+            await h.idle()
+            assert h.record("second").status == "held"
+        assert await h.release("second")
+        h.registry.install(ext)
+        assert (await (await h.handle("second")).outcome()).status == "completed"
