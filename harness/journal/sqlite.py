@@ -18,6 +18,8 @@ from harness.journal.sqlite_reader import READING, SqliteReader
 from harness.journal.store import Batch, Store, Sync
 from harness.rules.records import encode_record
 
+# A commit writes and checksums whole pages, and most change a few hundred bytes of each.
+_PAGE_BYTES = 2048
 _WAL_BYTES_KEPT = 16 * 2**20
 _COMMANDS_AT_ONCE = 500
 _PAGES_RELEASED_AT_ONCE = 2000
@@ -70,6 +72,7 @@ class SqliteStore(Store):
 
     def _prepare(self, sync: Sync) -> None:
         if not sqlite_file.check_identity(self._writer, self.path):
+            self._writer.pragma("page_size", _PAGE_BYTES)
             self._writer.execute(
                 f"PRAGMA auto_vacuum = INCREMENTAL; BEGIN; {sqlite_file.SCHEMA} COMMIT"
             )

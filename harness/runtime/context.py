@@ -90,7 +90,8 @@ class Running(Run):
         self, work: Any, *, key: str | None = None, timeout: Duration | None = None
     ) -> Any:
         self.check_wait(self.k)
-        return await self._result(self._start(work, self._key(key), timeout, False))
+        handle, waits = self._start(work, self._key(key), timeout, False), self.k.waits
+        return waits.read(await waits.end_of(handle, self), handle).unwrap()
 
     def call_blocking(
         self, work: Any, *, key: str | None = None, timeout: Duration | None = None
@@ -98,7 +99,7 @@ class Running(Run):
         if threading.get_ident() == self.k.loop.thread:
             raise DefinitionError("`call_blocking` would stall every task: use `await ctx.call`")
         part = self._key(key)
-        return self._relay(lambda: self._result(self._start(work, part, timeout, False)))
+        return self._relay(lambda: self._start(work, part, timeout, False).result())
 
     def start(
         self,
@@ -289,10 +290,6 @@ class Running(Run):
             return fn(*args)
 
         return self._relay(call)
-
-    async def _result(self, handle: Handle[Any]) -> Any:
-        waits = self.k.waits
-        return waits.read(await waits.end_of(handle), handle).unwrap()
 
     def _start(
         self, work: Any, part: str, timeout: Duration | None, background: bool

@@ -73,10 +73,10 @@ class Waits:
                 f"what {record.id} returned no longer fits {error}: restore its type"
             ) from None
 
-    async def end_of(self, handle: Handle[Any]) -> Record:
-        """The last record of some work, once that is durable."""
+    async def end_of(self, handle: Handle[Any], checked: "Running | None" = None) -> Record:
+        """The last record of some work, once that is durable. `checked` has passed `check_wait`."""
         k, id, run = self._k, handle.id, current.get()
-        if run is not None and not run.check_wait(k):
+        if run is not None and run is not checked and not run.check_wait(k):
             run = None
         if (record := handle.ended) is not None:
             return record  # type: ignore[no-any-return]
@@ -84,7 +84,11 @@ class Waits:
         node = k.table.nodes.get(id)
         if node is None and (record := self._existing(id)).ended_ms is not None:
             return record
-        if run is not None and node is not None and (node.run or node.gathering):
+        if (
+            run
+            and node
+            and (node is run.node or node.gathering or (node.run and node.run.awaiting))
+        ):
             self.refuse_cycle(run.node, [id])
         waiter = _Waiter(k.loop.flag(), run)
         self._waiters.setdefault(id, {})[waiter] = None
