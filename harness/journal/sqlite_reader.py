@@ -55,10 +55,8 @@ def _is_bare(path: Path) -> bool:
 
 def _is_forming(path: Path) -> bool:
     """A first runner makes its lock first and its WAL last, and writes the file in between."""
-    lock = beside(path, "lock")
-    if not lock.exists() or beside(path, "wal").exists():
-        return False
-    return abs(time.time() - path.stat().st_mtime) < _FORMING_SECONDS_MAX
+    recent = abs(time.time() - path.stat().st_mtime) < _FORMING_SECONDS_MAX
+    return recent and beside(path, "lock").exists() and _is_bare(path)
 
 
 @contextmanager
