@@ -222,9 +222,9 @@ class Client:
 
     def _describe(self, work: Work[Any]) -> tuple[str, Definition | None, msgspec.Raw]:
         own = definition_of(work) if isinstance(work, Task) else getattr(work, "tool", None)
-        order = describe(work, {own.name: own} if own else {}, self._bounds.value_bytes_max)
         if own is None and isinstance(work, Call):
             return self._checked(work.name, "the name of work"), None, self._pack(dict(work.args))
+        order = describe(work, {own.name: own} if own else {}, self._bounds.value_bytes_max)
         if order.refusal is not None:
             raise BadValue(order.refusal.message)
         return order.name, own, order.input

@@ -24,10 +24,11 @@ async def follow_up(h: Any, agent: str, *, holds: bool) -> None:
         if record.background and reason_below(record) == "restart":
             await _note_loss(h, agent, record)
         if holds and record.name == agent and record.parent is None and conversation_of(record):
-            if msgspec.json.decode(record.input).get("when_busy") == "steer":
+            given = msgspec.json.decode(record.input)
+            if given.get("when_busy") == "steer":
                 h.recovery.inputs_retired += decision.action != "clean_up"
                 await h.abort(Handle(record.id, h), reason="restart")
-            elif record.began_ms is None and msgspec.json.decode(record.input).get("conversation"):
+            elif record.began_ms is None and given.get("conversation"):
                 await h.hold(Handle(record.id, h))
 
 

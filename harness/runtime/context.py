@@ -179,7 +179,7 @@ class Running(Run):
     ) -> T:
         """Ask under a key, and then others while its answer is lost, unfit or not for this."""
         codec, asked = codec_of(answer), Asked(storable(prompt), schema_of(answer), secret)
-        order = Order("question", "question", self._pack(asked)[0])
+        order = Order("question", "question", self.k.pack(asked))
         for time in itertools.count(1):
             wait = None if timeout is None else Asleep(until_ms_of(timeout, self.k.now_ms()))
             again = part if time == 1 else f"@again.{time}.{part}"
@@ -208,7 +208,7 @@ class Running(Run):
 
     async def memo(self, key: str, value: T) -> T:
         codec, part = codec_of(type(value)), self.prefix + self._named(key)
-        order = Order("memo", "memo", NULL, refusal=Ending("completed", self._pack(value)[0]))
+        order = Order("memo", "memo", NULL, refusal=Ending("completed", self.k.pack(value)))
         record = await self._completed(self._child(order, part))
         try:
             return codec.decode(record.value, self.k.waits)  # type: ignore[no-any-return]
@@ -229,15 +229,14 @@ class Running(Run):
 
     async def details(self, value: Any) -> None:
         if not self.over:
-            self.node.details = self._pack(value)[0]
+            self.node.details = self.k.pack(value)
             await self.flush()
 
     def append(self, stream: str, entry: Any, *, at_once: bool = False) -> None:
         if threading.get_ident() != self.k.loop.thread:
             self._on_loop(functools.partial(self.append, stream, entry, at_once=at_once))
             return
-        keys.check_stream(stream, self.k.bounds.key_chars_max)
-        data = bytes(self._pack(entry)[0]).decode()
+        data = self.k.pack_entry(stream, entry)
         if self.over:
             self.check_active()
         if at_once:
@@ -255,9 +254,6 @@ class Running(Run):
     def _report_soon(self) -> None:
         if not self.over:
             self.k.reports.set(self.id, self.k.loop.steady_ms() + _REPORT_MS)
-
-    def _pack(self, value: Any) -> tuple[Raw, Any]:
-        return codec_of(type(value)).pack(value, self.k.bounds.value_bytes_max, self.k.waits)
 
     def _named(self, key: str) -> str:
         return keys.named_key(key, self.k.bounds.key_chars_max)
@@ -335,8 +331,7 @@ class Running(Run):
         handle = starting.launch(k, record, order, node)
         if inherited:
             inheritance.resend_signals(k, node, record)
-        if node.record.crashes:
-            k.table.save(node, replace(node.record, crashes=0))
+        self.note_progress()
         return handle
 
     def _may_exist(self, part: str) -> bool:

@@ -13,7 +13,6 @@ from harness.define.outcome import Reason
 from harness.define.policies import Duration, seconds_of
 from harness.define.steps import Signal
 from harness.define.tool import Work
-from harness.define.values import codec_of
 from harness.journal import Event, Location, Reader, Record, copy_journal
 from harness.rules import keys
 from harness.rules.recovery import Recovery
@@ -142,7 +141,7 @@ class Harness:
         k.check_open()
         if not isinstance(signal, Signal):
             raise BadValue(f"a signal is an instance of a subclass of Signal, not {signal!r:.100}")
-        value, _ = codec_of(type(signal)).pack(signal, bounds.value_bytes_max, k.waits)
+        value = k.pack(signal)
         key = None if key is None else keys.checked(key, "a key", bounds.key_chars_max)
         name = type(signal).__name__
         return await k.acknowledged(k.mail.send(k.table.resolve(id), name, value, key))
@@ -200,9 +199,7 @@ class Harness:
         """Add an entry to a stream."""
         k = self._k
         k.check_open()
-        keys.check_stream(stream, self.bounds.key_chars_max)
-        data, _ = codec_of(type(entry)).pack(entry, self.bounds.value_bytes_max, k.waits)
-        k.writer.event("", "entry", bytes(data).decode(), 0, stream)
+        k.writer.event("", "entry", k.pack_entry(stream, entry), 0, stream)
         await k.barrier.durable()
 
     def watch(
@@ -261,7 +258,7 @@ class Harness:
             await k.barrier.durable()
             if k.executing:
                 await k.calm().wait()
-            elif not (k.writer.dirty or k.writer.committing):
+            elif not k.writer.busy:
                 return
 
     async def drain(self, timeout: Duration) -> bool:
@@ -275,7 +272,7 @@ class Harness:
             # An unsafe call that waits for other work would be interrupted by the close.
             unsafe = (n.record.replay == "unsafe" for n in k.table.nodes.values())
             if not k.executing and not any(unsafe):
-                if not (k.writer.dirty or k.writer.committing):
+                if not k.writer.busy:
                     return True
             elif (left_ms := give_up_ms - k.loop.steady_ms()) > 0:
                 await k.loop.wait(k.calm(), left_ms / 1000)

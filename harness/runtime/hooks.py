@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from harness.define.errors import BadValue, Blocked, DefinitionError
 from harness.define.outcome import Code, FinalStatus, Outcome
 from harness.define.tool import Call, Tool
-from harness.define.values import codec_of, storable
+from harness.define.values import storable
 from harness.rules import keys, transitions
 from harness.rules.records import NULL, Ending
 from harness.runtime import failures
@@ -152,7 +152,7 @@ class AfterHooks(_Hooks):
         if outcome.status == "completed":
             data, _ = self.definition.result.pack(outcome.value, bytes_max, k.waits)
             ending = Ending("completed", data)
-        details, _ = codec_of(type(outcome.details)).pack(outcome.details, bytes_max, k.waits)
+        details = k.pack(outcome.details)
         output = clip(storable(outcome.output), k.bounds.output_bytes_max)
         if (output, details) != (node.record.output, node.record.details):
             node.output = None

@@ -40,13 +40,13 @@ class Run(Job):
     entered = over = timed_out = parked = wait_was_cut = False
     failures_seen = 0
     home: object = None  # The task or thread that runs the code itself.
-    awaiting: tuple[str, ...] | list[str] = ()
     relays: list[Job] | None = None  # What its thread is waiting for on the event loop.
     entries: list[tuple[str, str]] | None = None
     lacks_slot: list[Rule] | None = None
 
     def __init__(self, k: "Scheduler", node: Node, definition: Definition) -> None:
-        self.cancelled, self.stop_worker = False, None
+        super().__init__()
+        self.awaiting: list[str] = []
         self.k, self.node, self.definition = k, node, definition
 
     def code(self) -> Awaitable[Any]:
@@ -88,8 +88,9 @@ class Run(Job):
             result = await (self._observed() if k.registry.wrappers else _exposed(self.code))
         except BaseException as raised:
             error = raised
-            if not self.cancelled and any(map(k.loop.is_teardown, failures.leaves(raised))):
-                k.loop.on_error(next(filter(k.loop.is_teardown, failures.leaves(raised))))
+            teardown = next(filter(k.loop.is_teardown, failures.leaves(raised)), None)
+            if teardown is not None and not self.cancelled:
+                k.loop.on_error(teardown)
         self.over = True
         if self.timeout is not None:
             k.timeouts.set(node.record.id, None)
@@ -180,15 +181,16 @@ class Run(Job):
         own = not self.cancelled and self.failures_seen == failures_before
         self.wait_was_cut |= own and self.reruns and not self.k.loop.sees_deadlines
 
+    def note_progress(self) -> None:
+        """Clear the count of crashes in a row."""
+        if self.node.record.crashes:
+            self.k.table.save(self.node, replace(self.node.record, crashes=0))
+
     def park(self, id: str) -> None:
         """Begin to wait for other work: give up the slot, and count as having made progress."""
         k, node = self.k, self.node
-        if self.awaiting:
-            cast("list[str]", self.awaiting).append(id)
-        else:
-            self.awaiting = [id]
-        if node.record.crashes:
-            k.table.save(node, replace(node.record, crashes=0))
+        self.awaiting.append(id)
+        self.note_progress()
         if node.slot is not None and not self.cancelled:
             self.lacks_slot = [rule for rule in node.slot.rules if not rule.period_ms]
             admission.give_back(k, node, claim=False)
@@ -202,7 +204,7 @@ class Run(Job):
 
     def unpark(self, id: str) -> None:
         """End a wait that `park` began."""
-        cast("list[str]", self.awaiting).remove(id)
+        self.awaiting.remove(id)
         if not self.awaiting and not self.over:
             self._stir()
 

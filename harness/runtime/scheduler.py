@@ -5,16 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from harness.define.definition import Definition
-from harness.define.errors import BadValue, HarnessError, JournalError
+from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import Reason
 from harness.define.policies import Bounds
 from harness.define.registry import Registry
 from harness.define.tool import Tool
+from harness.define.values import codec_of
 from harness.journal import Store
-from harness.rules import transitions
+from harness.rules import keys, transitions
 from harness.rules.records import NULL, Ending, Record
 from harness.runtime import admission, parking
 from harness.runtime.bodies import AbortHandler, PhaseBody, ToolBody
@@ -60,9 +62,8 @@ class Scheduler:
         self.reports = Timers(loop, loop.steady_ms, self._on_report)
         self.paused = True
         self.frozen = True  # Until recovery is done, and again from the close.
-        self.starting_line: (
-            list[Job] | None
-        ) = []  # No code runs before the host has seen the recovery.
+        # No code runs before the host has seen the recovery.
+        self.starting_line: list[Job] | None = []
         self.draining = self.closing = self.closed = False
         self.executing = 0  # Code that runs or is about to, and isn't waiting for other work.
         self._calm: Flag | None = None
@@ -71,8 +72,7 @@ class Scheduler:
 
     def check_alive(self) -> None:
         """Raise if the journal can no longer be used."""
-        if self.writer.failed:
-            raise JournalError("the harness has stopped, because a commit failed: open it again")
+        self.writer.check()
         if self.closed:
             raise HarnessError("the harness is closed: use it inside its `async with` block")
 
@@ -86,6 +86,15 @@ class Scheduler:
         """`answer`, once all that it rests on is durable."""
         await self.barrier.durable()
         return answer
+
+    def pack(self, value: Any) -> Raw:
+        """The JSON of a value that has no declared type but its own class."""
+        return codec_of(type(value)).pack(value, self.bounds.value_bytes_max, self.waits)[0]
+
+    def pack_entry(self, stream: str, entry: Any) -> str:
+        """An entry as a stream holds it, once the stream's name is known to be sound."""
+        keys.check_stream(stream, self.bounds.key_chars_max)
+        return bytes(self.pack(entry)).decode()
 
     def calm(self) -> Flag:
         """A flag that is set when `executing` next falls to zero."""
@@ -124,7 +133,7 @@ class Scheduler:
         record = node.record
         if record.ended_ms is not None or node in self.suspects.benched:
             return
-        if record.ending is not None or record.abort_reason is not None:
+        if record.stopping:
             if node.run is None:
                 self._wind_up(node)
             return
@@ -135,7 +144,7 @@ class Scheduler:
             self.timers.set(record.id, record.deadline_ms)
         if node.run is not None or node.conflict:
             return
-        if record.kind != "task" and record.kind != "tool":
+        if not record.has_code:
             parking.check_keyed_wait(self, node)
             return
         definition = self.load(node)

@@ -30,6 +30,16 @@ class Writer(Job):
         self._watchers: WeakValueDictionary[str | None, Flag] = WeakValueDictionary()
         self._watched = self._slow = False
 
+    @property
+    def busy(self) -> bool:
+        """Whether some change is not yet durable."""
+        return self.dirty or self.committing
+
+    def check(self) -> None:
+        """Raise if a commit has failed."""
+        if self.failed:
+            raise JournalError("the harness has stopped, because a commit failed: open it again")
+
     def touch(self) -> Batch:
         """The open batch, which is then due for a commit."""
         if not self.dirty:
@@ -110,14 +120,13 @@ class Barrier:
     async def durable(self) -> None:
         """Wait until all changes so far are durable."""
         writer = self._writer
-        if not writer.failed and (writer.dirty or writer.committing):
+        if not writer.failed and writer.busy:
             self._flags[flag := self._loop.flag()] = None
             writer.after(functools.partial(self._pass, flag))
             await flag.wait()
             if flag not in self._flags:
                 return
-        if writer.failed:
-            raise JournalError("the harness has stopped, because a commit failed: open it again")
+        writer.check()
 
     def _pass(self, flag: Flag) -> None:
         del self._flags[flag]
