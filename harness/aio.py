@@ -12,7 +12,7 @@ import trio
 from harness.define.extension import Extension
 from harness.journal import Location, Store
 from harness.runtime.harness import Harness
-from harness.runtime.loop import Flag, Loop
+from harness.runtime.io.loop import Flag, Loop
 from harness.runtime.opening import Options, open_on
 
 __all__ = ["open_harness"]

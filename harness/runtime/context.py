@@ -24,7 +24,7 @@ from harness.define.values import Codec, codec_of, storable
 from harness.rules import keys, transitions
 from harness.rules.records import NULL, Asked, Asleep, Ending, Receiving, Record, Wait
 from harness.runtime import inheritance, starting
-from harness.runtime.loop import protected
+from harness.runtime.io.loop import protected
 from harness.runtime.output import Output
 from harness.runtime.running import Run
 from harness.runtime.starting import Order

@@ -13,9 +13,9 @@ from harness.define.policies import seconds_of
 from harness.define.values import storable
 from harness.journal import Store
 from harness.rules.records import RATES
-from harness.runtime.loop import Loop
-from harness.runtime.timers import Timers
-from harness.runtime.writer import Writer
+from harness.runtime.io.loop import Loop
+from harness.runtime.io.timers import Timers
+from harness.runtime.io.writer import Writer
 
 
 class Rule(NamedTuple):

@@ -17,8 +17,8 @@ from harness.journal import Event, Location, Reader, Record, copy_journal
 from harness.rules import keys
 from harness.rules.recovery import Recovery
 from harness.runtime import admission, inheritance, pruning, starting
+from harness.runtime.io.loop import protected
 from harness.runtime.lifecycle import Lifecycle
-from harness.runtime.loop import protected
 from harness.runtime.mail import Answered, Delivery, Question, question_of
 from harness.runtime.scheduler import Scheduler
 

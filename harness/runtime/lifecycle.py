@@ -13,7 +13,7 @@ from harness.rules import transitions
 from harness.rules.records import CLOSED, NULL, OPENED, RUNS, Asleep, Ending, Receiving, Record
 from harness.rules.recovery import Decision, Recovery, plan_recovery
 from harness.runtime import admission, commands
-from harness.runtime.loop import Flag, Job, protected
+from harness.runtime.io.loop import Flag, Job, protected
 from harness.runtime.scheduler import Scheduler
 
 Lifespan = Callable[[Any], AsyncIterator[None]]

@@ -10,10 +10,10 @@ from harness.define.policies import Bounds
 from harness.define.registry import Registry
 from harness.journal import Location, Store, Sync, open_store
 from harness.runtime.harness import Harness
+from harness.runtime.io.loop import Loop
+from harness.runtime.io.trio_loop import TrioLoop
 from harness.runtime.lifecycle import Lifecycle
-from harness.runtime.loop import Loop
 from harness.runtime.scheduler import Scheduler
-from harness.runtime.trio_loop import TrioLoop
 
 
 class Options(TypedDict, total=False):

@@ -15,7 +15,7 @@ from harness.define.errors import DefinitionError, HarnessError, JournalError
 from harness.rules.records import Record, Space
 from harness.runtime import admission, failures
 from harness.runtime.gates import Rule
-from harness.runtime.loop import Job, protected
+from harness.runtime.io.loop import Job, protected
 from harness.runtime.table import Node
 from harness.runtime.waits import current
 

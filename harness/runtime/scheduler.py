@@ -22,13 +22,13 @@ from harness.runtime import admission, parking
 from harness.runtime.bodies import AbortHandler, PhaseBody, ToolBody
 from harness.runtime.gates import Gates
 from harness.runtime.hooks import BeforeHooks
-from harness.runtime.loop import Flag, Job, Loop, protected
+from harness.runtime.io.loop import Flag, Job, Loop, protected
+from harness.runtime.io.timers import Timers
+from harness.runtime.io.writer import Barrier, Writer
 from harness.runtime.mail import Mail
 from harness.runtime.suspects import Suspects
 from harness.runtime.table import Node, Table
-from harness.runtime.timers import Timers
 from harness.runtime.waits import Waits
-from harness.runtime.writer import Barrier, Writer
 
 T = TypeVar("T")
 

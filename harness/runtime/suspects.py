@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from harness.runtime.io.timers import Timers
 from harness.runtime.table import Node
-from harness.runtime.timers import Timers
 
 if TYPE_CHECKING:
     from harness.runtime.scheduler import Scheduler

@@ -11,7 +11,7 @@ from harness.define.handle import Handle
 from harness.journal import Store
 from harness.rules import keys
 from harness.rules.records import EventKind, Record
-from harness.runtime.writer import Writer
+from harness.runtime.io.writer import Writer
 
 if TYPE_CHECKING:
     from harness.define.values import Codec

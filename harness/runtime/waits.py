@@ -11,7 +11,7 @@ from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.rules import transitions
 from harness.rules.records import Joining, Record
-from harness.runtime.loop import Flag, protected
+from harness.runtime.io.loop import Flag, protected
 from harness.runtime.table import Node
 
 if TYPE_CHECKING:

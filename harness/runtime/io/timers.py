@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable
 
-from harness.runtime.loop import Flag, Loop
+from harness.runtime.io.loop import Flag, Loop
 
 # The event loop's clock stands still while the machine is suspended, and ignores a set clock.
 _RECHECK_SECONDS = 1

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from harness.runtime.loop import Flag, Loop
+from harness.runtime.io.loop import Flag, Loop
 
 T = TypeVar("T")
 _VIRTUAL_EPOCH = int(time.time())

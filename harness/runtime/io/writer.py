@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from harness.define.errors import JournalError
 from harness.journal import Batch, Event, Store
 from harness.rules.records import EventKind
-from harness.runtime.loop import Flag, Job, Loop
+from harness.runtime.io.loop import Flag, Job, Loop
 
 # A hop to a thread costs as much as a sync on a fast disk, so only slow commits make it.
 _INLINE_SECONDS_MAX = 0.002
