@@ -180,7 +180,9 @@ async def test_a_second_runner_is_refused_by_any_path_and_changes_nothing(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the locks that this needs")
-async def test_a_tool_that_reads_the_journals_folder_drops_no_lock(tmp_path, ext):
+async def test_a_tool_that_reads_the_journals_folder_drops_no_lock(tmp_path):
+    ext = Extension("app")
+
     @ext.tool
     def back_up() -> int:
         return sum(len(file.read_bytes()) for file in tmp_path.iterdir() if file.is_file())
