@@ -27,6 +27,7 @@ from harness.agent.model import (
     Usage,
     UserMessage,
 )
+from harness.agent.submitting import describe_submission
 from harness.agent.toolbox import Toolbox, agent_of, name_of
 from harness.agent.transcript import (
     Spent,
@@ -77,6 +78,7 @@ __all__ = [
     "around_request",
     "conversation",
     "conversation_of",
+    "describe_submission",
     "list_conversations",
     "name_of",
     "read_conversation",

@@ -12,6 +12,7 @@ from harness.agent.entries import INDEX, Forked, Item, Settings, Why, item_of, s
 from harness.agent.log import logs_of
 from harness.agent.model import Message
 from harness.agent.run import WhenBusy, ended_of
+from harness.agent.submitting import check_conversation_id, describe_submission
 from harness.agent.toolbox import agent_of, name_of
 from harness.agent.transcript import Transcript, conversation_of, read_conversation
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
@@ -78,8 +79,8 @@ class Conversation(Generic[T]):
         metadata: Mapping[str, Any] | None = None,
     ) -> T:
         """Submit input and wait for the answer. Raises `Failed` if there is none."""
-        work = self.agent(prompt, conversation=self.id, when_busy=when_busy)
-        return await self._h.call(work, id=self._run_id(id), metadata=metadata)
+        work, id = describe_submission(self.id, self.agent, prompt, when_busy=when_busy, id=id)
+        return await self._h.call(work, id=id, metadata=metadata)
 
     async def submit(
         self,
@@ -90,12 +91,9 @@ class Conversation(Generic[T]):
         metadata: Mapping[str, Any] | None = None,
     ) -> Submission[T]:
         """Store input. The same `id` again gives the same submission."""
-        work = self.agent(prompt, conversation=self.id, when_busy=when_busy)
-        handle = await self._h.start(work, id=self._run_id(id), metadata=metadata)
+        work, id = describe_submission(self.id, self.agent, prompt, when_busy=when_busy, id=id)
+        handle = await self._h.start(work, id=id, metadata=metadata)
         return Submission(self._h, handle)
-
-    def _run_id(self, id: str | None) -> str | None:
-        return None if id is None else keys.submission_id(self.id, id)
 
     async def submissions(self) -> list[Submission[T]]:
         """Those that haven't ended, oldest first."""
@@ -191,8 +189,7 @@ def conversation(h: Harness, id: str, agent: Agent[T]) -> Awaitable[Conversation
 async def _find(h: Harness, id: str, agent: Agent[T]) -> Conversation[T]:
     keys.checked(id, "a conversation's id", h.bounds.key_chars_max)
     keys.check_stream(stream_of(id), h.bounds.key_chars_max)
-    if id.startswith("@"):
-        raise BadValue(f"ids that start with @ are those of subagents' conversations: not {id!r}")
+    check_conversation_id(id)
     _check_installed(h, agent)
     return Conversation(h, id, agent)
 
