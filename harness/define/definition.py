@@ -1,15 +1,20 @@
 """What tasks and tools have in common."""
 
-import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Raw
 
 from harness.define.errors import DefinitionError
 from harness.define.policies import Limit
 from harness.define.values import Codec
 
+if TYPE_CHECKING:
+    from harness.define.handle import Host
+    from harness.define.tool import Call
+
 Replay = Literal["safe", "unsafe"]
-Limits = int | Limit | Sequence[Limit] | None
+Limits = int | Limit | Sequence[int | Limit] | None
 Exclusive = Callable[[Any], str | None] | None
 
 
@@ -47,6 +52,12 @@ class Definition:
         """Whether there is an abort handler."""
         raise NotImplementedError
 
+    def pack_call(self, call: "Call[Any]", bytes_max: int, host: "Host | None") -> tuple[Raw, Any]:
+        """A call's checked arguments, as JSON and as the body gets them."""
+        return self.input.pack_named(
+            call.args, bytes_max, host, strict=not call.by_model, typed=call.tool is self
+        )
+
     def declare(self, extension: Any) -> None:
         """Called by `Extension.add`."""
         if self.name in extension.definitions:
@@ -57,26 +68,3 @@ class Definition:
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
-
-
-def hints_of(fn: Callable[..., Any], subject: str) -> dict[str, Any]:
-    """The evaluated annotations of `fn`."""
-    try:
-        return typing.get_type_hints(fn, include_extras=True)
-    except NameError as error:
-        raise DefinitionError(
-            f"the annotations of {subject} can't be read ({error}): define or import each type "
-            "at the top level of the module, before it is used"
-        ) from error
-
-
-def refuse_foreign_constraints(hint: Any, subject: str) -> None:
-    """Outside a pydantic model nothing enforces pydantic's constraints, so they can't be let by."""
-    foreign = type(hint).__module__.partition(".")[0] in ("pydantic", "annotated_types")
-    if foreign and not isinstance(hint, type) and not hasattr(hint, "model_dump"):
-        raise DefinitionError(
-            f"{subject} has {type(hint).__name__} from pydantic, which would be ignored here: "
-            "write `Annotated[T, msgspec.Meta(gt=0, description=...)]`, or take a model"
-        )
-    for part in typing.get_args(hint):
-        refuse_foreign_constraints(part, subject)

@@ -7,16 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args, get_
 import attrs
 import msgspec
 
-from harness.define.definition import (
-    Definition,
-    Exclusive,
-    Limits,
-    Replay,
-    hints_of,
-    refuse_foreign_constraints,
-)
+from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
 from harness.define.policies import Duration, Retry, timeout_of
+from harness.define.signature import hints_of, refuse_foreign_constraints
 from harness.define.steps import Signal
 from harness.define.values import Codec, codec_of
 

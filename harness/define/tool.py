@@ -1,29 +1,17 @@
 """Tools: typed functions whose calls are durable."""
 
-import copy
-import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from pathlib import PurePath
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
-import msgspec
 
 from harness.define.context import Context
-from harness.define.definition import (
-    Definition,
-    Exclusive,
-    Limits,
-    Replay,
-    hints_of,
-    refuse_foreign_constraints,
-)
+from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
 from harness.define.policies import Duration, Retry, timeout_of
-from harness.define.schema import schema_of
+from harness.define.signature import Signature, name_of
 from harness.define.task import Task
-from harness.define.values import Codec
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -79,31 +67,27 @@ class Tool(Definition, Generic[P, T_co]):
     kind: Literal["tool"] = "tool"
 
     def __init__(self, fn: Callable[..., Any], **options: Unpack[ToolOptions]) -> None:
-        if not (inspect.isfunction(fn) or inspect.ismethod(fn)):
-            raise DefinitionError(f"a tool is a function, not {fn!r}; a class takes `@ext.task`")
-        name = options.get("name", fn.__name__)
+        name = name_of(fn, options.get("name"))
         if unknown := sorted(options.keys() - ToolOptions.__optional_keys__):
             known = ", ".join(ToolOptions.__annotations__)
             raise DefinitionError(f"{name} has the unknown option {unknown[0]!r}: use {known}")
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise DefinitionError(f"{name} yields: return a value, and stream with `ctx.output`")
         replay = options.get("replay", "unsafe")
         super().__init__(name, replay, options.get("limit"), options.get("exclusive"))
         self.fn = fn
-        self.description = options.get("description", inspect.getdoc(fn) or "")
+        self.signature = signature = Signature(fn, name, options.get("schema"))
+        self.input, self.result = signature.input, signature.result
+        self.description = options.get("description", signature.description)
         self.retry = options.get("retry")
         self.timeout = timeout_of(options.get("timeout"), name)
         self.approval = options.get("approval", False)
         self.callers = options.get("callers", "any")
         self.ends_run = options.get("ends_run", False)
         self.read_only = options.get("read_only", False)
-        self.in_thread = not inspect.iscoroutinefunction(fn)
+        self.in_thread = not signature.is_async
         self.gated |= self.in_thread
         self.handler: Callable[[Context, Call[Any], str], Awaitable[None]] | None = None
-        self._schema = options.get("schema")
         self._check_options()
-        self._read_signature()
-        self.needs_no_record = replay == "safe" and not self.takes_context
+        self.needs_no_record = replay == "safe" and not signature.takes_context
 
     def _check_options(self) -> None:
         if self.retry is not None and not isinstance(self.retry, Retry):
@@ -118,56 +102,14 @@ class Tool(Definition, Generic[P, T_co]):
         if inspect.iscoroutinefunction(self.approval):
             raise DefinitionError(f"`approval` of {self.name} must be a plain function of the call")
 
-    def _read_signature(self) -> None:
-        hints = hints_of(self.fn, self.name)
-        parameters = list(inspect.signature(self.fn).parameters.values())
-        first = parameters[0].name if parameters else ""
-        self.takes_context = hints.get(first, Context if first == "ctx" else None) is Context
-        parameters = parameters[self.takes_context :]
-        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        arguments: Any = dict[str, Any]
-        if self._schema is None:
-            fields = [self._field(each, hints.get(each.name, Any)) for each in parameters]
-            arguments = msgspec.defstruct(
-                "Arguments", fields, kw_only=True, forbid_unknown_fields=True
-            )
-        else:
-            self._positional, self.takes_context = [], True
-        self.input = Codec(arguments, f"the arguments of {self.name}")
-        self.result = Codec(hints.get("return", Any), f"the result of {self.name}")
-
-    def _field(self, parameter: inspect.Parameter, hint: Any) -> tuple[str, Any, Any]:
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise DefinitionError(
-                f"{self.name} takes `{parameter}`, but arguments are stored by name: use named ones"
-            )
-        if hint is Context:
-            raise DefinitionError(f"the Context of {self.name} must be its first parameter")
-        default = parameter.default
-        for part in (hint, default):
-            refuse_foreign_constraints(part, f"`{parameter.name}` of {self.name}")
-        if default is parameter.empty:
-            default = msgspec.NODEFAULT
-        elif type(default).__hash__ is None or isinstance(default, PurePath):
-            default = msgspec.field(default_factory=functools.partial(copy.deepcopy, default))
-        return parameter.name, hint, default
-
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Call[T_co]:
         """Describe a call of this tool."""
-        named: dict[str, Any] = dict(zip(self._positional, args, strict=False), **kwargs)
-        if len(named) != len(args) + len(kwargs):
-            takes = ", ".join(self._positional)
-            raise TypeError(f"{self.name}({takes}) got too many arguments, or one of them twice")
-        return Call(self.name, named, self)
+        return Call(self.name, self.signature.bind(args, kwargs), self)
 
-    @functools.cached_property
+    @property
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of the arguments."""
-        if self._schema is not None:
-            return self._schema
-        schema = schema_of(self.input.annotation)
-        schema.pop("title", None)
-        return schema
+        return self.signature.schema
 
     @property
     def has_handler(self) -> bool:
@@ -182,15 +124,11 @@ class Tool(Definition, Generic[P, T_co]):
 
     def call_of(self, arguments: Any) -> Call[Any]:
         """The `Call` that decoded arguments stand for."""
-        named = arguments if self._schema is not None else msgspec.structs.asdict(arguments)
-        return Call(self.name, named, self)
+        return Call(self.name, self.signature.named(arguments), self)
 
     def invoke(self, ctx: Context, arguments: Any) -> Any:
         """Call `fn` with decoded arguments."""
-        if self._schema is not None:
-            return self.fn(ctx, arguments)
-        named = msgspec.structs.asdict(arguments)
-        return self.fn(ctx, **named) if self.takes_context else self.fn(**named)
+        return self.signature.invoke(ctx, arguments)
 
 
 def check_async(fn: Callable[..., Any], subject: str, parameters: str) -> None:

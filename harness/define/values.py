@@ -1,7 +1,7 @@
 """Typed values to and from JSON, so that a first run sees what a replay would."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import PurePath
 from typing import Any, get_origin
@@ -12,6 +12,7 @@ from msgspec import inspect
 from harness.define import exactness
 from harness.define.errors import BadValue, DefinitionError
 from harness.define.handle import Handle, Host
+from harness.define.unread import unread_field
 
 _decoding_for: ContextVar[Host] = ContextVar("decoding_for")
 
@@ -95,6 +96,16 @@ class Codec:
         except Exception as error:  # A class's own checks can raise anything.
             raise BadValue(f"{self.subject}: {error}") from None
 
+    def decode_whole(self, data: bytes | msgspec.Raw, host: Host | None = None) -> Any:
+        """As `decode`, but refuse JSON with a field that the type doesn't know and would drop."""
+        value, data = self.decode(data, host), bytes(data)
+        again = _encode(value)
+        if again != data and (
+            path := unread_field(data, lambda probed: _encode(self.decode(probed, host)), again)
+        ):
+            raise BadValue(f"{self.subject}: `{path}` is stored, but the type has no such field")
+        return value
+
     def convert(self, value: Any, host: Host | None = None, *, strict: bool = True) -> Any:
         """Turn JSON-like data into the declared type. Without `strict`, "3" passes as 3."""
         if self._has_handles and host is not None:
@@ -116,6 +127,27 @@ class Codec:
             raise
         except Exception as error:  # Its own `==`, say.
             raise self._refusal(f"comparing it with its copy raised {error!r}") from None
+
+    def dump(self, value: Any, bytes_max: int, host: Host | None = None) -> msgspec.Raw:
+        """The JSON of `value`, checked as by `pack`."""
+        return self.pack(value, bytes_max, host)[0]
+
+    def pack_named(
+        self,
+        named: Mapping[str, Any],
+        bytes_max: int,
+        host: Host | None,
+        *,
+        strict: bool,
+        typed: bool,
+    ) -> tuple[msgspec.Raw, Any]:
+        """As `pack`, from the fields by name. `typed` says that they may need no converting."""
+        if typed:
+            try:
+                return self.pack(self.annotation(**named), bytes_max, host)
+            except (BadValue, TypeError):
+                pass  # Converting may help, and if it doesn't, its error names the argument.
+        return self.pack(self.convert(named, host, strict=strict), bytes_max, host)
 
     def _pack(self, value: Any, bytes_max: int, host: Host | None) -> tuple[msgspec.Raw, Any]:
         try:

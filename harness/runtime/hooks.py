@@ -17,7 +17,6 @@ from harness.rules.records import NULL, Ending
 from harness.runtime import failures
 from harness.runtime.context import Running
 from harness.runtime.output import clip
-from harness.runtime.starting import pack_call
 from harness.runtime.table import Node
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ class BeforeHooks(_Hooks):
                     "`call.replace(...)`, or raise Blocked"
                 )
             # Packed even if the hook returned nothing, since it may have changed them in place.
-            data, arguments = pack_call(changed or call, tool, k.bounds.value_bytes_max, k.waits)
+            data, arguments = tool.pack_call(changed or call, k.bounds.value_bytes_max, k.waits)
             call = tool.call_of(arguments)
         if tool.approval is True or (tool.approval and tool.approval(call)):
             await self._approve(data)

@@ -42,19 +42,6 @@ class Order:
     refusal: Ending | None = None
 
 
-def pack_call(
-    call: Call[Any], definition: Definition, bytes_max: int, host: Any
-) -> tuple[Raw, Any]:
-    """A call's checked arguments, as JSON and as the body gets them."""
-    codec = definition.input
-    if call.tool is definition:
-        try:
-            return codec.pack(codec.annotation(**call.args), bytes_max, host)
-        except (BadValue, TypeError):
-            pass  # Converting may help, and if it doesn't, its error names the argument.
-    return codec.pack(codec.convert(call.args, host, strict=not call.by_model), bytes_max, host)
-
-
 def describe(
     work: object, definitions: Mapping[str, Definition], bytes_max: int, host: Any = None
 ) -> Order:
@@ -74,7 +61,7 @@ def describe(
         order.kind, order.version = definition.kind, definition.version
         try:
             if isinstance(work, Call):
-                order.input, order.value = pack_call(work, definition, bytes_max, host)
+                order.input, order.value = definition.pack_call(work, bytes_max, host)
             else:
                 order.input, order.value = definition.input.pack(work, bytes_max, host)
         except BadValue as error:
