@@ -21,6 +21,7 @@ from harness import DefinitionError
 from harness.agent import (
     Content,
     ContextOverflow,
+    Document,
     Emit,
     Image,
     Model,
@@ -306,11 +307,13 @@ def text_of(value: object) -> str:
     return value or ""
 
 
-def sendable(parts: Sequence[Content]) -> list[Content]:
+def sendable(parts: Sequence[Content]) -> list[Text | Image]:
     """Without pictures that no provider takes, since one would fail every later request too."""
     return [
         Text(f"[A picture of the type {part.media_type}, which can't be shown.]")
         if isinstance(part, Image) and part.media_type not in _IMAGE_TYPES
+        else Text(f"[A document of the type {part.media_type}, which can't be shown.]")
+        if isinstance(part, Document)
         else part
         for part in parts
     ]

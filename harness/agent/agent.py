@@ -7,8 +7,9 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, over
 import msgspec
 
 from harness.agent import restarts
-from harness.agent.budget import Budget, require_price
-from harness.agent.model import Content, Image, Model, Text
+from harness.agent.budget import Budget
+from harness.agent.model import Content, Model, Text
+from harness.agent.prices import require_price
 from harness.agent.run import Run, WhenBusy, exclusive_key
 from harness.agent.toolbox import Toolbox, name_of
 from harness.define.definition import Limits
@@ -20,7 +21,7 @@ from harness.define.task import Task, TaskDefinition
 from harness.define.values import Codec
 
 T = TypeVar("T")
-Prompt = str | Image | Sequence[str | Content]
+Prompt = str | Content | Sequence[str | Content]
 
 
 class AgentOptions(TypedDict, total=False):
@@ -117,8 +118,8 @@ class Agent(Generic[T]):
         if not isinstance(prompt, str):
             parts = list(prompt) if isinstance(prompt, Sequence) else [prompt]
             prompt = [Text(part) if isinstance(part, str) else part for part in parts]
-            if not all(isinstance(part, Text | Image) for part in prompt):
-                raise BadValue("a prompt is text, an Image, or a list of those")
+            if not all(isinstance(part, Content) for part in prompt):
+                raise BadValue("a prompt is text, an Image, a Document, or a list of those")
         return cast("Task[T]", self._run(prompt, conversation, when_busy))
 
     def chore(self, conversation: str, action: str, keep: int = 0) -> Task[None]:

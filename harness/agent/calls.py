@@ -6,10 +6,10 @@ from itertools import count
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from harness.agent.model import (
     Content,
-    Image,
     ModelMessage,
     Part,
     Reasoning,
@@ -46,7 +46,7 @@ def mend(
     for part in reply.parts:
         if isinstance(part, Text):
             if part.text.strip():
-                parts.append(Text(storable(part.text)))
+                parts.append(replace(part, text=storable(part.text)))
         elif isinstance(part, Reasoning):
             parts.append(Reasoning(storable(part.text), part.data))
         else:
@@ -57,7 +57,9 @@ def mend(
             cut_off = reply.stop != "end" and part is reply.parts[-1]
             arguments[id] = found = _arguments(text, cut_off)
             name = part.name if TOOL_NAME.fullmatch(part.name) else "invalid_name"
-            parts.append(ToolCall(id, name, "{}" if isinstance(found, str) else text))
+            text = "{}" if isinstance(found, str) else text
+            given_id = "" if id == part.id else storable(part.id)
+            parts.append(ToolCall(id, name, text, part.data, given_id))
     return ModelMessage(tuple(parts), reply.stop, model), arguments
 
 
@@ -83,7 +85,7 @@ def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResu
         parts = [Text(_failure(outcome))]
     elif isinstance(value, str):
         parts = [Text(value)]
-    elif isinstance(value, Text | Image):
+    elif isinstance(value, Content):
         parts = [value]
     elif value and isinstance(value, list | tuple) and all(isinstance(v, Content) for v in value):
         parts = list(value)
@@ -94,7 +96,7 @@ def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResu
     shown = tuple(
         Text(storable(clip(part.text, chars_max))) if isinstance(part, Text) else part
         for part in parts
-        if isinstance(part, Image) or part.text.strip()
+        if not isinstance(part, Text) or part.text.strip()
     )
     shown = shown or (Text("Done, with no output."),)
     return ToolResult(shown, call.id, call.name, outcome.code, outcome.id)

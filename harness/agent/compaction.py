@@ -8,6 +8,7 @@ from harness.agent.exchange import Line
 from harness.agent.log import estimate, note
 from harness.agent.model import (
     ContextOverflow,
+    Document,
     Image,
     Message,
     ModelError,
@@ -76,3 +77,5 @@ def _lines(messages: Sequence[Message]) -> Iterator[str]:
                 yield f"[calls {part.name} with {part.arguments}]"
             elif isinstance(part, Image):
                 yield "[an image]"
+            elif isinstance(part, Document):
+                yield f"[a document: {part.name or part.media_type}]"

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import attrs
 from msgspec.structs import astuple
 
-from harness.agent.budget import cost_of, require_price
 from harness.agent.entries import Delta, Ended, Setback, Spend
 from harness.agent.log import CHARS_PER_TOKEN, Log, logs_of
 from harness.agent.model import (
@@ -21,6 +20,7 @@ from harness.agent.model import (
     Text,
     Usage,
 )
+from harness.agent.prices import cost_of, require_price
 from harness.define.context import Context
 from harness.define.extension import Extension
 from harness.define.tool import check_async

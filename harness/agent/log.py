@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from harness.agent.budget import NANO, Budget
+from harness.agent.budget import Budget
 from harness.agent.entries import (
     Began,
     Delta,
@@ -26,6 +26,7 @@ from harness.agent.entries import (
 )
 from harness.agent.model import (
     Content,
+    Document,
     Image,
     Message,
     ModelMessage,
@@ -35,6 +36,7 @@ from harness.agent.model import (
     Usage,
     UserMessage,
 )
+from harness.agent.prices import NANO
 from harness.agent.transcript import items_of, merged
 from harness.define.context import Context
 from harness.define.errors import HarnessError
@@ -51,7 +53,7 @@ def estimate(message: Message) -> int:
     """Roughly how many tokens a message takes."""
     tokens = 4
     for part in message.parts:
-        if isinstance(part, Image):
+        if isinstance(part, Image | Document):
             tokens += _IMAGE_TOKENS
         else:
             text = part.arguments if isinstance(part, ToolCall) else part.text
@@ -182,7 +184,9 @@ class Log:
         self.size_tokens += (tokens := estimate(message))
         self.message_tokens += tokens
         if tokens > _IMAGE_TOKENS:
-            self.image_bytes += sum(len(p.data) for p in message.parts if isinstance(p, Image))
+            self.image_bytes += sum(
+                len(p.data) for p in message.parts if isinstance(p, Image | Document)
+            )
 
     def _spend(self, line: Spend) -> None:
         self.tokens += line.usage.tokens

@@ -1,7 +1,7 @@
 """What an agent needs from a model, in terms that are no one provider's."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -11,10 +11,11 @@ from msgspec import Struct
 from harness.define.errors import HarnessError
 
 
-class Text(Struct, frozen=True, tag="text", gc=False):
-    """Words. In a request they are never blank."""
+class Text(Struct, frozen=True, tag="text", omit_defaults=True, gc=False):
+    """Words. In a request they are never blank. In a reply, `data` is as in `Reasoning`."""
 
     text: str
+    data: dict[str, Any] | None = None
 
 
 class Image(Struct, frozen=True, tag="image", gc=False):
@@ -24,6 +25,14 @@ class Image(Struct, frozen=True, tag="image", gc=False):
     media_type: str
 
 
+class Document(Struct, frozen=True, tag="document", omit_defaults=True, gc=False):
+    """A file's bytes, with a type such as `application/pdf`, and a name for the model to see."""
+
+    data: bytes
+    media_type: str
+    name: str = ""
+
+
 class Reasoning(Struct, frozen=True, tag="reasoning", omit_defaults=True):
     """A model's thinking. `data` is whatever its adapter must send back, such as a signature."""
 
@@ -31,31 +40,40 @@ class Reasoning(Struct, frozen=True, tag="reasoning", omit_defaults=True):
     data: dict[str, Any] | None = None
 
 
-class ToolCall(Struct, frozen=True, tag="call", gc=False):
+class ToolCall(Struct, frozen=True, tag="call", omit_defaults=True, gc=False):
     """A call that a model asks for.
 
     An adapter passes on the id and the JSON text as they came, however wrong. In a request, the id
-    is unique and fits every provider, and `arguments` is a JSON object.
+    is unique and fits every provider, and `arguments` is a JSON object. If the id had to be
+    replaced, `given_id` is the one that came, which the same model may need back. `data` is as in
+    `Reasoning`.
     """
 
     id: str
     name: str
     arguments: str = "{}"
+    data: dict[str, Any] | None = None
+    given_id: str = ""
 
 
-Content = Text | Image
+Content = Text | Image | Document
 Part = Text | Reasoning | ToolCall
 Stop = Literal["end", "length", "refusal", "cut_off"]
 
 
 class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Token counts. Input includes what was cached, and output includes reasoning."""
+    """Token counts. Input includes what was cached, and output includes reasoning.
+
+    An adapter sets `nanodollars_min` to the request's cost if that is more than these counts come
+    to at the model's price, as with a longer-lived cache, a search, or the server's own bill.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    nanodollars_min: int = 0
 
     @property
     def tokens(self) -> int:
@@ -69,6 +87,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
             self.cache_read_tokens + other.cache_read_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.nanodollars_min + other.nanodollars_min,
         )
 
 
@@ -134,6 +153,8 @@ class Request:
     Each call's one result follows its message, in order. Two messages in a row may be of one kind.
     `output_tokens_max` is what a budget has left, and only ever lowers the model's own limit.
     `turn` counts the conversation's replies so far, and is None in a request for a summary.
+    `force_tool` asks for a call of the tool with that name or, if True, of any tool. An adapter
+    leaves it out where the provider forbids it, so the reply may still be text.
     """
 
     instructions: str
@@ -141,6 +162,7 @@ class Request:
     tools: Sequence[ToolSpec] = ()
     output_tokens_max: int | None = None
     turn: int | None = 0
+    force_tool: str | bool = False
 
 
 Emit = Callable[[Text | Reasoning | Usage], None]
@@ -160,12 +182,14 @@ class Model(abc.ABC):
     """The base of an adapter. `name` and `provider` are as genai-prices knows them.
 
     Set `price` and `context_tokens` for a model that it doesn't know, or that has no `provider`.
+    `tier` is what its requests ask for that changes the price, such as `{"speed": "fast"}`.
     """
 
     name: str
     provider: str | None = None
     price: Price | None = None
     context_tokens: int | None = None
+    tier: Mapping[str, str] | None = None
 
     @abc.abstractmethod
     async def respond(self, request: Request, emit: Emit) -> ModelMessage:
@@ -193,3 +217,10 @@ class ModelError(HarnessError):
 
 class ContextOverflow(ModelError):
     """The request is too long for the model. The agent compacts the conversation and goes on."""
+
+
+class InputRejected(ModelError):
+    """The provider will never take something in the messages, such as a picture or a phrase.
+
+    The agent can go on without that input. A wrong key, model name or option is not this error.
+    """

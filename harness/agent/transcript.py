@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 import msgspec
 
-from harness.agent.budget import NANO, Budget
+from harness.agent.budget import Budget
 from harness.agent.entries import (
     INDEX,
     Began,
@@ -22,6 +22,7 @@ from harness.agent.entries import (
     stream_of,
 )
 from harness.agent.model import Message, ModelMessage, Text, ToolResult, Usage, UserMessage
+from harness.agent.prices import NANO
 from harness.journal import Reader, Record
 
 _MESSAGES = (UserMessage, ModelMessage, ToolResult)

@@ -7,7 +7,6 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.agent import calls, compaction
-from harness.agent.budget import context_tokens_of
 from harness.agent.entries import Ended, Steering, Summary, Why
 from harness.agent.exchange import Line, Unanswered
 from harness.agent.log import Log, note, user_message
@@ -21,6 +20,7 @@ from harness.agent.model import (
     ToolCall,
     ToolResult,
 )
+from harness.agent.prices import context_tokens_of
 from harness.agent.toolbox import ANSWER, agent_of
 from harness.define.context import Context
 from harness.define.errors import BadValue, DefinitionError, KeyConflict

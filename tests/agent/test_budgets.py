@@ -15,7 +15,7 @@ from harness.agent import (
     list_conversations,
     read_conversation,
 )
-from harness.agent.budget import cost_of
+from harness.agent.prices import cost_of
 from harness.testing import ScriptedModel, every_crash
 
 CAPS = Budget(tokens=100, usd=0.01)

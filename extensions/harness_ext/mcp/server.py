@@ -6,11 +6,12 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
 from harness import Call, DefinitionError, Failed, Handle, Harness, HarnessError, Outcome, Tool
-from harness.agent import Image, Toolbox, ToolCall, name_of, result_of
+from harness.agent import Document, Image, Toolbox, ToolCall, name_of, result_of
 from harness.extend import Definition, needs_extra, schema_of
 from harness_ext.mcp.connection import IDEMPOTENCY_KEY
 
@@ -122,6 +123,14 @@ class _Offer:
         content: list[types.ContentBlock] = [
             types.ImageContent(data=base64.b64encode(part.data).decode(), mime_type=part.media_type)
             if isinstance(part, Image)
+            else types.EmbeddedResource(
+                resource=types.BlobResourceContents(
+                    uri=f"document:{quote(part.name)}",
+                    mime_type=part.media_type,
+                    blob=base64.b64encode(part.data).decode(),
+                )
+            )
+            if isinstance(part, Document)
             else types.TextContent(text=part.text)
             for part in told.parts
         ]
@@ -138,7 +147,10 @@ class _Offer:
 def _output_schema(definition: Definition) -> tuple[dict[str, Any] | None, bool]:
     """The schema, and whether it wraps the result. Text, images and untyped results have none."""
     schema = schema_of(definition.result.annotation)
-    pictured = schema.get("title") in ("Image", "Text") or "Image" in schema.get("$defs", ())
+    pictured = schema.get("title") == "Text" or {"Image", "Document"} & {
+        schema.get("title"),
+        *schema.get("$defs", ()),
+    }
     if not schema or pictured or schema.get("type") in ("string", "null"):
         return None, False
     if schema.get("type") == "object":

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import attrs
 
 from harness.agent import (
-    Content,
     Image,
     ModelMessage,
     Part,
@@ -65,7 +64,7 @@ def body_of(request: Request, origin: str) -> Json:
     return body
 
 
-def _user(parts: Sequence[Content]) -> Json:
+def _user(parts: Sequence[Text | Image]) -> Json:
     texts = [part.text for part in parts if isinstance(part, Text)]
     if len(texts) == len(parts):
         return {"role": "user", "content": "\n\n".join(texts)}

@@ -128,7 +128,11 @@ class ResponsesReply(Reply):
                     yield Reasoning("", {"origin": self._origin, "phase": item["phase"]})
                 yield Text("".join(c.get("text") or c.get("refusal") or "" for c in content))
             case "function_call":
-                yield ToolCall(*(text_of(item.get(n)) for n in ("call_id", "name", "arguments")))
+                yield ToolCall(
+                    text_of(item.get("call_id")),
+                    text_of(item.get("name")),
+                    text_of(item.get("arguments")),
+                )
             case "reasoning":
                 text = "\n\n".join(each["text"] for each in item.get("summary") or content)
                 kept = {n: item[n] for n in _REASONING_FIELDS if item.get(n) is not None}

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from harness.agent import (
+    Document,
     Exchange,
     Image,
     Message,
@@ -119,7 +120,7 @@ def _message(message: Message) -> Attributes:
     return {"role": role, "parts": [_part(part) for part in message.parts]}
 
 
-def _part(part: Text | Image | Reasoning | ToolCall) -> Attributes:
+def _part(part: Text | Image | Document | Reasoning | ToolCall) -> Attributes:
     match part:
         case ToolCall():
             try:
@@ -129,4 +130,6 @@ def _part(part: Text | Image | Reasoning | ToolCall) -> Attributes:
             return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": arguments}
         case Image():  # Its bytes would be sent again with every later request.
             return {"type": "image", "mime_type": part.media_type}
+        case Document():
+            return {"type": "document", "mime_type": part.media_type}
     return {"type": "text" if isinstance(part, Text) else "reasoning", "content": part.text}
