@@ -3,16 +3,18 @@
 import asyncio
 import contextvars
 import functools
+import sys
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar, Unpack
+from typing import Any, Protocol, TypeVar, Unpack
 
 import trio
 
 from harness.define.extension import Extension
 from harness.journal import Location, Store
 from harness.runtime.harness import Harness
-from harness.runtime.io.loop import Flag, Loop
+from harness.runtime.io.loop import VIRTUAL_EPOCH, Flag, Loop
 from harness.runtime.opening import Options, open_on
 
 __all__ = ["open_harness"]
@@ -27,6 +29,14 @@ def open_harness(
     return open_on(_AsyncioLoop, journal, *extensions, **options)
 
 
+class _VirtualClock(Protocol):
+    """What `harness.testing` puts on a loop. It must know what is worth waiting for."""
+
+    own_descriptors: set[int]
+
+    def count_threads(self, change: int) -> None: ...
+
+
 class _AsyncioLoop(Loop):
     sees_deadlines = False
 
@@ -38,6 +48,8 @@ class _AsyncioLoop(Loop):
             raise RuntimeError(
                 "asyncio isn't running: on trio, use `harness.open_harness`"
             ) from None
+        self._clock: _VirtualClock | None = getattr(self._loop, "harness_clock", None)
+        self.virtual = self._clock is not None
         self._tasks: set[asyncio.Task[None]] = set()
         # Nothing but the end of the whole program cancels this one.
         self._canary: asyncio.Task[Any] | None = None
@@ -74,32 +86,42 @@ class _AsyncioLoop(Loop):
 
     async def wait_shielded(self, flag: Flag) -> None:
         put_off = None
-        while not flag.is_set():
-            try:
-                await flag.wait()
-            except asyncio.CancelledError as cancellation:
-                put_off = cancellation
+        # A cancelled scope of anyio's would cancel this again in each pass of the loop.
+        anyio = sys.modules.get("anyio")
+        with anyio.CancelScope(shield=True) if anyio else nullcontext():
+            while not flag.is_set():
+                try:
+                    await flag.wait()
+                except asyncio.CancelledError as cancellation:
+                    put_off = cancellation
         if put_off is not None:
             raise put_off
 
     async def wait_readable(self, descriptor: int) -> None:
         readable = asyncio.Event()
         self._loop.add_reader(descriptor, readable.set)
+        own = self._clock.own_descriptors if self._clock else set()
+        own.add(descriptor)
         try:
             await readable.wait()
         finally:
+            own.discard(descriptor)
             self._loop.remove_reader(descriptor)
 
     async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
         done, results = asyncio.Event(), list[Any]()
 
-        def deliver(result: Any) -> None:
+        def finish(result: Any) -> None:
+            if self._clock:
+                self._clock.count_threads(-1)
             results.append(result)
-            self.from_thread(done.set)
+            done.set()
 
         # Not the loop's executor, whose few threads the host may have filled.
         run = functools.partial(contextvars.copy_context().run, fn)
-        trio.lowlevel.start_thread_soon(run, deliver)
+        trio.lowlevel.start_thread_soon(run, lambda end: self.from_thread(lambda: finish(end)))
+        if self._clock:
+            self._clock.count_threads(1)
         # A tool's result is kept even if it was cancelled, and its worker then ends anyway.
         with suppress(asyncio.CancelledError) if for_tool else nullcontext():
             await self.wait_shielded(done)
@@ -125,6 +147,12 @@ class _AsyncioLoop(Loop):
 
     def under_deadline(self) -> bool:
         return False
+
+    def wall_seconds(self) -> float:
+        return VIRTUAL_EPOCH + self._loop.time() if self.virtual else time.time()
+
+    def steady_ms(self) -> int:
+        return round(self._loop.time() * 1000)
 
     def is_teardown(self, error: BaseException) -> bool:
         ending = self._canary is not None and self._canary.cancelling() > 0

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.testing.alone import Ran, run_alone
     from harness.testing.life import Mode, effect
+    from harness.testing.loops import run_virtual
     from harness.testing.scripted import ScriptedModel
-    from harness.testing.simulation import Simulation, run_virtual, simulate
+    from harness.testing.simulation import Simulation, simulate
     from harness.testing.sweep import every_crash
     from harness.testing.trial import Trial
 
@@ -34,7 +35,7 @@ _HOMES = {
     "effect": "life",
     "every_crash": "sweep",
     "run_alone": "alone",
-    "run_virtual": "simulation",
+    "run_virtual": "loops",
     "simulate": "simulation",
 }
 

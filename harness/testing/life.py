@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar, cast
 
+import anyio
 import attrs
-import trio
 
 from harness.define.errors import JournalError
 from harness.journal import Batch, Reader, Store
+from harness.testing import loops
 from harness.testing.disk import Disk
 
 Mode = Literal["crash", "close", "power", "kill"]
@@ -36,8 +37,8 @@ class Life(Store):
         self._store, self._disk, self.at_moment = store, disk, at_moment
         self.name, self.remote, self.doorbell = store.name, store.remote, store.doorbell
         self.stopped_by: Mode | None = None
-        self.process_scope, self.host_scope = trio.CancelScope(), trio.CancelScope()
-        self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
+        self.process_scope, self.host_scope = anyio.CancelScope(), anyio.CancelScope()
+        self._call_soon, self._thread = loops.way_in(), threading.get_ident()
 
     @property
     def dead(self) -> bool:
@@ -52,11 +53,11 @@ class Life(Store):
             self.on_loop((self.process_scope if self.dead else self.host_scope).cancel)
 
     def on_loop(self, fn: Callable[[], object]) -> None:
-        """Call `fn` on trio's thread, and at once if this is it."""
+        """Call `fn` on the loop's thread, and at once if this is it."""
         if threading.get_ident() == self._thread:
             fn()
         else:
-            self._token.run_sync_soon(fn)
+            self._call_soon(fn)
 
     def reach(self, moment: Moment) -> None:
         """Pass a moment, unless the process dies at it or is dead already."""

@@ -2,96 +2,46 @@
 
 import functools
 import tempfile
-import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import trio
-import trio.testing
+import anyio
+import anyio.abc
 
-from harness import Extension, Harness, HarnessError, JournalError, open_harness
+from harness import Extension, Harness, HarnessError, JournalError, aio, open_harness
 from harness.journal import Location, Reader, open_reader, open_store
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite import SqliteStore
-from harness.testing import report
+from harness.testing import loops, report
 from harness.testing.disk import Disk
 from harness.testing.life import Life, Mode, Moment, current_life
-
-T = TypeVar("T")
-
-
-def run_virtual(
-    main: Callable[[], Awaitable[T]],
-    *,
-    seed: int = 0,
-    clock: trio.abc.Clock | None = None,
-    instruments: Sequence[trio.abc.Instrument] = (),
-) -> T:
-    """`trio.run`, with a seeded scheduling order and a clock that jumps whenever all tasks wait."""
-    # trio has no public switch for this. These are the two that its Hypothesis plugin uses.
-    scheduler: Any = trio._core._run
-    before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
-    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
-    scheduler._r.seed(seed)
-    try:
-        clock = clock or trio.testing.MockClock(autojump_threshold=0)
-        return trio.run(main, clock=clock, instruments=instruments)
-    finally:
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before[0]
-        scheduler._r.setstate(before[1])
-
-
-@contextmanager
-def out_of_patience(seconds: float, then: Callable[[], object]) -> Iterator[None]:
-    """Call `then` if the block takes this much real time, whatever trio's clock says."""
-    token = trio.lowlevel.current_trio_token()
-
-    def ring() -> None:
-        with suppress(trio.RunFinishedError):
-            token.run_sync_soon(lambda: left or then())
-
-    left = False
-    (timer := threading.Timer(seconds, ring)).start()
-    try:
-        yield
-    finally:
-        left = True
-        timer.cancel()
-
-
-class _AfterEachStep(trio.abc.Instrument):
-    def __init__(self, check: Callable[[], None]) -> None:
-        self._check = check
-
-    def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        self._check()
 
 
 class Simulation:
     """One journal, and the processes that run it one after another. `simulate` makes one."""
 
-    def __init__(self, location: Location, disk: Disk, nursery: trio.Nursery) -> None:
+    def __init__(self, location: Location, disk: Disk, nursery: anyio.abc.TaskGroup) -> None:
         self.location = location
         self.disk = disk
         self.nursery = nursery
         self.life: Life | None = None
         self.at_moment: Callable[[Moment], None] = lambda moment: None
-        self._clock = trio.lowlevel.current_clock()
-        self._epoch = int(time.time()) - self._clock.current_time()
-        self._gone = trio.Event()
+        self._clock = loops.clock_reader()
+        self._epoch = int(time.time()) - self._clock()
+        self._gone = anyio.Event()
         self._opened_with: tuple[Sequence[Extension], dict[str, Any]] = (), {}
         self._reader: Reader | None = None
         self._harness: Harness | None = None
 
     def now(self) -> float:
         """What the harness's wall clock shows, in seconds since the epoch."""
-        return self._epoch + self._clock.current_time()
+        return self._epoch + self._clock()
 
     def jump(self, seconds: float) -> None:
-        """Set the wall clock forward or back. To let time pass, use `trio.sleep`."""
+        """Set the wall clock forward or back. To let time pass, sleep."""
         self._epoch += seconds
         if self._harness is not None and self.life is not None:
             # In virtual time no timer wakes just to look at the clock.
@@ -114,12 +64,12 @@ class Simulation:
         """Start a process, as `open_harness` does. It runs in the background until `stop`."""
         self._opened_with = extensions, options
         opened: list[Harness | Exception] = []
-        ready = trio.Event()
+        ready = anyio.Event()
 
         async def stay_open(h: Harness) -> None:
             opened.append(h)
             ready.set()
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
 
         async def process() -> None:
             try:
@@ -163,7 +113,7 @@ class Simulation:
         self, condition: Callable[[], object], then: Callable[[], None], patience: float = 10
     ) -> None:
         __tracebackhide__ = True
-        settled = trio.Event()
+        settled = anyio.Event()
         errors: list[Exception] = []
 
         def check(last: bool = False) -> None:
@@ -181,16 +131,13 @@ class Simulation:
 
         check()
         if not settled.is_set():
-            trio.lowlevel.add_instrument(watcher := _AfterEachStep(check))
-            try:
+            with loops.after_each_step(check):
                 # A thread can make it true with no step of any task, so look now and then too.
                 give_up = time.monotonic() + patience
                 while not settled.is_set():
-                    with trio.CancelScope() as scope, out_of_patience(0.1, scope.cancel):
+                    with anyio.CancelScope() as scope, loops.out_of_patience(0.1, scope.cancel):
                         await settled.wait()
                     check(last=time.monotonic() > give_up)
-            finally:
-                trio.lowlevel.remove_instrument(watcher)
         if errors:
             raise errors[0]
 
@@ -210,11 +157,12 @@ class Simulation:
         else:
             store = SqliteStore(path_of(self.location), sync, vfs=self.disk.name)
         life = self.life = Life(store, self.disk, lambda moment: self.at_moment(moment))
-        self._gone = trio.Event()
+        self._gone = anyio.Event()
+        opener = open_harness if loops.running() == "trio" else aio.open_harness
         token = current_life.set(life)
         try:
             with life.process_scope:
-                async with open_harness(life, *extensions, **{"clock": self.now, **options}) as h:
+                async with opener(life, *extensions, **{"clock": self.now, **options}) as h:
                     self._harness = h
                     with life.host_scope:
                         await main(h)
@@ -245,7 +193,7 @@ async def simulate(location: Location | None = None) -> AsyncIterator[Simulation
         disk = Disk()
         stack.callback(disk.unregister)
         try:
-            async with trio.open_nursery() as nursery:
+            async with anyio.create_task_group() as nursery:
                 simulation = Simulation(location, disk, nursery)
                 stack.callback(lambda: simulation._reader and simulation._reader.close())
                 yield simulation

@@ -9,18 +9,17 @@ import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
+import anyio
 import attrs
 import msgspec
-import trio
-import trio.testing
 
 from harness import Extension, Harness, Outcome
 from harness.define.tool import Work
 from harness.journal import Reader
 from harness.rules.recovery import Recovery
-from harness.testing import report
+from harness.testing import loops, report
 from harness.testing.life import Life, Mode, Moment
-from harness.testing.simulation import Simulation, out_of_patience, run_virtual, simulate
+from harness.testing.simulation import Simulation, simulate
 
 T = TypeVar("T")
 Main = Callable[[Harness], Awaitable[T]]
@@ -41,8 +40,7 @@ class Setup:
     def run(self, main: Callable[[], Awaitable[T]]) -> T:
         """Run `main` in a new event loop."""
         __tracebackhide__ = True
-        clock = trio.testing.MockClock(rate=1) if self.real_time else None
-        return run_virtual(main, seed=self.seed, clock=clock)
+        return loops.run_virtual(main, seed=self.seed, real_time=self.real_time)
 
 
 class Trial:
@@ -117,7 +115,7 @@ class Trial:
             if simulation.life is not None:
                 simulation.life.stop("crash")
 
-        with trio.CancelScope() as scope, out_of_patience(setup.patience, give_up):
+        with anyio.CancelScope() as scope, loops.out_of_patience(setup.patience, give_up):
             await simulation.live(main, extensions, options)
         if scope.cancel_called:
             raise AssertionError(
@@ -144,7 +142,7 @@ class Trial:
             )
 
     async def _close_in_lull(self, life: Life, last: Moment) -> None:
-        await trio.testing.wait_all_tasks_blocked()
+        await loops.all_waiting()
         if self._simulation.life is life and not life.stopped_by:
             self.moments += 1
             where = report.describe(attrs.evolve(last, side="after"))

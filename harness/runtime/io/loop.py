@@ -24,6 +24,11 @@ _SLICE_SECONDS = 0.002  # How long jobs may keep the host's own tasks from runni
 _LAST_JOB_PATIENCE_SECONDS = 0.025
 _IDLE_WORKERS_MAX = 256
 
+VIRTUAL_EPOCH = int(time.time())
+"""What the wall clock shows when a test's clock shows 0."""
+VIRTUAL_THREAD_PATIENCE_SECONDS = 0.5
+"""How long a test's clock waits for a thread before it jumps."""
+
 
 def protected(cls: type[T]) -> type[T]:
     """Keep Ctrl-C from landing half-way through a method. It costs nothing at run time."""

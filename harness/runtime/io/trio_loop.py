@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 
 import trio
 
-from harness.runtime.io.loop import Flag, Loop
+from harness.runtime.io.loop import VIRTUAL_EPOCH, VIRTUAL_THREAD_PATIENCE_SECONDS, Flag, Loop
 
 T = TypeVar("T")
-_VIRTUAL_EPOCH = int(time.time())
-_VIRTUAL_THREAD_PATIENCE_SECONDS = 0.5
 
 
 class TrioLoop(Loop):
@@ -63,7 +61,7 @@ class TrioLoop(Loop):
         clock = self._clock
         threads, usual = _threads.get(clock, (0, clock.autojump_threshold))
         _threads[clock] = threads + 1, usual
-        clock.autojump_threshold = max(usual, _VIRTUAL_THREAD_PATIENCE_SECONDS)
+        clock.autojump_threshold = max(usual, VIRTUAL_THREAD_PATIENCE_SECONDS)
         try:
             yield
         finally:
@@ -88,7 +86,7 @@ class TrioLoop(Loop):
         return isinstance(error, trio.Cancelled | KeyboardInterrupt)
 
     def wall_seconds(self) -> float:
-        return _VIRTUAL_EPOCH + float(self._clock.current_time()) if self.virtual else time.time()
+        return VIRTUAL_EPOCH + float(self._clock.current_time()) if self.virtual else time.time()
 
     def steady_ms(self) -> int:
         return round(float(self._clock.current_time()) * 1000)
