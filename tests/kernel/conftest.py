@@ -1,42 +1,104 @@
 """Fixtures for stories that span several runs on one journal.
 
+Each async test in this folder runs on trio and on asyncio, unless it has the mark `only_on(loop)`.
 Another store runs these stories by importing the fixtures, and giving its own `location`.
 """
 
+import asyncio
+import inspect
+import threading
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import partial, wraps
 
+import anyio
 import pytest
-import trio
 
-from harness import Extension, JournalError, open_harness
+import harness
+from harness import Extension, JournalError, aio
 from harness.journal import open_store
+from harness.testing import loops
+
+
+@pytest.fixture(autouse=True)
+def loop_name():
+    """The event loop that an async test runs on."""
+
+
+def pytest_generate_tests(metafunc):
+    if inspect.iscoroutinefunction(metafunc.function):
+        only = metafunc.definition.get_closest_marker("only_on")
+        metafunc.parametrize("loop_name", only.args if only else ["trio", "asyncio"])
+
+
+def pytest_itemcollected(item):
+    """pytest-trio runs every `async def`, so a test for asyncio becomes a plain function."""
+    if hasattr(item, "callspec") and item.callspec.params.get("loop_name") == "asyncio":
+        item.obj = on_asyncio(item.obj)
+
+
+def on_asyncio(test):
+    @wraps(test)
+    def run(**fixtures):
+        async def main():
+            if "mock_clock" in fixtures:
+                fixtures["mock_clock"] = StoppedClock(asyncio.get_running_loop().harness_clock)
+            await test(**fixtures)
+
+        if fixtures.keys() & {"mock_clock", "autojump_clock"}:
+            loops.run_virtual(main, event_loop="asyncio")
+        else:
+            asyncio.run(main())
+
+    return run
+
+
+class StoppedClock:
+    """pytest-trio's `mock_clock` for asyncio: time passes only by `jump`."""
+
+    def __init__(self, clock):
+        self._clock = clock
+        clock._patience = lambda seconds_to_timer: None
+
+    def jump(self, seconds):
+        self._clock._now += seconds
+
+
+def open_harness(*arguments, **options):
+    """`open_harness` for whichever loop is running."""
+    opener = harness.open_harness if loops.running() == "trio" else aio.open_harness
+    return opener(*arguments, **options)
 
 
 class Log(list):
     """What the code under test has done, in order. It outlives restarts, as real effects do."""
 
     def __init__(self):
-        self._grown = trio.Event()
+        self._waiters = []
 
     def append(self, entry):
+        """Any thread may call this."""
         super().append(entry)
-        self._grown.set()
-        self._grown = trio.Event()
+        for thread, call_soon, grown in list(self._waiters):
+            grown.set() if thread == threading.get_ident() else call_soon(grown.set)
 
     async def reaches(self, entry, times=1):
         while self.count(entry) < times:
-            await self._grown.wait()
+            self._waiters.append(waiter := (threading.get_ident(), loops.way_in(), anyio.Event()))
+            try:
+                if self.count(entry) < times:  # A thread may have got in first.
+                    await waiter[2].wait()
+            finally:
+                self._waiters.remove(waiter)
 
     async def stall(self, entry):
         self.append(entry)
-        await trio.sleep_forever()
+        await anyio.sleep_forever()
 
     async def stall_once(self, entry):
         """Stall the first run, so that a restart finds it here, and let later ones through."""
         self.append(entry)
         if self.count(entry) == 1:
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
 
 
 @asynccontextmanager

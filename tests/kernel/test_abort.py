@@ -2,8 +2,8 @@
 
 import threading
 
+import anyio
 import pytest
-import trio
 
 from harness import Context, Done, Failed, Next, Retry, Sleep, Task, phase
 
@@ -59,7 +59,7 @@ async def test_an_abort_sticks_through_code_that_swallows_cancellation(opened, e
         async def first(self, ctx):
             try:
                 await log.stall("first")
-            except trio.Cancelled:
+            except anyio.get_cancelled_exc_class():
                 log.append(f"cancelled: {ctx.cancelled}")
             return Next(self.second)
 
@@ -80,7 +80,7 @@ async def test_no_child_escapes_an_abort_at_any_await_around_its_creation(
 ):
     @ext.tool(replay="safe")
     async def parent(ctx: Context, name: str) -> None:
-        await trio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
         ctx.start(linger(f"{name} started"))
         try:
             await ctx.call(linger(f"{name} called"))
@@ -91,7 +91,7 @@ async def test_no_child_escapes_an_abort_at_any_await_around_its_creation(
         for passes in range(15):
             handle = await h.start(parent(str(passes)))
             for _ in range(passes):
-                await trio.lowlevel.checkpoint()
+                await anyio.lowlevel.checkpoint()
             await handle.abort()
             assert (await handle.outcome()).status == "aborted"
             assert h.live() == []
@@ -109,10 +109,10 @@ async def test_an_abort_ends_an_hours_back_off_at_once(opened, ext, log, autojum
 
     async with opened(ext) as h:
         handle = await h.start(flaky())
-        await trio.sleep(10)
+        await anyio.sleep(10)
         await handle.abort()
         assert (await handle.outcome()).status == "aborted"
-    assert (log, round(trio.current_time())) == (["tried"], 10)
+    assert (log, round(anyio.current_time())) == (["tried"], 10)
 
 
 async def test_handlers_finish_children_first_after_a_restart_in_mid_abort(
@@ -161,7 +161,7 @@ async def test_a_handler_runs_for_any_end_but_success_on_the_last_stored_fields(
         async def confirm(self, ctx):
             self.stage = "not stored"
             ctx.start(linger("child"))
-            await trio.sleep(10 if how == "failed" else 3600)
+            await anyio.sleep(10 if how == "failed" else 3600)
             raise RuntimeError
 
         async def abort(self, ctx, reason):
@@ -294,7 +294,7 @@ async def test_background_work_neither_holds_up_its_starter_nor_ends_with_it(
     async def starter(ctx: Context, name: str) -> None:
         ctx.start(linger(name), background=True)
         if name == "b":
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
 
     async with opened(ext) as h:
         await h.call(starter("a"), id="a")
@@ -330,7 +330,7 @@ async def test_a_result_that_a_thread_returns_despite_an_abort_is_kept(opened, e
 
     @ext.tool
     def transfer(ctx: Context) -> str:
-        trio.from_thread.run_sync(log.append, "began")
+        log.append("began")
         release.wait(30)
         return f"sent, cancelled: {ctx.cancelled}"
 

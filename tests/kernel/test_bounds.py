@@ -13,10 +13,10 @@ from harness import (
     Join,
     Next,
     Task,
-    open_harness,
     phase,
 )
 from harness.journal import encode_record, open_store
+from tests.kernel.conftest import open_harness
 
 app = Extension("app")
 

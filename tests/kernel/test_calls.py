@@ -7,9 +7,9 @@ import uuid
 from decimal import Decimal
 from pathlib import Path
 
+import anyio
 import msgspec
 import pytest
-import trio
 
 from harness import (
     BadValue,
@@ -22,9 +22,9 @@ from harness import (
     HarnessError,
     Next,
     Task,
-    open_harness,
     phase,
 )
+from tests.kernel.conftest import open_harness
 
 
 class Line(msgspec.Struct):
@@ -347,7 +347,7 @@ async def test_cancelling_a_wait_only_stops_the_waiting(opened, ext, log):
         return "done"
 
     async with opened(ext) as h:
-        async with trio.open_nursery() as nursery:
+        async with anyio.create_task_group() as nursery:
             nursery.start_soon(lambda: h.call(slow(), id="s"))
             await log.reaches("began")
             nursery.cancel_scope.cancel()

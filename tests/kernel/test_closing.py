@@ -3,8 +3,8 @@
 import signal
 import threading
 
+import anyio
 import pytest
-import trio
 
 from harness import (
     Context,
@@ -15,10 +15,10 @@ from harness import (
     Next,
     Sleep,
     Task,
-    open_harness,
     phase,
 )
 from harness.journal import open_reader, open_store
+from tests.kernel.conftest import open_harness
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ async def test_an_exception_leaves_as_itself_and_marks_nothing(opened, location,
 
 
 async def test_cancelling_the_host_closes_cleanly(opened, location, ext, log, work):
-    with trio.CancelScope() as scope:
+    with anyio.CancelScope() as scope:
         async with opened(ext) as h:
             handle = await h.start(work(), id="w")
             await log.reaches("began")
@@ -68,7 +68,7 @@ async def test_an_error_raised_while_being_closed_is_not_a_failure(opened, ext, 
     async def untidy() -> None:
         try:
             await log.stall_once("began")
-        except trio.Cancelled:
+        except anyio.get_cancelled_exc_class():
             raise OSError("the connection was closed under it") from None
 
     async with opened(ext) as h:
@@ -91,7 +91,7 @@ async def test_a_closed_harness_releases_its_waiters_and_refuses_work(opened, ex
         with pytest.raises(HarnessError, match="closed"):
             await handle.result()
 
-    async with trio.open_nursery() as nursery:
+    async with anyio.create_task_group() as nursery:
         async with opened(ext) as h:
             nursery.start_soon(wait, await h.start(work()))
             await log.reaches("began")
@@ -104,7 +104,7 @@ async def test_the_journal_stays_locked_until_a_thread_returns_and_its_result_is
 ):
     @ext.tool
     def transfer(ctx: Context) -> str:
-        trio.from_thread.run_sync(log.append, "began")
+        log.append("began")
         while not ctx.cancelled:
             threading.Event().wait(0.001)
         threading.Event().wait(0.05)
@@ -128,7 +128,7 @@ async def test_draining_finishes_running_bodies_and_begins_no_new_root(
 
     @ext.tool(limit=1)
     async def send(ctx: Context, name: str) -> None:
-        await trio.sleep(10)
+        await anyio.sleep(10)
         await ctx.call(nested())
         log.append(name)
 
@@ -140,9 +140,9 @@ async def test_draining_finishes_running_bodies_and_begins_no_new_root(
 
     async with opened(ext) as h:
         await h.start_all({"a": send("a"), "b": send("b"), "nap": Nap()})
-        await trio.sleep(1)
+        await anyio.sleep(1)
         assert await h.drain(60)
-        assert (log, round(trio.current_time())) == (["nested", "a"], 10)
+        assert (log, round(anyio.current_time())) == (["nested", "a"], 10)
     async with opened(ext) as h:
         await h.call(send("b"), id="b")
         assert h.recovery.interrupted == 0
@@ -153,7 +153,7 @@ async def test_draining_gives_up_at_its_timeout(opened, ext, log, work, autojump
         await h.start(work())
         await log.reaches("began")
         assert not await h.drain(30)
-        assert (log, round(trio.current_time())) == (["began"], 30)
+        assert (log, round(anyio.current_time())) == (["began"], 30)
 
 
 async def test_draining_stops_a_looping_task_between_phases(opened, ext, autojump_clock):
@@ -161,14 +161,14 @@ async def test_draining_stops_a_looping_task_between_phases(opened, ext, autojum
     class Loop(Task[None]):
         @phase
         async def turn(self, ctx):
-            await trio.sleep(10)
+            await anyio.sleep(10)
             return Next(self.turn)
 
     async with opened(ext) as h:
         await h.start(Loop())
-        await trio.sleep(15)
+        await anyio.sleep(15)
         assert await h.drain(60)
-        assert round(trio.current_time()) == 20
+        assert round(anyio.current_time()) == 20
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -199,7 +199,7 @@ async def test_a_failed_commit_stops_the_harness_and_begins_nothing_further(
     with pytest.raises(JournalError, match="the disk is full"):
         async with open_harness(store, ext) as h:
             await h.start(Order(), id="o")
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
     assert log == ["pay"]
     async with opened(ext) as h:
         assert await h.call(Order(), id="o") == "shipped"

@@ -2,8 +2,8 @@
 
 import time
 
+import anyio
 import pytest
-import trio
 
 from harness import Blocked, Context, Extension, Failed, KeyConflict
 
@@ -70,13 +70,13 @@ async def test_a_hook_that_objects_or_goes_wrong_stops_only_that_call(
 async def test_a_slow_hook_uses_neither_the_timeout_nor_a_slot(opened, ext, log, autojump_clock):
     @ext.tool(limit=1, timeout=5)
     async def work(name: str) -> None:
-        await trio.sleep(1)
+        await anyio.sleep(1)
         log.append(name)
 
     @ext.before_tool
     async def deliberate(ctx, call):
         if call.args["name"] == "slow":
-            await trio.sleep(3600)
+            await anyio.sleep(3600)
 
     async with opened(ext) as h:
         for handle in await h.start_all([work("slow"), work("quick")]):
@@ -236,7 +236,7 @@ async def test_a_wrong_outcome_from_a_hook_fails_only_its_call(opened, ext, send
 async def test_a_threads_result_goes_through_its_hooks_even_in_a_close(opened, ext, log):
     @ext.tool
     def transfer(ctx: Context) -> str:
-        trio.from_thread.run_sync(log.append, "began")
+        log.append("began")
         while not ctx.cancelled:
             time.sleep(0.001)
         return "sent"

@@ -1,7 +1,7 @@
 """Ids and keys find the same work again, and what can't be replayed is refused on the first run."""
 
+import anyio
 import pytest
-import trio
 
 from harness import (
     BadValue,
@@ -40,7 +40,7 @@ async def test_one_id_started_twenty_times_at_once_runs_once(opened, ext, log, e
     async def call():
         results.append(await h.call(echo(7), id="once"))
 
-    async with opened(ext) as h, trio.open_nursery() as nursery:
+    async with opened(ext) as h, anyio.create_task_group() as nursery:
         for _ in range(20):
             nursery.start_soon(call)
     assert (log, results) == ([7], [7] * 20)
@@ -222,7 +222,7 @@ async def test_keyed_calls_from_a_nursery_reach_their_callers_in_any_order(
             results[name] = await ctx.call(echo(name.upper()), key=name)
             log.append((order, name))
 
-        async with trio.open_nursery() as nursery:
+        async with anyio.create_task_group() as nursery:
             for name in "abc":
                 nursery.start_soon(fetch, name)
         await log.stall_once("fetched")
@@ -255,7 +255,7 @@ async def test_an_unkeyed_operation_from_a_nursery_is_refused_on_the_first_run(
         async def helper():
             await OPERATIONS[operation](ctx)
 
-        async with trio.open_nursery() as nursery:
+        async with anyio.create_task_group() as nursery:
             nursery.start_soon(helper)
 
     async with opened(ext) as h:
@@ -265,6 +265,7 @@ async def test_an_unkeyed_operation_from_a_nursery_is_refused_on_the_first_run(
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.only_on("trio")
 async def test_a_durable_wait_under_the_authors_own_deadline_is_refused(
     opened, ext, echo, operation
 ):
@@ -272,7 +273,7 @@ async def test_a_durable_wait_under_the_authors_own_deadline_is_refused(
     class Hasty(Task[None]):
         @phase
         async def run(self, ctx):
-            with trio.move_on_after(60):
+            with anyio.move_on_after(60):
                 await OPERATIONS[operation](ctx, key="k")
             return Done()
 
@@ -284,11 +285,11 @@ async def test_a_durable_wait_under_the_authors_own_deadline_is_refused(
 async def test_deadlines_that_are_not_the_bodys_own_refuse_nothing(opened, ext, echo):
     @ext.tool(replay="safe", timeout=60)
     async def outer(ctx: Context) -> int:
-        with trio.move_on_after(60):
-            await trio.lowlevel.checkpoint()
+        with anyio.move_on_after(60):
+            await anyio.lowlevel.checkpoint()
         return await ctx.call(echo(1), timeout=60)
 
-    with trio.fail_after(60):
+    with anyio.fail_after(60):
         async with opened(ext) as h:
             assert await h.call(outer()) == 1
 
@@ -296,8 +297,8 @@ async def test_deadlines_that_are_not_the_bodys_own_refuse_nothing(opened, ext, 
 async def test_code_that_never_reruns_may_use_nurseries_and_deadlines(opened, ext, log, echo):
     @ext.tool
     async def outer(ctx: Context) -> None:
-        with trio.fail_after(60):
-            async with trio.open_nursery() as nursery:
+        with anyio.fail_after(60):
+            async with anyio.create_task_group() as nursery:
                 for number in range(3):
                     nursery.start_soon(ctx.call, echo(number))
 

@@ -2,8 +2,8 @@
 
 import time
 
+import anyio
 import pytest
-import trio
 
 from harness import Context, Done, Failed, Limit, NoWait, Retry, Sleep, Task, phase
 
@@ -13,7 +13,7 @@ async def finish(h, works):
 
 
 def now():
-    return round(trio.current_time())
+    return round(anyio.current_time())
 
 
 def timed(ext, limit, seconds=10):
@@ -22,7 +22,7 @@ def timed(ext, limit, seconds=10):
     @ext.tool(replay="safe", limit=limit)
     async def fetch(host: str) -> int:
         began = now()
-        await trio.sleep(seconds)
+        await anyio.sleep(seconds)
         return began
 
     return fetch
@@ -71,7 +71,7 @@ async def test_a_parent_that_waits_for_its_own_kind_holds_no_slot(opened, ext, l
 
         async def occupy(self):
             log.append("in")
-            await trio.lowlevel.checkpoint()
+            await anyio.lowlevel.checkpoint()
             log.append("out")
 
         @phase
@@ -91,7 +91,7 @@ async def test_a_slot_comes_back_however_its_holder_or_a_waiter_ends(opened, ext
     @ext.tool(replay="safe", limit=1, timeout=10, retry=Retry(2, delay=1000, on=OSError))
     async def use(how: str) -> int:
         if how == "hang":
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
         if how != "work":
             raise OSError if how == "back off" else RuntimeError
         return now()
@@ -99,7 +99,7 @@ async def test_a_slot_comes_back_however_its_holder_or_a_waiter_ends(opened, ext
     async with opened(ext) as h:
         ways = ["hang", "hang", "fail", "back off", "hang", "work"]
         holder, waiter, *_, last = await h.start_all([use(how) for how in ways])
-        await trio.sleep(5)
+        await anyio.sleep(5)
         await waiter.abort()
         await holder.abort()
         assert await last.result() == 15
@@ -149,7 +149,7 @@ async def test_an_exclusive_key_is_held_while_parked_and_through_a_restart(
     works = {"a": deploy("prod"), "b": deploy("prod"), "c": deploy("test"), "d": deploy("prod")}
     async with ending(ext) as h:
         await h.start_all(works)
-        await trio.sleep(150)
+        await anyio.sleep(150)
     async with opened(ext) as h:
         await finish(h, works)
     assert sorted(log) == [("a", 0), ("b", 100), ("c", 0), ("d", 200)]
@@ -160,10 +160,10 @@ async def test_an_exclusive_key_is_held_until_the_handler_has_ended(
 ):
     async with ending(ext) as h:
         await h.start_all({"a": deploy("prod"), "b": deploy("prod"), "c": deploy("prod")})
-        await trio.sleep(10)
+        await anyio.sleep(10)
         await h.abort("a")
         await h.abort("b")
-        await trio.sleep(10)
+        await anyio.sleep(10)
     async with opened(ext) as h:
         await h.call(deploy("prod"), id="c")
     assert log == [("a", 0), ("c", 40)]
@@ -204,10 +204,10 @@ async def test_held_work_begins_only_when_released(ending, opened, ext, autojump
     fetch = timed(ext, 1)
     async with ending(ext) as h:
         await h.start_all({"first": fetch("a"), "second": fetch("a")})
-        await trio.sleep(1)
+        await anyio.sleep(1)
         assert (await h.hold("first"), await h.hold("second")) == (False, True)
     async with opened(ext) as h:
-        await trio.sleep(99)
+        await anyio.sleep(99)
         assert h.record("second").status == "held"
         assert await h.release("second")
         assert await h.call(fetch("a"), id="second") == 100
@@ -216,7 +216,7 @@ async def test_held_work_begins_only_when_released(ending, opened, ext, autojump
 async def test_calls_that_wait_for_a_thread_have_not_begun(ending, opened, ext, log):
     @ext.tool
     def send(ctx: Context) -> None:
-        trio.from_thread.run_sync(log.append, "began")
+        log.append("began")
         while ctx.deps and not ctx.cancelled:
             time.sleep(0.005)
         if ctx.deps:

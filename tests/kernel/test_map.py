@@ -2,8 +2,8 @@
 
 import itertools
 
+import anyio
 import pytest
-import trio
 
 from harness import Context, Failed
 
@@ -13,7 +13,7 @@ def square(ext, log):
     @ext.tool(replay="safe")
     async def square(number: int) -> int:
         log.append(number)
-        await trio.sleep(10 - number % 3)
+        await anyio.sleep(10 - number % 3)
         if number < 0:
             raise ValueError("negative")
         return number**2
@@ -31,7 +31,7 @@ async def test_results_come_in_order_and_only_a_window_is_in_flight(
 
     async with opened(ext) as h:
         handle = await h.start(squares())
-        await trio.sleep(5)
+        await anyio.sleep(5)
         assert sorted(log) == [0, 1, 2]
         assert await handle.result() == [number**2 for number in range(10)]
         assert 10 in (await handle.outcome()).details.values()
@@ -46,7 +46,7 @@ async def test_a_restart_repeats_only_what_was_in_flight(
 
     async with ending(ext) as h:
         await h.start(squares(), id="s")
-        await trio.sleep(15)
+        await anyio.sleep(15)
     async with opened(ext) as h:
         assert await h.call(squares(), id="s") == [0, 1, 4, 9, 16, 25]
     assert sorted(log) == [0, 1, 2, 3, 3, 4, 4, 5, 5]

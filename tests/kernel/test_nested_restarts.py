@@ -2,8 +2,8 @@
 
 from contextlib import aclosing
 
+import anyio
 import pytest
-import trio
 
 from harness import Call, Context, Extension, Failed, KeyConflict, Task, phase
 from harness.agent import Agent, conversation
@@ -324,7 +324,7 @@ async def test_background_work_outlives_the_abandoned_call_that_started_it(
     @ext.tool(replay="safe")
     async def middle(ctx: Context) -> None:
         ctx.start(Call("Job"), key="job", background=True)
-        await trio.sleep_forever()
+        await anyio.sleep_forever()
 
     @ext.tool
     async def outer(ctx: Context) -> None:

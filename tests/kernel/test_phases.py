@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
+import anyio
 import pytest
-import trio
 
 from harness import (
     Context,
@@ -156,10 +156,10 @@ async def test_a_sleep_keeps_its_time_through_a_restart(ending, opened, ext, aut
         await h.start(Nap(), id="n")
         await h.idle()
         assert h.next_due_ms() == pytest.approx(h.now_ms() + HOUR * 1000, abs=100)
-    await trio.sleep(HOUR / 2)
+    await anyio.sleep(HOUR / 2)
     async with opened(ext) as h:
         await h.call(Nap(), id="n")
-    assert trio.current_time() == pytest.approx(HOUR, abs=1)
+    assert anyio.current_time() == pytest.approx(HOUR, abs=1)
 
 
 async def test_order_holds_and_each_sleep_fires_once_when_the_wall_clock_jumps(opened, ext, log):
@@ -255,15 +255,15 @@ async def test_a_join_gives_outcomes_in_order_once_the_rest_have_been_cleaned_up
     async with opened(ext) as h:
         assert await h.call(race(policy, runners)) == results
     assert log.index("judged") == cleaned == len(log) - 1
-    assert trio.current_time() < 900
+    assert anyio.current_time() < 900
 
 
 async def test_a_joins_decision_survives_a_restart(ending, opened, ext, log, race, autojump_clock):
     work = race("any", [(60, True), (1, True)])
     async with ending(ext) as h:
         await h.start(work, id="r")
-        await trio.sleep(50)
-    await trio.sleep(HOUR)
+        await anyio.sleep(50)
+    await anyio.sleep(HOUR)
     async with opened(ext) as h:
         assert await h.call(work, id="r") == ["aborted", "Decimal('1')"]
     assert log == ["60: leftover", "judged"]

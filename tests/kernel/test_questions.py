@@ -1,8 +1,8 @@
 """A question is answered once, and lives as long as its asker can resume."""
 
+import anyio
 import msgspec
 import pytest
-import trio
 
 from harness import BadValue, Context, Failed
 
@@ -133,7 +133,7 @@ async def test_a_question_closes_at_its_timeout_or_with_its_asker(opened, ext, a
         assert question.until_ms == pytest.approx(question.asked_ms + 60_000, abs=10)
         with pytest.raises(Failed, match="timeout"):
             await handle.result()
-        assert round(trio.current_time()) == 60
+        assert round(anyio.current_time()) == 60
         assert await h.answer(question.id, True) == "expired"
 
         handle = await h.start(hurried())

@@ -1,8 +1,8 @@
 """What an open does with unfinished work, and with code that has changed since."""
 
+import anyio
 import attrs
 import pytest
-import trio
 
 from harness import (
     Call,
@@ -17,10 +17,10 @@ from harness import (
     Receive,
     Signal,
     Task,
-    open_harness,
     phase,
 )
 from harness.journal import open_store
+from tests.kernel.conftest import open_harness
 
 
 class Go(Signal):
@@ -58,10 +58,13 @@ FIRST = release({"sku": ""}, lambda order: order.sku)
 
 
 @pytest.fixture
-async def parked_order(opened):
-    async with opened(FIRST) as h:
-        await h.start(Call("Order", {"sku": "tea"}), id="o")
-        await h.idle()
+def parked_order(opened):
+    async def park():
+        async with opened(FIRST) as h:
+            await h.start(Call("Order", {"sku": "tea"}), id="o")
+            await h.idle()
+
+    anyio.run(park)
 
 
 async def shipped(h):
@@ -354,7 +357,7 @@ async def test_clean_closes_waiting_and_progress_do_not_count_towards_retirement
         for _ in range(log.count("advanced") + 1):
             await ctx.call(step())
         log.append("advanced")
-        await trio.sleep_forever()
+        await anyio.sleep_forever()
 
     for life in range(1, 5):
         async with opened(ext, FIRST, restart_limit=2) as h:

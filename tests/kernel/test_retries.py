@@ -3,14 +3,14 @@
 import threading
 from decimal import Decimal
 
+import anyio
 import pytest
-import trio
 
 from harness import Context, Done, Failed, Next, Retry, Task, phase
 
 
 def now():
-    return round(trio.current_time())
+    return round(anyio.current_time())
 
 
 async def test_back_off_grows_and_is_kept_through_a_restart(
@@ -23,7 +23,7 @@ async def test_back_off_grows_and_is_kept_through_a_restart(
 
     async with ending(ext) as h:
         await h.start(flaky(), id="f")
-        await trio.sleep(25)
+        await anyio.sleep(25)
     async with opened(ext) as h:
         with pytest.raises(Failed, match="attempt 4"):
             await h.call(flaky(), id="f")
@@ -103,7 +103,7 @@ async def test_an_unsafe_tool_is_retried_only_for_what_it_names(
     async def charge() -> None:
         log.append("ran")
         if trouble == "timeout":
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
         raise ConnectionRefusedError if trouble == "refused" else ConnectionResetError
 
     async with opened(ext) as h:
@@ -120,11 +120,11 @@ async def test_a_restart_interrupts_an_unsafe_retry_only_inside_an_attempt(
         log.append(ctx.attempt)
         if ctx.attempt == 1:
             raise ConnectionRefusedError
-        await trio.sleep(10)
+        await anyio.sleep(10)
 
     async with ending(ext) as h:
         await h.start(charge(), id="c")
-        await trio.sleep(5 if cut_in == "the pause" else 15)
+        await anyio.sleep(5 if cut_in == "the pause" else 15)
     async with opened(ext) as h:
         outcome = await (await h.handle("c")).outcome()
     assert outcome.code == (None if cut_in == "the pause" else "interrupted")
@@ -151,7 +151,7 @@ async def test_a_callers_timeout_is_stored_and_aborts_the_child(
 ):
     @ext.tool(replay="safe")
     async def slow() -> None:
-        await trio.sleep_forever()
+        await anyio.sleep_forever()
 
     @slow.on_abort
     async def note(ctx, call, reason):
@@ -166,7 +166,7 @@ async def test_a_callers_timeout_is_stored_and_aborts_the_child(
     async with ending(ext) as h:
         await h.start(owner(), id="o")
         await h.start(slow(), id="root", timeout=90)
-        await trio.sleep(45)
+        await anyio.sleep(45)
     async with opened(ext) as h:
         assert await h.call(owner(), id="o") == "timeout"
         assert (await (await h.handle("root")).outcome()).code == "timeout"
@@ -182,10 +182,10 @@ async def test_a_retry_and_a_handler_wait_for_a_thread_that_timed_out(
     @ext.tool(replay="safe", timeout=5, retry=Retry(2 if follows == "retry" else 1, delay=0))
     def stuck(ctx: Context) -> None:
         if ctx.attempt == 2:
-            return trio.from_thread.run_sync(log.append, "retry")
-        trio.from_thread.run_sync(log.append, "began")
+            return log.append("retry")
+        log.append("began")
         release.wait(30)
-        trio.from_thread.run_sync(log.append, f"left, cancelled: {ctx.cancelled}")
+        log.append(f"left, cancelled: {ctx.cancelled}")
         raise InterruptedError
 
     @stuck.on_abort

@@ -2,8 +2,8 @@
 
 import math
 
+import anyio
 import pytest
-import trio
 
 from harness import BadValue, Context, Done, Failed, Receive, Retry, Signal, Task, phase
 
@@ -77,7 +77,7 @@ async def test_one_key_sent_many_times_at_once_is_delivered_once(opened, ext, ba
 
     async with opened(ext) as h:
         await h.start(ballot(2), id="b")
-        async with trio.open_nursery() as nursery:
+        async with anyio.create_task_group() as nursery:
             for _ in range(5):
                 nursery.start_soon(send)
     assert sorted(answers) == ["delivered", *["duplicate"] * 4]
@@ -134,7 +134,7 @@ async def test_timeouts_replay_as_timeouts_and_a_later_wait_gets_the_value(
 
     async with ending(ext) as h:
         await h.start(patient(), id="p")
-        await trio.sleep(25)
+        await anyio.sleep(25)
     async with opened(ext) as h:
         await h.send("p", Vote(None))
         assert await h.call(patient(), id="p") == ["timeout", "timeout", None]
@@ -161,11 +161,11 @@ async def test_a_parked_wait_times_out_to_its_phase_or_fails(ending, opened, ext
 
     async with ending(ext) as h:
         await h.start_all({"forgiving": Wait(True), "strict": Wait(False), "met": Wait(True)})
-        await trio.sleep(30)
+        await anyio.sleep(30)
     async with opened(ext) as h:
         await h.send("met", Vote("in time"))
         assert await h.call(Wait(True), id="forgiving") == "nobody came"
-        assert trio.current_time() == pytest.approx(60, abs=1)
+        assert anyio.current_time() == pytest.approx(60, abs=1)
         with pytest.raises(Failed, match="Vote") as caught:
             await h.call(Wait(False), id="strict")
         assert caught.value.code == "timeout"

@@ -3,8 +3,8 @@
 import json
 from contextlib import aclosing
 
+import anyio
 import pytest
-import trio
 
 from harness import BadValue, Context, Done, Next, Retry, Task, phase
 
@@ -50,7 +50,7 @@ async def test_a_watcher_sees_only_what_is_committed_from_now_until_the_close(op
         async for event in events:
             seen.append(event.task)
 
-    async with trio.open_nursery() as nursery, opened(ext) as h:
+    async with anyio.create_task_group() as nursery, opened(ext) as h:
         await h.call(noop(), id="before")
         nursery.start_soon(watch, h.watch())
         async with aclosing(h.watch()) as events:
@@ -120,11 +120,11 @@ async def test_output_is_stored_while_the_body_still_runs(opened, ext, autojump_
     @ext.tool
     async def build(ctx: Context) -> None:
         ctx.output("compiling\n")
-        await trio.sleep_forever()
+        await anyio.sleep_forever()
 
     async with opened(ext) as h:
         await h.start(build(), id="b")
-        await trio.sleep(2)
+        await anyio.sleep(2)
         assert h.journal.record("b").output == "compiling\n"
 
 
