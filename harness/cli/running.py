@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from typing import Any, TypeVar
 
 import click
@@ -68,13 +68,26 @@ class _Runner:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
+        terminals = [each for each in (1, 2) if os.isatty(each)]
+
         def note(number: int, frame: object) -> None:
             self.signals.append(number)
             if len(self.signals) > 1:  # A thread can hold up the close, so a third one kills.
                 for each in _STOP_SIGNALS:
                     signal.signal(each, signal.SIG_DFL)
 
+        def hang_up(number: int, frame: object) -> None:
+            # Printing to a terminal that is gone raises, which would fail the code that drains.
+            with open(os.devnull, "w") as nowhere:
+                for each in terminals:
+                    if not os.isatty(each):
+                        os.dup2(nowhere.fileno(), each)
+            if not self.signals:  # One closed window sends two: the shell's and the kernel's.
+                self.signals.append(number)
+
         before = {number: signal.signal(number, note) for number in _STOP_SIGNALS}
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under `nohup`.
+            before[signal.SIGHUP] = signal.signal(signal.SIGHUP, hang_up)
         try:
             yield
         finally:
@@ -92,7 +105,10 @@ class _Runner:
         if await h.drain(0):
             return
         grace = span(1000 * self._grace_seconds)
-        say(f"draining: running code has {grace} to finish, or until another signal", aside=True)
+        with suppress(OSError):  # Whatever read it, such as `tee`, may have had the signal too.
+            say(
+                f"draining: running code has {grace} to finish, or until another signal", aside=True
+            )
         while not await h.drain(_POLL_SECONDS):
             if len(self.signals) > 1 or time.monotonic() >= give_up:
                 say("stopped with code running: see `harness inspect --if-restarted`", aside=True)
@@ -137,7 +153,8 @@ def _runner_options(command: F) -> F:
 def serve(journal: str, modules: tuple[str, ...], **options: Any) -> None:
     """Run a journal's work, and clients' commands, until stopped.
 
-    It runs the extensions of each MODULE, and the installed ones. SIGTERM or Ctrl-C drains it.
+    It runs the extensions of each MODULE, and the installed ones. SIGTERM, SIGHUP or Ctrl-C drains
+    it.
     """
     extensions, runner = load_extensions(modules, installed=True), _Runner(**options)
     if not extensions:

@@ -1,4 +1,9 @@
+import errno
 import os
+import re
+import struct
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -6,6 +11,8 @@ import pytest
 import trio
 
 from harness import DefinitionError, Extension, Failed, open_harness
+from harness.agent import Agent, Document, Image
+from harness.testing import ScriptedModel
 from harness_ext.coding import Workspace
 
 
@@ -125,12 +132,151 @@ async def test_line_ends_and_byte_order_marks_are_hidden_and_kept(
     assert await call(space.search("^[éc]$")) == "f:1:é\nf:3:c"
     await call(space.edit("f", "é\nb", "x\ny\r\nz"))
     assert (root / "f").read_bytes() == saved("x\ny\nz\nc\n")
+    await call(space.write("f", "x\nnew\n"))
+    assert (root / "f").read_bytes() == saved("x\nnew\n")
 
 
 async def test_untouched_lines_keep_their_own_ends(call, space, root):
     (root / "f").write_bytes(b"a\nb\r\nc\r\nd\r\ne\nf")
     await call(space.edit("f", "b\nc", "1\n2\n3"))
     assert (root / "f").read_bytes() == b"a\n1\r\n2\r\n3\r\nd\r\ne\nf"
+    (root / "f").write_bytes(b"a\n\r\nb\r\nc\r\nd\r\n\ne\nf")
+    await call(space.write("f", "a\n\nb\n\nnew\nd\n\ne\nf"))
+    assert (root / "f").read_bytes() == b"a\n\r\nb\r\n\r\nnew\r\nd\r\n\ne\nf"
+
+
+@pytest.mark.parametrize("old", [None, b"a\n", b"a\r", b"\0binary\r\n"])
+async def test_line_ends_that_the_writer_spells_out_are_written_as_given(call, space, root, old):
+    if old:
+        (root / "f").write_bytes(old)
+    await call(space.write("f", "x\r\ny\n"))
+    assert (root / "f").read_bytes() == b"x\r\ny\n"
+
+
+def acl(user):
+    entries = [(1, 6, -1), (2, 6, user), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+
+
+def about(file):
+    stat, names = file.stat(), os.listxattr(file)
+    return stat.st_uid, stat.st_gid, stat.st_mode, {n: os.getxattr(file, n) for n in names}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Python has these calls only on Linux")
+async def test_a_file_keeps_its_owner_acl_and_attributes_and_gains_none(call, space, root):
+    populate(root, {"shared": "one", "private": "one"})
+    if os.geteuid() == 0:
+        os.chown(root / "shared", 1234, 1235)
+    (root / "shared").chmod(0o2750)
+    os.setxattr(root / "shared", "user.origin", b"vendor")
+    os.setxattr(root / "shared", "system.posix_acl_access", acl(4321))
+    os.setxattr(root, "system.posix_acl_default", acl(999))
+    for name in ("shared", "private"):
+        before, inode = about(root / name), (root / name).stat().st_ino
+        await call(space.edit(name, "one", "two"))
+        assert about(root / name) == before and (root / name).stat().st_ino != inode
+        await call(space.write(name, "three"))
+        assert about(root / name) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs chattr")
+async def test_a_file_keeps_its_flags(call, space, root):
+    populate(root, {"f": "one"})
+    if subprocess.run(["chattr", "+d", root / "f"]).returncode:
+        pytest.skip("this file system has no flags")
+    await call(space.write("f", "two"))
+    assert "d" in subprocess.check_output(["lsattr", root / "f"], text=True).split()[0]
+
+
+@pytest.mark.parametrize(("step", "code"), [("fchmod", errno.EPERM), ("replace", errno.EBUSY)])
+async def test_a_file_that_no_new_one_can_stand_in_for_is_written_in_place(
+    call, space, root, monkeypatch, step, code
+):
+    def refuse(*args):
+        raise OSError(code, os.strerror(code))
+
+    populate(root, {"f": "middling"})
+    inode = (root / "f").stat().st_ino
+    monkeypatch.setattr(*((os, step) if step == "fchmod" else (type(root), step)), refuse)
+    for text in ("a longer text", "short", ""):
+        await call(space.write("f", text))
+        assert ((root / "f").read_text(), (root / "f").stat().st_ino) == (text, inode)
+    code = errno.ENOSPC
+    with pytest.raises(Failed, match="was not written"):
+        await call(space.write("f", "more"))
+    assert os.listdir(root) == ["f"] and (root / "f").read_text() == ""
+
+
+async def test_lines_of_any_length_are_read_whole_by_following_the_notes(call, space, root):
+    lines = ["é" * n for n in (2500, 0, 49_999, 50_000, 50_001, 3, 100_000, 170_000)]
+    (root / "f").write_bytes(("\ufeff" + "\r\n".join(lines)).encode())
+    seen, place = dict.fromkeys(range(1, 9), ""), {"offset": 1}
+    while place:
+        shown = await call(space.read("f", **place))
+        assert len(shown) < 50_200
+        for number, text in re.findall(r"(?m)^(\d+)\t(.*)", shown):
+            seen[int(number)] += text
+        advice = shown.partition("read on with")[2].partition(",")[0]
+        place = {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", advice)}
+    assert [*seen.values()] == lines
+
+
+async def test_a_model_is_shown_pictures_and_pdfs_whatever_their_names(tmp_path, root):
+    png, pdf = b"\x89PNG\r\n\x1a\n\0\0", b"%PDF-1.7\n\xe2"
+    for name, data in {"shot.jpg": png, "a.pdf": pdf, "big": png + bytes(11 * 2**20)}.items():
+        (root / name).write_bytes(data)
+    space = (ext := Extension("coder")).add(Workspace(root))
+    model = ScriptedModel([space.read(name) for name in ("shot.jpg", "a.pdf", "big")], "Seen.")
+    agent = ext.add(Agent("looker", model=model, tools=space.file_tools))
+    async with open_harness(tmp_path / "j.db", ext) as h:
+        await h.call(agent("Look."))
+    picture, document, big = model.requests[1].messages[-3:]
+    assert picture.parts == (Image(png, "image/png"),)
+    assert document.parts == (Document(pdf, "application/pdf", "a.pdf"),)
+    assert "make a smaller copy" in big.text
+
+
+async def test_a_path_from_a_home_folder_is_refused_but_a_name_with_a_tilde_is_not(
+    call, space, root
+):
+    for path in ("~", "~/notes", "~root", "~nobody-here/x", "$HOME/x", "${HOME}/x"):
+        for work in (space.write(path, "x"), space.read(path), space.search(path=path)):
+            with pytest.raises(Failed, match="outside the workspace"):
+                await call(work)
+    await call(*[space.write(path, "x") for path in ("~$memo.docx", "./~", "$id/a~")])
+    assert await call(space.search()) == "~\n~$memo.docx\n$id/a~"
+
+
+@pytest.mark.parametrize(
+    ("glob", "found"),
+    [
+        ("*.{ts,tsx}", "a.ts [id]/p.tsx src/b.tsx"),
+        ("*.ts{,x}", "a.ts [id]/p.tsx src/b.tsx"),
+        ("{src/*.{py,tsx},*.md}", "#n.md src/b.tsx src/c.py {{name}}/d.md"),
+        ("**/*.{py}", "src/c.py"),
+        ("*.{[,p]y,ts}", "a.ts src/c.py"),
+        ("./src/*.py", "src/c.py"),
+        ("ROOT/src/*.py", "src/c.py"),
+        ("!*.{ts,tsx,md}", "src/c.py"),
+        ("#*", "#n.md"),
+        ("[id]/*", "[id]/p.tsx"),
+        (r"\[id\]/*", "[id]/p.tsx"),
+        ("{{name}}/*", "{{name}}/d.md"),
+    ],
+)
+async def test_globs_as_people_write_them(call, space, root, glob, found):
+    names = "a.ts #n.md src/b.tsx src/c.py [id]/p.tsx {{name}}/d.md"
+    populate(root, dict.fromkeys(names.split(), "x"))
+    assert await call(space.search(glob=glob.replace("ROOT", str(root)))) == found.replace(
+        " ", "\n"
+    )
+
+
+async def test_a_broken_or_vast_glob_is_refused(call, space):
+    for glob, why in {"*.{ts": "open brace", "[a": "open brace", "{a,b}" * 50: "too many"}.items():
+        with pytest.raises(Failed, match=why):
+            await call(space.search(glob=glob))
 
 
 async def test_an_edit_must_name_one_place_unless_it_asks_for_all(call, space, root):
@@ -173,7 +319,8 @@ async def test_a_huge_file_takes_little_memory(call, space, root):
     populate(root, {"huge": "x" * 30_000_000 + "needle\nlast\n", "small": "x" * 10_000})
     tracemalloc.start()
     try:
-        assert (await call(space.read("huge"))).endswith("[29,998,006 more characters]\n2\tlast")
+        assert (await call(space.read("huge"))).endswith("skip the rest with offset=2.]")
+        assert await call(space.read("huge", column=30_000_000)) == "1\txneedle\n2\tlast"
         assert (await call(space.search("needle"))).endswith("xneedle")
         for work in (space.edit("huge", "last", ""), space.edit("small", "x", "y" * 10_000, True)):
             with pytest.raises(Failed, match="over 8,388,608 bytes"):
@@ -239,6 +386,8 @@ async def test_search_ignores_just_what_git_does(call, space, root, lines):
 async def test_the_running_journal_is_out_of_reach(tmp_path):
     space = (ext := Extension("coder")).add(Workspace(tmp_path))
     async with open_harness(tmp_path / "j.db", ext) as h:
+        os.link(tmp_path / "j.db", tmp_path / "J.DB")  # What a Mac's file system takes it for.
         assert await h.call(space.search()) == "[Nothing found.]"
-        with pytest.raises(Failed, match="running journal"):
-            await h.call(space.write("j.db-wal", ""))
+        for name in ("j.db-wal", "J.DB", "J.DB-wal"):
+            with pytest.raises(Failed, match="running journal"):
+                await h.call(space.write(name, ""))

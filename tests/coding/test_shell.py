@@ -34,6 +34,14 @@ async def test_a_command_gives_its_output_in_order_and_its_exit_code(tmp_path, s
         assert shown.startswith("begun\n[Timed out after")
 
 
+async def test_a_script_too_long_for_an_argument_runs_like_any_other(tmp_path, space):
+    rows = "é\\ $x\n" * 20_000
+    script = f"cat > rows <<'END'\n{rows}END\ncat; [ -p /dev/stdin ] || echo no input; exit 3"
+    async with opened(tmp_path, space) as h:
+        assert await h.call(space.shell(script)) == "no input\n[Exit code 3]"
+    assert (tmp_path / "rows").read_text() == rows
+
+
 async def test_a_foreground_command_leaves_nothing_running(tmp_path, space):
     async with opened(tmp_path, space) as h:
         shown = await h.call(space.shell("set -m; nohup sleep 30 &>/dev/null & echo $!"))

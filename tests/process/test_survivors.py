@@ -1,8 +1,12 @@
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -82,6 +86,30 @@ async def test_an_old_command_with_no_environment_is_found_by_a_short_read(tmp_p
     with open_reader(tmp_path / "j.db") as journal:
         assert json.loads(journal.latest(stream=ledger.STREAM)[0].detail)["span"] < 70
     assert await recover(tmp_path) == ([], 1)
+
+
+async def test_processes_that_hide_their_environment_are_found(tmp_path, start_host, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "environ", lambda process: {})  # As `sleep` does on macOS.
+    script = f"""
+    sleep 30 & echo $! > pids; {DAEMON} & echo $! >> pids; echo $$ > leader
+    until kill -0 -$! 2>/dev/null; do sleep 0.01; done; echo up
+    """
+    kill(start_host(script + "wait"))
+    psutil.Process(int((tmp_path / "leader").read_text())).kill()
+    with open_reader(tmp_path / "j.db") as journal:
+        mark = json.loads(journal.latest(stream=ledger.STREAM)[0].detail)["mark"]
+    assert (await recover(tmp_path))[0] == []
+    assert not [*Path(tempfile.gettempdir()).glob(f"{mark}*")]
+    async with open_harness(tmp_path / "j.db", processes) as h:
+        await h.call(run_process(["sh", "-c", script], cwd=str(tmp_path)))
+    assert not any(map(running, pids(tmp_path)))
+
+
+def test_off_linux_a_process_is_known_through_a_change_of_hostname(monkeypatch):
+    monkeypatch.setattr(psutil, "LINUX", False)
+    before = ledger.birth_of(os.getpid())
+    monkeypatch.setattr(socket, "gethostname", lambda: "at-the-cafe")
+    assert ledger.birth_of(os.getpid()) == before != ledger.birth_of(os.getppid())
 
 
 async def test_a_paused_open_stops_nothing_until_it_is_resumed(tmp_path, start_host):

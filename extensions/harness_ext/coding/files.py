@@ -1,21 +1,33 @@
-"""Reading and editing one text file."""
+"""What one file shows, and its bytes after a write or an edit."""
 
 import io
 import itertools
 import re
-from collections import Counter
+import sys
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness import BadValue
-from harness_ext.coding.root import Patience, open_text
+from harness.agent import Document, Image
+from harness_ext.coding.root import Patience, Refused, open_file, open_text
 
 REPLY_CHARS_MAX = 50_000
 EDIT_BYTES_MAX = 8 * 2**20
-_LINE_CHARS_MAX = 2000
+_MEDIA_BYTES_MAX = 10 * 2**20  # As Base64, it must fit a stored value.
+_PIECE_CHARS = 2**16
 _LINE_END = re.compile(r"\r\n|\r|\n")
+_LINE = re.compile(r"([^\r\n]*)(\r\n|\r|\n)")
 BOM = "\ufeff"
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    "image/bmp": rb"BM....\0\0\0\0",
+    "image/tiff": rb"II\*\0|MM\0\*",
+    "application/pdf": rb"%PDF-\d",
+}
 
 
 @contextmanager
@@ -24,33 +36,96 @@ def _strictly(file: Path, newline: str | None = None) -> Iterator[io.TextIOWrapp
         with open_text(file, newline=newline) as stream:
             yield stream
     except UnicodeDecodeError as error:
-        raise BadValue(
+        raise Refused(
             f"{file} is not {error.encoding.upper()} text: convert it first, with `iconv` say"
         ) from None
 
 
-def read_lines(file: Path, offset: int, limit: int, patience: Patience) -> str:
+def media_in(file: Path) -> Image | Document | None:
+    """The picture or the PDF that a file holds, going by its first bytes and not by its name."""
+    with open_file(file) as stream:
+        head = stream.peek()
+        kinds = (kind for kind, start in _SIGNATURES.items() if re.match(start, head, re.DOTALL))
+        if (kind := next(kinds, None)) is None:
+            return None
+        if file.stat().st_size > _MEDIA_BYTES_MAX:
+            raise Refused(f"{file} is over {_MEDIA_BYTES_MAX:,} bytes: make a smaller copy to read")
+        data = stream.read()
+    return Image(data, kind) if kind.startswith("image/") else Document(data, kind, file.name)
+
+
+def read_lines(file: Path, offset: int, column: int, limit: int, patience: Patience) -> str:
     """Some lines with their numbers, and where to go on if there are more."""
     shown: list[str] = []
-    chars = number = 0
+    room, number = REPLY_CHARS_MAX, 0
     with _strictly(file) as stream:
-        for number, line in enumerate(_lines(stream, patience), 1):
-            if len(shown) == limit or chars > REPLY_CHARS_MAX:
+        if stream.read(1) != BOM:
+            stream.seek(0)
+        while True:
+            number += 1
+            skipped = sys.maxsize if number < offset else column - 1 if number == offset else 0
+            if (line := _next_line(stream, skipped, patience)) is None:
+                return "\n".join(shown) or f"[The file has {number - 1} lines.]"
+            if number < offset:
+                continue
+            if shown and (len(shown) == limit or len(line) > room):
                 return "\n".join([*shown, f"[More follows: read on with offset={number}.]"])
-            if number >= offset:
-                shown.append(f"{number}\t{line.removeprefix(BOM) if number == 1 else line}")
-                chars += len(shown[-1])
-    return "\n".join(shown) or f"[The file has {number} lines.]"
+            if len(line) > room:
+                return (
+                    f"{number}\t{line[:room]}\n[The line goes on: read on with offset={number} and "
+                    f"column={column + room}, or skip the rest with offset={number + 1}.]"
+                )
+            shown.append(f"{number}\t{line}")
+            room -= len(shown[-1])
 
 
-def _lines(stream: io.TextIOWrapper, patience: Patience) -> Iterator[str]:
-    while line := stream.readline(_LINE_CHARS_MAX):
+def _next_line(stream: io.TextIOWrapper, skipped: int, patience: Patience) -> str | None:
+    """A line without its first characters, and with no more than overfills a reply."""
+    piece = None
+    while skipped and (more := stream.readline(min(skipped, _PIECE_CHARS))):
         patience.check()
-        rest, chars_cut = line, 0
-        while not rest.endswith("\n") and (rest := stream.readline(2**16)):
-            patience.check()
-            chars_cut += len(rest.removesuffix("\n"))
-        yield line.removesuffix("\n") + (f" [{chars_cut:,} more characters]" if chars_cut else "")
+        skipped, piece = skipped - len(more), ""
+        if more.endswith("\n"):
+            return ""
+    line = stream.readline(REPLY_CHARS_MAX + 1)
+    return line.removesuffix("\n") if line else piece
+
+
+def rewritten(file: Path, content: str) -> bytes:
+    """`content`, with the encoding, byte-order mark and line ends of the text that it replaces."""
+    try:
+        with open_text(file, errors="replace", newline="") as stream:
+            old = stream.read(EDIT_BYTES_MAX)
+    except Refused:
+        return content.encode()
+    # Only a writer who knows about line ends gives any but the plain one.
+    if "\r" in old and "\r" not in content:
+        content = _with_ends(content.removeprefix(BOM), old.removeprefix(BOM))
+    if old.startswith(BOM):
+        content = BOM + content.removeprefix(BOM)
+    return content.encode(stream.encoding)
+
+
+def _with_ends(content: str, old: str) -> str:
+    """A line that the old text has keeps its end there, and the others get the usual one."""
+    usual, kinds = _usual_end(all_ends := _LINE_END.findall(old)), set(all_ends)
+    if len(kinds) == 1:
+        return content.replace("\n", usual)
+    before = _LINE.findall(old[: max(old.rfind("\r"), old.rfind("\n")) + 1])
+    *lines, last = content.split("\n")
+    # Equal lines, such as blank ones, are paired from the nearer end of the file.
+    tail = []
+    while before and lines and before[-1][0] == lines[-1]:
+        tail.append(lines.pop() + before.pop()[1])
+    ends = defaultdict[str, deque[str]](deque)
+    for line, end in before:
+        ends[line].append(end)
+    head = [line + (ends[line].popleft() if ends.get(line) else usual) for line in lines]
+    return "".join([*head, *reversed(tail), last])
+
+
+def _usual_end(ends: list[str]) -> str:
+    return Counter(ends).most_common(1)[0][0] if ends else "\n"
 
 
 def edited(file: Path, old: str, new: str, replace_all: bool) -> tuple[bytes, int]:
@@ -62,15 +137,14 @@ def edited(file: Path, old: str, new: str, replace_all: bool) -> tuple[bytes, in
     plain = text.replace("\r\n", "\n").replace("\r", "\n")
     count = plain.count(old)
     if not count:
-        raise BadValue(f"`old` is not in {file}: read the file, and copy its text exactly")
+        raise Refused(f"`old` is not in {file}: read the file, and copy its text exactly")
     if not replace_all and plain.find(old, plain.find(old) + 1) >= 0:
-        raise BadValue(
+        raise Refused(
             f"`old` is in {file} more than once: include more of the text around it, or set "
             "`replace_all`"
         )
     ends = _LINE_END.findall(text)
-    usual = Counter(ends).most_common(1)[0][0] if ends else "\n"
-    new, lines_replaced = new.replace("\n", usual), old.count("\n")
+    new, lines_replaced = new.replace("\n", _usual_end(ends)), old.count("\n")
     _check_size(file, len(text) + count * (len(new) - len(old)))
     # Lines that aren't touched keep their own ends, even in a file that mixes them.
     unused, result = iter(ends), io.StringIO(newline="")
@@ -84,4 +158,4 @@ def edited(file: Path, old: str, new: str, replace_all: bool) -> tuple[bytes, in
 
 def _check_size(file: Path, size: int) -> None:
     if size > EDIT_BYTES_MAX:
-        raise BadValue(f"{file} is, or would be, over {EDIT_BYTES_MAX:,} bytes: use the shell")
+        raise Refused(f"{file} is, or would be, over {EDIT_BYTES_MAX:,} bytes: use the shell")

@@ -1,14 +1,19 @@
-"""The patterns of a `.gitignore`, matched as Git does, and in linear time."""
+"""The patterns of a `.gitignore`, matched as Git does and in linear time, and globs."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import re2
 
+from harness_ext.coding.root import Refused
+
 _TOKEN = re.compile(r"(?:^|(?<=/))\*\*(?:/|$)|\\.|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^]])*\]|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:[^/]+/)*", "**": ".*[^/]", "*": "[^/]*", "?": "[^/]"}
 _TRAILING_SPACES = re.compile(r"(?<![\\ ]) +$")
+_BRACES = re.compile(r"\\.|\[[^]]*\]|\{((?:\\.|\[[^]]*\]|[^{}\\[])*)\}", re.DOTALL)
+_CHOICE = re.compile(r",((?:\\.|\[[^]]*\]|[^,\\[])*)", re.DOTALL)
+_EXPANSIONS_MAX = 1000
 
 
 class Patterns:
@@ -34,6 +39,34 @@ class Patterns:
         """Whether the patterns name a file, or a folder above it."""
         folders = (path[: slash.end()] for slash in re.finditer("/", path))
         return any(map(self.verdict, (path, *folders)))
+
+
+def glob_test(glob: str) -> Callable[..., bool]:
+    """Whether any of a file's paths fits a `.gitignore` line that can have `{a,b}` in it."""
+    excludes, glob = glob.startswith("!"), glob.removeprefix("!")
+    # Folders such as `[id]` and `{{name}}` are common, so the glob also counts as it is spelled.
+    choices = [*_expanded(glob), re.sub(r"\\?([][{}])", r"\\\1", glob)]
+    try:
+        patterns = Patterns(re.sub(r"^(?=[#!])", r"\\", re.sub(r"^\./", "/", c)) for c in choices)
+    except re2.error:
+        raise Refused("`glob` has too many choices: use fewer braces") from None
+    return lambda *paths: any(map(patterns.cover, paths)) != excludes
+
+
+def _expanded(glob: str) -> set[str]:
+    done, left = set(), [glob]
+    for _ in range(_EXPANSIONS_MAX):
+        text = left.pop()
+        if inner := next((m for m in _BRACES.finditer(text) if m[1] is not None), None):
+            choices = _CHOICE.findall(f",{inner[1]}")
+            left += [text[: inner.start()] + each + text[inner.end() :] for each in choices]
+        elif {"{", "[", "\\"} & {*_TOKEN.findall(text)}:
+            raise Refused("`glob` has an open brace or bracket: close it, or put \\ before it")
+        else:
+            done.add(text)
+        if not left:
+            return done
+    raise Refused("`glob` has too many choices: use fewer braces")
 
 
 def _expression(pattern: str) -> str:

@@ -1,76 +1,69 @@
-"""Opens and replaces text files, inside one folder only."""
+"""Finds and opens files, inside one folder only."""
 
 import codecs
 import io
 import os
-import stat
+import re
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from harness import BadValue, Context
+from harness_ext.process.ledger import is_journal
 
 SCAN_SECONDS_MAX = 20
 _WIDE_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_HOME = re.compile(r"(~|\$HOME|\$\{HOME\})(/|$)|~[\w.-]+/")
 
 
-def is_journal(file: str, ctx: Context) -> bool:
-    """Whether this is the running journal, or one of the files beside it."""
-    return f"{file}-".startswith(f"{ctx.harness.journal.name}-")
+class Refused(BadValue):
+    """A tool can't do what it was asked, and has changed nothing."""
+
+
+def of_journal(file: str, ctx: Context) -> bool:
+    """Whether this is the running journal, or one of the files beside it, such as `-wal`."""
+    folder, name = os.path.split(file)
+    stems = [name, *(name[: dash.start()] for dash in re.finditer("-", name))]
+    return any(is_journal(os.path.join(folder, stem), ctx.harness) for stem in stems)
 
 
 def inside(ctx: Context, root: Path, path: str) -> Path:
     """Where `path` leads after all links, provided that this is in `root`."""
+    if "\0" in path:
+        raise Refused(f"{path!r} is not a path: leave out the NUL")
+    if _HOME.match(path) or os.path.expanduser(path) != path:
+        raise Refused(
+            f"{path!r} starts at a home folder, outside the workspace: use a path inside {root}, "
+            "with ./ before it if that is really its name"
+        )
     real = Path(os.path.realpath(root / path))
     # At a loop of links, `realpath` gives up and leaves the rest of the path unresolved.
     if not real.is_relative_to(root) or real != Path(os.path.realpath(real)):
-        raise BadValue(f"{path!r} leads outside the workspace: use a path inside {root}")
-    if is_journal(str(real), ctx):
-        raise BadValue(f"{path!r} belongs to the running journal: leave it alone")
+        raise Refused(f"{path!r} leads outside the workspace: use a path inside {root}")
+    if of_journal(str(real), ctx):
+        raise Refused(f"{path!r} belongs to the running journal: leave it alone")
     return real
+
+
+def open_file(file: Path) -> io.BufferedReader:
+    """Open a regular file to read it."""
+    try:
+        if file.is_file():  # Opening a named pipe would wait for ever.
+            return open(file, "rb")
+        what = "is not a regular file" if file.exists() else "doesn't exist"
+    except OSError as error:
+        raise Refused(f"{file} can't be read: {error.strerror}") from None
+    raise Refused(f"{file} {what}: `search` with no pattern lists the files of a folder")
 
 
 def open_text(file: Path, errors: str = "strict", newline: str | None = None) -> io.TextIOWrapper:
     """Open a file as UTF-8, or as UTF-16 if it has that byte-order mark. The mark is read too."""
-    if not file.is_file():  # Opening a named pipe would wait for ever.
-        what = "is not a regular file" if file.exists() else "doesn't exist"
-        raise BadValue(f"{file} {what}: `search` with no pattern lists the files of a folder")
-    raw = open(file, "rb")  # noqa: SIM115
+    raw = open_file(file)
     head = raw.peek()
     encoding = _WIDE_ENCODINGS.get(head[:2], "utf-8")
     if "\0" in head.decode(encoding, "replace"):
         raw.close()
-        raise BadValue(f"{file} is binary, or text that is not UTF-8: look at it with the shell")
+        raise Refused(f"{file} is binary, or text that is not UTF-8: look at it with the shell")
     return io.TextIOWrapper(raw, encoding, errors, newline)
-
-
-def replace_file(file: Path, data: bytes, key: str) -> None:
-    """Give a file new contents, all at once and durably. It keeps its permissions."""
-    old = file.stat() if os.path.lexists(file) else None
-    if old and not (stat.S_ISREG(old.st_mode) and os.access(file, os.W_OK)):
-        raise BadValue(f"{file} is read-only, or is not a regular file: choose another path")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    # Named for the call, so that a rerun clears away what a crash left.
-    draft = file.with_name(f".harness-{key}")
-    draft.unlink(missing_ok=True)
-    try:
-        with draft.open("xb") as stream:
-            if old:
-                with suppress(PermissionError):
-                    os.fchown(stream.fileno(), old.st_uid, old.st_gid)
-                os.fchmod(stream.fileno(), stat.S_IMODE(old.st_mode))
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
-    # The journal is about to say that the file was written, and must be right after a power cut.
-    folder = os.open(file.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 class Patience:

@@ -1,16 +1,16 @@
 """Finds files, and lines in them. RE2 does all the matching, so no pattern can take for ever."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import re2
 
-from harness import BadValue
 from harness_ext.coding.files import BOM, REPLY_CHARS_MAX
-from harness_ext.coding.patterns import Patterns
-from harness_ext.coding.root import Patience, is_journal, open_text
+from harness_ext.coding.patterns import Patterns, glob_test
+from harness_ext.coding.root import Patience, Refused, of_journal, open_text
 
 _PATTERN_CHARS_MAX = 2000
 _BLOCK_CHARS = 2**16
@@ -23,18 +23,18 @@ def search(
 ) -> str:
     """The matching lines below `start` or, without a pattern, the files."""
     if len(pattern) + len(glob or "") > _PATTERN_CHARS_MAX:
-        raise BadValue(f"`pattern` and `glob` are over {_PATTERN_CHARS_MAX} characters in all")
+        raise Refused(f"`pattern` and `glob` are over {_PATTERN_CHARS_MAX} characters in all")
     if not start.exists():
-        raise BadValue(f"{start} doesn't exist: leave `path` out to search the whole workspace")
+        raise Refused(f"{start} doesn't exist: leave `path` out to search the whole workspace")
     find = _compile(pattern)
-    wanted = Patterns([glob or "*"])
+    wanted = glob_test(re.sub(f"^{re.escape(str(root))}(?=/)", "", glob or "*"))
     found: list[str] = []
     chars = 0
     try:
         for file in _files(root, start, patience):
             name = _printable(os.path.relpath(file, root))
             nearby = _printable(os.path.relpath(file, start))
-            if is_journal(file, patience.ctx) or not (wanted.cover(name) or wanted.cover(nearby)):
+            if not wanted(name, nearby) or of_journal(file, patience.ctx):
                 continue
             for hit in _hits(Path(file), find, patience) if pattern else [""]:
                 if len(found) == limit or chars > REPLY_CHARS_MAX:
@@ -52,7 +52,7 @@ def _compile(pattern: str) -> Callable[[str], int | None]:
     try:
         compiled = re2.compile(f"(?m){pattern}", options)
     except re2.error as error:
-        raise BadValue(
+        raise Refused(
             f"`pattern` is not a valid RE2 expression ({error.args[0].decode(errors='replace')}): "
             "escape special characters, and use no look-around or back-references"
         ) from None
@@ -62,7 +62,7 @@ def _compile(pattern: str) -> Callable[[str], int | None]:
 def _hits(file: Path, find: Callable[[str], int | None], patience: Patience) -> Iterator[str]:
     try:
         stream = open_text(file, errors="replace")
-    except (BadValue, OSError):
+    except (Refused, OSError):
         return
     with stream:
         first = 1
@@ -102,7 +102,7 @@ def _files(root: Path, start: Path, patience: Patience) -> Iterator[str]:
 
 def _ignores(folder: str) -> Ignores:
     file = Path(folder, ".gitignore")
-    with suppress(BadValue, OSError, ValueError, re2.error):
+    with suppress(Refused, OSError, ValueError, re2.error):
         if not file.is_symlink():
             with open_text(file, errors="replace") as stream:
                 lines = stream.read(_BLOCK_CHARS).removeprefix(BOM).split("\n")

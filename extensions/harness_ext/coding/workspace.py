@@ -8,14 +8,20 @@ from typing import Annotated, Any
 import anyio
 import msgspec
 
-from harness import BadValue, Call, Context, DefinitionError, Extension, Handle, Tool
+from harness import Call, Context, DefinitionError, Extension, Handle, Tool
+from harness.agent import Document, Image
 from harness_ext.coding import files, search
-from harness_ext.coding.root import Patience, inside, replace_file
+from harness_ext.coding.replacing import replace_file
+from harness_ext.coding.root import Patience, Refused, inside
 from harness_ext.process import stream_process, supervise
 
 _SHELL_CHARS_MAX = 30_000
 _FOREGROUND_SECONDS = 120
 _POLL_SECONDS = 0.05
+# Linux takes 128 KiB in one argument, and macOS little more in all of them.
+_ARGUMENT_BYTES_MAX = 2**15
+# It runs only a whole script, which ends in a NUL, since a crash could cut one off in mid-command.
+_RUN_INPUT = """read -r -d '' && eval "$REPLY" </dev/null"""
 _Tool = Tool[..., str]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -36,7 +42,7 @@ class Workspace:
         approval: bool | Callable[[Call[Any]], bool] = False,
         prefix: str = "",
     ) -> None:
-        self.root = Path(root).resolve()
+        self.root = Path(root).expanduser().resolve()
         if not self.root.is_dir():
             raise DefinitionError(f"the workspace {self.root} is not a folder: create it first")
         self._grant = grant
@@ -45,7 +51,9 @@ class Workspace:
             # One key for all files, since a file can have many names.
             return f"workspace {self.root}"
 
-        self.read: _Tool = Tool(self._read, name=f"{prefix}read", replay="safe", read_only=True)
+        self.read: Tool[..., str | Image | Document] = Tool(
+            self._read, name=f"{prefix}read", replay="safe", read_only=True
+        )
         self.search: _Tool = Tool(
             self._search, name=f"{prefix}search", replay="safe", read_only=True
         )
@@ -59,7 +67,7 @@ class Workspace:
         )
         self.stop_shell: _Tool = Tool(self._stop_shell, name=f"{prefix}stop_shell", replay="safe")
         self._background: _Tool = Tool(self._run, name=f"{prefix}background_shell", callers="code")
-        self.file_tools: list[_Tool] = [self.read, self.search, self.write, self.edit]
+        self.file_tools: list[Tool[..., Any]] = [self.read, self.search, self.write, self.edit]
         self.tools = [*self.file_tools, self.shell, self.read_shell, self.stop_shell]
 
     def declare(self, extension: Extension) -> None:
@@ -68,9 +76,15 @@ class Workspace:
             extension.add(tool)
         extension.lifespan(supervise)
 
-    def _read(self, ctx: Context, path: str, offset: Count = 1, limit: Count = 2000) -> str:
-        """Read a text file, from line `offset`. Each line is shown after its number and a tab."""
-        return files.read_lines(inside(ctx, self.root, path), offset, limit, Patience(ctx))
+    def _read(
+        self, ctx: Context, path: str, offset: Count = 1, limit: Count = 2000, column: Count = 1
+    ) -> str | Image | Document:
+        """Read a text file from line `offset`, or look at a picture or a PDF.
+
+        Each line is shown after its number and a tab. `column` goes on in a very long line.
+        """
+        file = inside(ctx, self.root, path)
+        return files.media_in(file) or files.read_lines(file, offset, column, limit, Patience(ctx))
 
     def _search(
         self,
@@ -82,15 +96,18 @@ class Workspace:
     ) -> str:
         """Find the lines that match a regular expression (RE2) or, without one, list the files.
 
-        `glob`, such as `*.py`, picks files. Start the pattern with `(?i)` to ignore case.
+        `glob`, such as `*.{c,h}`, picks files. Start the pattern with `(?i)` to ignore case.
         """
         start = inside(ctx, self.root, path)
         return search.search(self.root, start, pattern, glob, limit, Patience(ctx))
 
     def _write(self, ctx: Context, path: str, content: str) -> str:
-        """Create a file and its folders, or replace all that it holds."""
-        data = content.encode()
-        replace_file(inside(ctx, self.root, path), data, ctx.idempotency_key)
+        """Create a file and its folders, or replace all its text. It keeps its line ends."""
+        file = inside(ctx, self.root, path)
+        if path.endswith("/"):
+            raise Refused(f"{path!r} names a folder: give a file in it, and the folder is made")
+        data = files.rewritten(file, content)
+        replace_file(file, data, ctx.idempotency_key)
         return f"Wrote {len(data):,} bytes to {path}."
 
     def _edit(
@@ -121,9 +138,13 @@ class Workspace:
 
     async def _run(self, ctx: Context, command: str, timeout: float | None = None) -> str:
         """Run a bash command that `shell` has put in the background."""
+        if "\0" in command:
+            raise Refused("bash can't take a NUL in a command: write it as \\0, for `printf`")
+        is_long = len(command.encode()) > _ARGUMENT_BYTES_MAX
         summary = await stream_process(
             ctx,
-            ["bash", "-c", command],
+            ["bash", "-c", _RUN_INPUT if is_long else command],
+            stdin=f"{command}\0" if is_long else None,
             cwd=self.root,
             grant=self._grant,
             merge_stderr=True,
@@ -158,7 +179,7 @@ class Workspace:
     async def _command(self, ctx: Context, id: str) -> Handle[str]:
         record = ctx.harness.record(id)
         if record is None or record.name != self._background.name:
-            raise BadValue(f"{id!r} is not a background command: use an id that `shell` returned")
+            raise Refused(f"{id!r} is not a background command: use an id that `shell` returned")
         handle: Handle[str] = await ctx.harness.handle(id)
         return handle
 

@@ -71,7 +71,7 @@ def serve(
                 async with stdio_server(stdin, stdout) as (read, write):
                     await server.run(read, write, server.create_initialization_options())
 
-            group.start_soon(_on_sigterm, leaving.set)
+            group.start_soon(_on_signal, leaving.set)
             # The harness closes before its handlers are cancelled, so that leaving aborts nothing.
             async with opening as h:
                 offered = names or _all_tools(h, extensions)
@@ -94,8 +94,9 @@ def _all_tools(h: Harness, extensions: Sequence[Extension]) -> list[str]:
     return names
 
 
-async def _on_sigterm(then: Callable[[], object]) -> None:
-    with anyio.open_signal_receiver(signal.SIGTERM) as signals:
+async def _on_signal(then: Callable[[], object]) -> None:
+    hang_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else []
+    with anyio.open_signal_receiver(signal.SIGTERM, *hang_up) as signals:
         async for _ in signals:
             then()
 

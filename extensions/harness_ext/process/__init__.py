@@ -3,9 +3,10 @@
 from harness.extend import needs_extra
 
 with needs_extra("process"):
+    from harness_ext.process.child import CannotStart
     from harness_ext.process.ledger import supervise, survivor_mark
     from harness_ext.process.output import BackstopWarning, ProcessEvent, Summary
-    from harness_ext.process.runner import CannotStart, stream_process
+    from harness_ext.process.runner import stream_process
     from harness_ext.process.secrets import REDACTED, Redactor, child_environment, looks_secret
     from harness_ext.process.tool import process_tool, processes, run_process
 

@@ -3,13 +3,14 @@
 import logging
 import os
 import signal
-import socket
+import tempfile
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import anyio
+import attrs
 import psutil
 
 _log = logging.getLogger("harness.process")
@@ -21,9 +22,12 @@ _OUT_OF_REACH = (psutil.Error, ProcessLookupError, PermissionError)
 def birth_of(pid: int) -> str | None:
     """What tells a process from all others with its pid, on any machine, boot or container."""
     try:
-        started = psutil.Process(pid).create_time()
+        process = psutil.Process(pid)
         if not psutil.LINUX:
-            return f"{socket.gethostname()} {started}"
+            # Of the pid and the microsecond of its start as the kernel has it. `create_time`
+            # shifts that when the clock is set, and a Mac's hostname changes with its network.
+            return str(hash(process))
+        started = process.create_time()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         # Counted from the boot, so that setting the clock doesn't change it.
         return f"{boot} {os.readlink('/proc/self/ns/pid')} {started - psutil.boot_time():.2f}"
@@ -31,8 +35,49 @@ def birth_of(pid: int) -> str | None:
         return None
 
 
+@attrs.frozen
+class Mark:
+    """What a command's descendants inherit: the variable `name`, and an open file.
+
+    macOS hides the environment of its own programs, such as `/bin/sh`, but not their open files.
+    Without a `token`, this stands for all the commands of one host.
+    """
+
+    name: str
+    token: str = ""
+
+    @contextmanager
+    def open_file(self) -> Iterator[list[int]]:
+        """The descriptor for a command to inherit, unless there is nowhere to make a file."""
+        with ExitStack() as stack:
+            descriptors = []
+            with suppress(OSError):
+                path = Path(tempfile.gettempdir(), f"{self.name}-{self.token}")
+                descriptors.append(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600))
+                stack.callback(os.close, descriptors[0])
+                stack.callback(path.unlink, missing_ok=True)
+            yield descriptors
+
+    def remove_files(self) -> None:
+        """Clear away those that a killed host left."""
+        with suppress(OSError):
+            for path in Path(tempfile.gettempdir()).glob(f"{self.name}-*"):
+                path.unlink(missing_ok=True)
+
+    def is_on(self, pid: int) -> bool:
+        """Whether a process has it."""
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            # psutil 7.2 raises SystemError for some of the refusals of macOS.
+            with suppress(psutil.AccessDenied, SystemError):
+                if environment := process.environ():
+                    return self.name in environment and self.token in ("", environment[self.name])
+            return any(f"/{self.name}-{self.token}" in file.path for file in process.open_files())
+        return False
+
+
 class Family:
-    """The processes in some sessions, and those with a mark in their environment.
+    """The processes in some sessions, and those with a mark.
 
     A session holds the command's process group, and any that a shell or `timeout` made beside it.
     The mark finds a daemon that has left the session. Pids in `strangers` can't have the mark,
@@ -42,12 +87,12 @@ class Family:
     def __init__(
         self,
         sessions: Collection[int],
-        is_marked: Callable[[dict[str, str]], bool],
+        mark: Mark,
         strangers: Collection[int] = (),
         known_sessions: Collection[int] = (),
     ) -> None:
         self._sessions = set(sessions)
-        self._is_marked = is_marked
+        self._mark = mark
         self._strangers, self._known_sessions = strangers, known_sessions
 
     async def stop(self, grace_seconds: float) -> int:
@@ -83,7 +128,7 @@ class Family:
         unknown = (
             pid for pid, session in session_of.items() if session not in self._known_sessions
         )
-        marked = {pid for pid in unknown if pid not in self._strangers and self._has_mark(pid)}
+        marked = {pid for pid in unknown if pid not in self._strangers and self._mark.is_on(pid)}
         self._sessions |= {pid for pid in marked if session_of[pid] == pid}
         members = []
         for pid, session in session_of.items():
@@ -93,12 +138,6 @@ class Family:
                     if process.status() != psutil.STATUS_ZOMBIE:
                         members.append(process)
         return members
-
-    def _has_mark(self, pid: int) -> bool:
-        try:
-            return self._is_marked(psutil.Process(pid).environ())
-        except (psutil.Error, OSError):
-            return False
 
     def _signal(self, members: list[psutil.Process], number: int) -> None:
         signalled = set()

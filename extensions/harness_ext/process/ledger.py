@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from harness import DefinitionError, Harness
-from harness_ext.process.family import Family, birth_of
+from harness_ext.process.family import Family, Mark, birth_of
 
 GRACE_SECONDS = 5.0
 STREAM = "harness_ext.process"
@@ -93,11 +93,20 @@ async def _stop_survivors(h: Harness) -> None:
     if not last.mark:
         return
     # A copy of a journal that is in use names commands that still have their host.
-    if last.journal == h.journal.name or not _alive(last.host):
+    if is_journal(last.journal, h) or not _alive(last.host):
         leaders = [pid for entry in _latest(h, last.span) for pid in _alive(entry.leaders)]
-        survivors = Family(leaders, lambda environment: last.mark in environment)
-        h.recovery.processes_stopped += await survivors.stop(GRACE_SECONDS)
+        mark = Mark(last.mark)
+        h.recovery.processes_stopped += await Family(leaders, mark).stop(GRACE_SECONDS)
+        mark.remove_files()
     await h.append(STREAM, Entry())
+
+
+def is_journal(name: str, h: Harness) -> bool:
+    """Whether a name is the running journal's. A file can have many, such as `J.db` on a Mac."""
+    try:
+        return name == h.journal.name or os.path.samefile(name, h.journal.name)
+    except OSError:
+        return False
 
 
 def _latest(h: Harness, count: int) -> list[Entry]:

@@ -8,20 +8,18 @@ import math
 import os
 import subprocess
 import time
-import uuid
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from io import FileIO
 from typing import Any, Literal
 
 import anyio
-import psutil
 from anyio.abc import ByteSendStream, Process
 
 from harness import BadValue, Context, HarnessError
 from harness.extend import Duration, seconds_of
-from harness_ext.process.family import Family
-from harness_ext.process.ledger import GRACE_SECONDS, ledger_of
+from harness_ext.process.child import Argv, CannotStart, child
+from harness_ext.process.ledger import GRACE_SECONDS
 from harness_ext.process.output import BackstopWarning, Excerpt, JsonLines, ProcessEvent, Summary
 from harness_ext.process.secrets import Redactor, child_environment
 
@@ -31,12 +29,6 @@ _STDERR_CHARS_KEPT = 4096
 _CHUNK_BYTES = 2**16
 _PIPE_BYTES_MAX = 2**20
 _log = logging.getLogger("harness.process")
-
-Argv = Sequence[str | os.PathLike[str]]
-
-
-class CannotStart(HarnessError):
-    """A command never began, so it has had no effect."""
 
 
 async def stream_process(
@@ -64,41 +56,37 @@ async def stream_process(
     Output is redacted, and goes to `ctx.output` and the callbacks, which may be async. A command
     that fails or runs out of time gives a summary too. One that can't begin raises `CannotStart`.
     """
-    ledger = ledger_of(ctx.harness)
-    environment, redactor = child_environment(env, grant)
-    limits = _Limits(timeout, idle_timeout, warning_ratio, heartbeat)
-    grace_seconds = seconds_of(grace, "`grace`")
+    try:
+        environment, redactor = child_environment(env, grant)
+        limits = _Limits(timeout, idle_timeout, warning_ratio, heartbeat)
+        grace_seconds = seconds_of(grace, "`grace`")
+    except HarnessError as error:
+        raise CannotStart(str(error)) from None
     data = stdin.encode() if isinstance(stdin, str) else stdin
     kept = Excerpt(stdout_chars_max // 2, stdout_chars_max - stdout_chars_max // 2)
-    environment[ledger.mark] = token = uuid.uuid4().hex
-    await ledger.prepare()
     with ExitStack() as pipes:
         (out, out_end), (err, err_end) = _pipe(pipes), _pipe(pipes)
-        strangers = set(psutil.pids())
-        with anyio.CancelScope(shield=True), out_end, err_end:
-            stderr = out_end if merge_stderr else err_end
-            process = await _spawn(argv, cwd, environment, data is not None, out_end, stderr)
-        family = Family(
-            [process.pid], lambda found: found.get(ledger.mark) == token, strangers, ledger.running
-        )
-        run = _Run(ctx, redactor, kept, JsonLines() if json_lines else None)
-        run.callbacks = {"event": on_event, "meaningful": on_meaningful, "warning": on_warning}
-        try:
+        feed = subprocess.DEVNULL if data is None else subprocess.PIPE
+        async with child(
+            ctx.harness,
+            argv,
+            cwd=cwd,
+            environment=environment,
+            streams=(feed, out_end, out_end if merge_stderr else err_end),
+            grace_seconds=grace_seconds,
+        ) as (process, stop):
+            out_end.close()
+            err_end.close()
+            run = _Run(ctx, redactor, kept, JsonLines() if json_lines else None)
+            run.callbacks = {"event": on_event, "meaningful": on_meaningful, "warning": on_warning}
             async with anyio.create_task_group() as tasks:
+                tasks.start_soon(run.pump, out, "text")
+                tasks.start_soon(run.pump, err, "stderr")
                 try:
-                    tasks.start_soon(run.pump, out, "text")
-                    tasks.start_soon(run.pump, err, "stderr")
-                    await ledger.add(process.pid)
                     reason = await run.wait(process, data, limits)
                 finally:
-                    with anyio.CancelScope(shield=True):
-                        await family.stop(grace_seconds)
+                    await stop()
                 run.drain()
-        finally:
-            ledger.discard(process.pid)
-            # Closing waits for the exit, which never comes if the process can't be killed.
-            with anyio.move_on_after(1, shield=True), suppress(PermissionError):
-                await process.aclose()
     return run.summary(process.returncode, reason)
 
 
@@ -106,29 +94,6 @@ def _pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     return stack.enter_context(FileIO(reader)), stack.enter_context(FileIO(writer, "w"))
-
-
-async def _spawn(
-    argv: Argv, cwd: Any, env: dict[str, str], fed: bool, stdout: FileIO, stderr: FileIO
-) -> Process:
-    if isinstance(argv, str | bytes | os.PathLike) or not argv:
-        raise CannotStart("`argv` is a list of a command and its arguments, such as ['ls', '-l']")
-    command = os.fspath(argv[0])
-    if cwd is not None and not os.path.isdir(cwd):
-        raise CannotStart(f"{command!r} can't run in {os.fspath(cwd)!r}: there is no such folder")
-    stdin = subprocess.PIPE if fed else subprocess.DEVNULL
-    try:
-        return await anyio.open_process(
-            argv, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, env=env,
-            start_new_session=True,
-        )  # fmt: skip
-    except FileNotFoundError:
-        raise CannotStart(
-            f"the command {command!r} was not found: install it (or its #! interpreter), or give "
-            "its path, with each argument as an item of its own"
-        ) from None
-    except (OSError, ValueError) as error:
-        raise CannotStart(f"the command {command!r} can't be run: {error}") from None
 
 
 class _Limits:
