@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import math
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -20,6 +21,8 @@ from harness.runtime.opening import Options, open_on
 __all__ = ["open_harness"]
 
 T = TypeVar("T")
+_HALTED = "the harness has stopped"
+_timeouts = contextvars.ContextVar[tuple[asyncio.Timeout, ...]]("timeouts", default=())
 
 
 def open_harness(
@@ -37,8 +40,29 @@ class _VirtualClock(Protocol):
     def count_threads(self, change: int) -> None: ...
 
 
+class _Worker(asyncio.Task[None]):
+    """Notes each `asyncio.timeout` that its code enters, which asyncio has no way to list."""
+
+    def cancelling(self) -> int:
+        # Entering a timeout is the one thing that tells its task, by this call.
+        if (caller := sys._getframe(1)).f_code is asyncio.Timeout.__aenter__.__code__:
+            _timeouts.set((*filter(_is_pending, _timeouts.get()), caller.f_locals["self"]))
+        return super().cancelling()
+
+
+def _is_pending(timeout: Any) -> bool:
+    return timeout._timeout_handler is not None
+
+
+def _anyio_deadline() -> float:
+    """When the running task's scopes cancel it. Minus infinity if they have."""
+    anyio = sys.modules.get("anyio")
+    return float(anyio.current_effective_deadline()) if anyio else math.inf
+
+
 class _AsyncioLoop(Loop):
     sees_deadlines = False
+    shares_tasks = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,22 +83,26 @@ class _AsyncioLoop(Loop):
         self._closed.set()
         await super().close()
 
-    def is_spent(self) -> bool:
-        # A TaskGroup that failed can leave its task counted as cancelling.
-        return bool(self.current_task().cancelling())
-
     def flag(self) -> Flag:
         return asyncio.Event()
 
     def spawn(self, work: Callable[[Callable[[], object]], Awaitable[None]]) -> None:
         async def worker() -> None:
-            await work(task.cancel)
+            try:
+                await asyncio.sleep(0)
+            except asyncio.CancelledError:
+                self.spawn(work)  # It is counted on, and a close would wait for it.
+            else:
+                await work(task.cancel)
+            finally:
+                self._tasks.discard(task)
 
+        # Not through the loop's task factory, which may be eager: a job must not begin in here.
         if self._canary is None:
-            self._canary = self._loop.create_task(self._closed.wait(), name="harness canary")
-        task = self._loop.create_task(worker(), name="harness worker")
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+            self._canary = asyncio.Task(self._closed.wait(), loop=self._loop, name="harness canary")
+        # Up to its `sleep`, since a task that is cancelled ahead of its first step runs nothing.
+        (coroutine := worker()).send(None)
+        self._tasks.add(task := _Worker(coroutine, loop=self._loop, name="harness worker"))
 
     async def pause(self) -> None:
         await asyncio.sleep(0)
@@ -112,20 +140,22 @@ class _AsyncioLoop(Loop):
         done, results = asyncio.Event(), list[Any]()
 
         def finish(result: Any) -> None:
-            if self._clock:
-                self._clock.count_threads(-1)
+            self.count_threads(-1)
             results.append(result)
             done.set()
 
         # Not the loop's executor, whose few threads the host may have filled.
         run = functools.partial(contextvars.copy_context().run, fn)
         trio.lowlevel.start_thread_soon(run, lambda end: self.from_thread(lambda: finish(end)))
-        if self._clock:
-            self._clock.count_threads(1)
+        self.count_threads(1)
         # A tool's result is kept even if it was cancelled, and its worker then ends anyway.
         with suppress(asyncio.CancelledError) if for_tool else nullcontext():
             await self.wait_shielded(done)
         return results[0].unwrap()  # type: ignore[no-any-return]
+
+    def count_threads(self, change: int) -> None:
+        if self._clock:
+            self._clock.count_threads(change)
 
     def from_thread(self, fn: Callable[[], object]) -> None:
         self._loop.call_soon_threadsafe(fn)
@@ -134,9 +164,13 @@ class _AsyncioLoop(Loop):
     def host_scope(self) -> Iterator[Callable[[], object]]:
         task, asked = self.current_task(), list[bool]()
         try:
-            yield lambda: asked.append(task.cancel())
-        except asyncio.CancelledError:
-            if not asked or task.cancelling() > 1:
+            yield lambda: asked.append(task.cancel(_HALTED))
+        except asyncio.CancelledError as error:
+            if not asked:
+                raise
+            # Another's cancellation goes on. But anyio would take this one for a stranger's and let
+            # it out of a cancelled scope, which will deliver its own again.
+            if task.cancelling() > 1 and not (error.args == (_HALTED,) and _anyio_deadline() < 0):
                 raise
         finally:
             if any(asked):
@@ -146,7 +180,7 @@ class _AsyncioLoop(Loop):
         return asyncio.current_task(self._loop)
 
     def under_deadline(self) -> bool:
-        return False
+        return any(map(_is_pending, _timeouts.get())) or math.isfinite(_anyio_deadline())
 
     def wall_seconds(self) -> float:
         return VIRTUAL_EPOCH + self._loop.time() if self.virtual else time.time()

@@ -6,23 +6,32 @@ The harness runs on trio, in a thread of its own, and a stand-in passes each cal
 import atexit
 import functools
 import inspect
+import os
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, Unpack
 
 import trio
 
 from harness.define.errors import HarnessError
 from harness.define.extension import Extension
 from harness.define.handle import Handle
+from harness.define.outcome import Outcome
+from harness.define.policies import Bounds
 from harness.define.registry import Registry
 from harness.journal import Location, Reader, Store
+from harness.rules.recovery import Recovery
 from harness.runtime import opening
+from harness.runtime.harness import Harness
+from harness.runtime.io.loop import refuse_in_child
 
-__all__ = ["BlockingHarness", "open_harness"]
+__all__ = ["BlockingHandle", "BlockingHarness", "open_harness"]
 
+P = ParamSpec("P")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 _END = object()
 
 
@@ -40,6 +49,7 @@ class _Portal:
         self._ended: Future[None] = Future()
         self._lock = threading.Lock()
         self._open = False
+        self._process = os.getpid()
         opened: Future[Any] = Future()
         self._thread = threading.Thread(
             target=trio.run, args=(self._serve, opener, opened), name="harness", daemon=True
@@ -67,6 +77,8 @@ class _Portal:
 
     def run(self, fn: Callable[[], Any]) -> Any:
         """Call `fn` on the thread, await what it returns if need be, and wait for that."""
+        if os.getpid() != self._process:
+            refuse_in_child()
         if threading.current_thread() is self._thread:
             raise HarnessError("an `async def` can't use the blocking harness: use `ctx.harness`")
         future: Future[Any] = Future()
@@ -103,7 +115,7 @@ class _Portal:
     def stand_in(self, value: Any) -> Any:
         """`value`, in a form that another thread can use."""
         if isinstance(value, Handle):
-            return _BlockingHandle(self, value)
+            return BlockingHandle(self, value)
         if isinstance(value, list) and value and _is_bound_to_loop(value[0].__class__):
             return [self.stand_in(each) for each in value]
         if isinstance(value, AsyncIterator):
@@ -124,6 +136,8 @@ class _Portal:
     def close(self) -> None:
         """Close the harness, and raise what stopped it, if anything did."""
         atexit.unregister(self.close)
+        if os.getpid() != self._process:
+            return  # A forked child has no such thread, and the journal is its parent's.
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._stop.set)
         self._thread.join()
@@ -143,7 +157,7 @@ class _StandIn:
     def __init__(self, portal: _Portal, target: Any) -> None:
         self._portal, self._target = portal, target
 
-    def __getattr__(self, name: str) -> Any:
+    def _forward(self, name: str) -> Any:
         if not inspect.isfunction(getattr(type(self._target), name, None)):
             return self._portal.run(lambda: getattr(self._target, name))
         method = getattr(self._target, name)
@@ -154,6 +168,9 @@ class _StandIn:
 
         return call
 
+    if not TYPE_CHECKING:  # Or a checker would accept any name.
+        __getattr__ = _forward
+
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *dir(self._target)]
 
@@ -161,34 +178,93 @@ class _StandIn:
         return f"<blocking {self._target!r}>"
 
 
-class _BlockingHandle(Handle[Any]):
-    """Still a `Handle`, so that it can be an argument or a field."""
+class BlockingHandle(Handle[T_co]):
+    """A `Handle` whose methods block. It is still one, so that it can be an argument or a field."""
 
     __slots__ = ("_portal", "_target")
 
-    def __init__(self, portal: _Portal, target: Handle[Any]) -> None:
+    def __init__(self, portal: _Portal, target: Handle[T_co]) -> None:
         super().__init__(target.id, target._host)
         self._portal, self._target = portal, target
 
     @property
-    def idempotency_key(self) -> Any:
-        return self._portal.run(lambda: self._target.idempotency_key)
+    def idempotency_key(self) -> str:
+        key: str = self._portal.run(lambda: self._target.idempotency_key)
+        return key
 
-    def outcome(self) -> Any:
+    def outcome(self) -> Outcome[T_co]:  # type: ignore[override]
         target = self._target
         if target.ended is not None:  # Only decoding is left, which needs no other thread.
             return target._host.read(target.ended, target)
-        return self._portal.run(target.outcome)
+        outcome: Outcome[T_co] = self._portal.run(target.outcome)
+        return outcome
 
-    def result(self) -> Any:
+    def result(self) -> T_co:  # type: ignore[override]
         return self.outcome().unwrap()
 
-    def abort(self) -> Any:
-        return self._portal.run(self._target.abort)
+    def abort(self) -> bool:  # type: ignore[override]
+        return bool(self._portal.run(self._target.abort))
+
+
+if TYPE_CHECKING:
+    # Each turns the type of a method of `Harness` into that of its blocking form, so that the
+    # parameters are written once. A test sees to it that no method is left out.
+    _Method: TypeAlias = Callable[Concatenate[Harness, P], T]
+    _Blocking: TypeAlias = Callable[Concatenate[Any, P], T]
+
+    def _same(method: _Method[P, T]) -> _Blocking[P, T]: ...
+    def _waits(method: _Method[P, Awaitable[T]]) -> _Blocking[P, T]: ...
+    def _iterates(method: _Method[P, AsyncIterator[T]]) -> _Blocking[P, Iterator[T]]: ...
+    def _starts(method: _Method[P, Awaitable[Handle[T]]]) -> _Blocking[P, BlockingHandle[T]]: ...
+    def _starts_all(
+        method: _Method[P, Awaitable[list[Handle[T]]]],
+    ) -> _Blocking[P, list[BlockingHandle[T]]]: ...
+    def _finds(
+        method: _Method[P, Awaitable[Handle[T] | None]],
+    ) -> _Blocking[P, BlockingHandle[T] | None]: ...
 
 
 class BlockingHarness(_StandIn):
     """Has every method of `Harness`, and each blocks until it is done. Threads can share it."""
+
+    if TYPE_CHECKING:
+        bounds: Bounds
+        deps: Any
+        journal: Reader
+        paused: bool
+        recovery: Recovery
+        registry: Registry
+
+        abort = _waits(Harness.abort)
+        answer = _waits(Harness.answer)
+        append = _waits(Harness.append)
+        backup = _waits(Harness.backup)
+        call = _waits(Harness.call)
+        drain = _waits(Harness.drain)
+        handle = _finds(Harness.handle)
+        hold = _waits(Harness.hold)
+        idle = _waits(Harness.idle)
+        list = _same(Harness.list)
+        live = _same(Harness.live)
+        next_due_ms = _same(Harness.next_due_ms)
+        now_ms = _same(Harness.now_ms)
+        prune = _waits(Harness.prune)
+        questions = _same(Harness.questions)
+        record = _same(Harness.record)
+        release = _waits(Harness.release)
+        resume = _waits(Harness.resume)
+        retry = _starts(Harness.retry)
+        send = _waits(Harness.send)
+        start = _starts(Harness.start)
+        start_all = _starts_all(Harness.start_all)
+        watch = _iterates(Harness.watch)
+
+        def apply(
+            self,
+            fn: Callable[Concatenate[Harness, P], Awaitable[T]],
+            *args: P.args,
+            **kwargs: P.kwargs,
+        ) -> T: ...
 
     def __init__(self, portal: _Portal) -> None:
         super().__init__(portal, portal.harness)

@@ -100,7 +100,7 @@ class AsyncioClock:
             not thread.name.startswith(_KNOWN_THREADS) for thread in threads
         )
         return max(
-            VIRTUAL_THREAD_PATIENCE_SECONDS if self._threads_at_work else 0,
+            VIRTUAL_THREAD_PATIENCE_SECONDS if self._threads_at_work > 0 else 0,
             min(seconds_to_timer, _ANSWER_PATIENCE_SECONDS) if may_answer else 0,
         )
 

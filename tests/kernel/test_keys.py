@@ -265,7 +265,6 @@ async def test_an_unkeyed_operation_from_a_nursery_is_refused_on_the_first_run(
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.only_on("trio")
 async def test_a_durable_wait_under_the_authors_own_deadline_is_refused(
     opened, ext, echo, operation
 ):

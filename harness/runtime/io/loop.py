@@ -1,19 +1,22 @@
 """Runs jobs on the host's event loop. A subclass supplies the primitives of trio or asyncio.
 
 Most jobs never wait, and a task of their own would cost more than they do. So a worker task runs
-one job after another, and more workers come only when a job does wait.
+one job after another, and more workers come only when a job does wait. On asyncio anyone can keep a
+task and cancel it later, so there a worker ends with the first job that can run an author's code.
 """
 
 import abc
 import concurrent.futures
 import contextvars
+import os
 import threading
 import time
 import types
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import trio
 
@@ -23,6 +26,7 @@ T = TypeVar("T")
 _SLICE_SECONDS = 0.002  # How long jobs may keep the host's own tasks from running.
 _LAST_JOB_PATIENCE_SECONDS = 0.025
 _IDLE_WORKERS_MAX = 256
+_SUCCESSORS_MAX = 32
 
 VIRTUAL_EPOCH = int(time.time())
 """What the wall clock shows when a test's clock shows 0."""
@@ -50,6 +54,8 @@ class Job:
     """Code for a worker to run, which can be cancelled alone."""
 
     __slots__ = ("cancelled", "stop_worker")
+    internal = False
+    """Whether it is sure to run none of an author's code."""
 
     def __init__(self) -> None:
         self.cancelled = False
@@ -87,7 +93,9 @@ class Loop(abc.ABC):
     virtual = False
     """Whether time is a test's. Then nothing depends on the real clock, so runs repeat."""
     sees_deadlines = True
-    """Whether `under_deadline` can tell."""
+    """Whether `under_deadline` can always tell."""
+    shares_tasks = True
+    """Whether jobs with an author's code can follow one another in one task."""
 
     def __init__(self) -> None:
         self.on_error: Callable[[BaseException], None] = lambda error: None
@@ -102,6 +110,7 @@ class Loop(abc.ABC):
         self._lookers = 0  # Workers that will look for a job before long.
         self._stirred = False  # Whether other tasks were woken, and may be about to add work.
         self._gone: Flag | None = None
+        _loops.add(self)
 
     @abc.abstractmethod
     def flag(self) -> Flag:
@@ -151,9 +160,9 @@ class Loop(abc.ABC):
     def is_teardown(self, error: BaseException) -> bool:
         """Whether an error in a job that wasn't cancelled means that the program is ending."""
 
-    def is_spent(self) -> bool:
-        """Whether a job has left this worker unfit for the next."""
-        return False
+    @abc.abstractmethod
+    def count_threads(self, change: int) -> None:
+        """Tell a test's clock, which waits for threads, that more or fewer are at work."""
 
     def wall_seconds(self) -> float:
         """The time since the epoch."""
@@ -192,12 +201,14 @@ class Loop(abc.ABC):
 
         async def relay() -> None:
             jobs.append(job)
+            self.count_threads(-1)
             try:
                 future.set_result(await fn())
             except BaseException as error:
                 stopped = HarnessError("the wait was cancelled by an abort, a timeout or a close")
                 future.set_exception(stopped if job.cancelled else error)
             finally:
+                self.count_threads(1)
                 jobs.remove(job)
 
         job = Errand(relay)
@@ -237,6 +248,11 @@ class Loop(abc.ABC):
         self._idle.append(flag := self.flag())
         try:
             await flag.wait()
+        except BaseException:
+            if flag not in self._idle:  # It was roused and then cancelled, as the program ends.
+                self._lookers -= 1
+                self._rouse()
+            raise
         finally:
             if unneeded := (self._gone is not None or not flag.is_set()) and flag in self._idle:
                 self._idle.remove(flag)
@@ -270,12 +286,23 @@ class Loop(abc.ABC):
                     return False
                 finally:
                     job.stop_worker = None
-                if job.cancelled or (self._stirred and self.is_spent()):
+                if job.cancelled:
+                    return False
+                if not (self.shares_tasks or job.internal):
+                    self._call_successors(clock() - slice_end + _SLICE_SECONDS)
                     return False
             return True
         finally:
             self._lookers -= 1
             if not self._lookers and (ready or self._last is not None):
+                self._rouse()
+
+    def _call_successors(self, job_seconds: float) -> None:
+        """As this worker ends, line up as many as would fill one slice with jobs like its own."""
+        self._hurry_last_job()
+        if self._lookers == 1 and not self.virtual:
+            fitting = int(_SLICE_SECONDS / max(job_seconds, _SLICE_SECONDS / _SUCCESSORS_MAX))
+            for _ in range(min(fitting, len(self._ready))):
                 self._rouse()
 
     def _hurry_last_job(self) -> None:
@@ -313,3 +340,25 @@ class Loop(abc.ABC):
             del self._waiting[job]
             self._lookers += 1
             self._stirred = True
+
+
+def refuse_in_child(*arguments: object) -> NoReturn:
+    """Raise what a forked process gets for using its parent's harness."""
+    raise HarnessError(
+        "this process is a fork of the one that opened the harness, which only that one can use: "
+        "reach its journal with `harness.connect`, or open the harness after the fork"
+    )
+
+
+def _disown_in_child() -> None:
+    # The child would wait for threads that it lacks, or run its parent's work a second time.
+    for loop in _loops:
+        loop._ready.clear()
+        vars(loop).update(
+            dict.fromkeys(("submit", "submit_last", "from_thread", "flag"), refuse_in_child),
+            _last=None,
+        )
+
+
+_loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -48,28 +48,24 @@ class TrioLoop(Loop):
         await trio.lowlevel.wait_readable(descriptor)
 
     async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
-        with self._holding_virtual_time(), trio.CancelScope(shield=not for_tool):
-            result = await trio.to_thread.run_sync(fn, limiter=self._any_number)
+        self.count_threads(1)
+        try:
+            with trio.CancelScope(shield=not for_tool):
+                result = await trio.to_thread.run_sync(fn, limiter=self._any_number)
+        finally:
+            self.count_threads(-1)
         return result
 
-    @contextmanager
-    def _holding_virtual_time(self) -> Iterator[None]:
-        """A test's clock jumps when all tasks wait, which would time out every thread at once."""
+    def count_threads(self, change: int) -> None:
         if not self.virtual:
-            yield
             return
+        # The clock jumps when all tasks wait, which would time out every thread at once.
         clock = self._clock
-        threads, usual = _threads.get(clock, (0, clock.autojump_threshold))
-        _threads[clock] = threads + 1, usual
-        clock.autojump_threshold = max(usual, VIRTUAL_THREAD_PATIENCE_SECONDS)
-        try:
-            yield
-        finally:
-            threads, _ = _threads.pop(clock)
-            if threads > 1:
-                _threads[clock] = threads - 1, usual
-            else:
-                clock.autojump_threshold = usual
+        threads, usual = _threads.pop(clock, (0, clock.autojump_threshold))
+        if threads := threads + change:
+            _threads[clock] = threads, usual
+        patience = VIRTUAL_THREAD_PATIENCE_SECONDS if threads > 0 else 0
+        clock.autojump_threshold = max(usual, patience)
 
     def from_thread(self, fn: Callable[[], object]) -> None:
         self._token.run_sync_soon(fn)
