@@ -13,7 +13,7 @@ import msgspec
 
 from harness.define import errors
 from harness.define.definition import Definition
-from harness.define.errors import BadValue, HarnessError, JournalError
+from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import Outcome
 from harness.define.policies import Bounds, Duration, seconds_of
 from harness.define.steps import Signal
@@ -22,8 +22,7 @@ from harness.define.tool import Call, Work
 from harness.define.values import codec_of
 from harness.journal import Inbox, Location, Reader, Record, open_inbox, open_reader
 from harness.journal.locations import backend_of, path_of
-from harness.journal.sqlite_file import beside, check_place
-from harness.journal.sqlite_reader import Unsettled
+from harness.journal.sqlite_file import check_place
 from harness.rules import commands, keys, transitions
 from harness.runtime.starting import describe
 
@@ -93,7 +92,7 @@ class Client:
         self._lock = threading.RLock()
         if self._path is not None:
             check_place(self._path)
-            self._read(lambda reader: None)  # Refuses somebody else's file.
+            self._read(lambda reader: True)  # Refuses somebody else's file.
         _clients.add(self)
 
     def __enter__(self) -> Self:
@@ -236,29 +235,16 @@ class Client:
             self._inbox.put(commands.encode_command(command))
         return command.uid
 
-    def _read(self, query: Callable[[Reader], T]) -> T | None:
+    def _read(self, query: Callable[[Reader], T], seconds: float | None = None) -> T | None:
         """Run a query, unless no runner has made the journal yet."""
         with self._lock:
-            path = self._path
-            if path is not None and not (path.exists() and path.stat().st_size):
-                return None
-            # A runner makes its lock first and its WAL last, and in between the file is half made.
-            forming = path and beside(path, "lock").exists() and not beside(path, "wal").exists()
-            try:
-                self._reader = self._reader or open_reader(self._location)
-                with self._reader.snapshot():
-                    return query(self._reader)
-            except Unsettled:
-                return self._read(query)
-            except JournalError:
-                if not forming:
-                    raise
-                return None
+            self._reader = self._reader or open_reader(self._location, missing_ok=True)
+            return self._reader.poll(query, seconds)
 
     def _wait(self, query: Callable[[Reader], T | None], timeout: Duration | None, what: str) -> T:
         began = time.monotonic()
         patience = float("inf") if timeout is None else seconds_of(timeout, "`timeout`")
-        while (found := self._read(query)) is None:
+        while (found := self._read(query, began + patience - time.monotonic())) is None:
             waited = time.monotonic() - began
             if waited >= patience:
                 raise TimeoutError(f"{what} yet: nothing is lost, so wait again or start a runner")

@@ -16,7 +16,7 @@ _BUILT_IN = {
     **{
         name: f"harness.cli.acting:{name}" for name in ("start", "send", "answer", "abort", "retry")
     },
-    **{name: f"harness.cli.upkeep:{name}" for name in ("prune", "backup", "copy")},
+    **{name: f"harness.cli.upkeep:{name}" for name in ("prune", "backup", "copy", "withdraw")},
 }
 
 

@@ -1,4 +1,4 @@
-"""The commands that prune and copy a journal."""
+"""The commands that prune, back up and move a journal, and that withdraw what waits for it."""
 
 from functools import partial
 
@@ -9,8 +9,9 @@ from harness.cli.acting import reply_to
 from harness.cli.arguments import seconds
 from harness.cli.text import say
 from harness.client import connect
-from harness.define.errors import HarnessError, JournalBusy
-from harness.journal import copy_journal, open_reader
+from harness.define.errors import JournalBusy
+from harness.journal import copy_journal, move_journal, open_reader, withdraw_command
+from harness.journal.withdrawing import headings
 from harness.runtime.opening import open_harness
 
 
@@ -55,13 +56,25 @@ def backup(journal: str, to: str) -> None:
 @click.command()
 @click.argument("journal")
 @click.argument("to")
-@click.pass_context
-def copy(ctx: click.Context, journal: str, to: str) -> None:
-    """Copy a stopped journal to a new file or URL, to run it from there."""
-    with open_reader(journal) as reader:
-        if reader.has_runner():
-            raise HarnessError(
-                f"a runner has {reader.name} open, so the copy would repeat what that does next: "
-                "stop it first, or use `harness backup`"
-            )
-    ctx.forward(backup)
+def copy(journal: str, to: str) -> None:
+    """Move a stopped journal to a new file or URL. The old one then refuses to run."""
+    move_journal(journal, to)
+    with open_reader(to) as made:
+        say(f"copied to {made.name}")
+
+
+@click.command()
+@click.argument("journal")
+@click.argument("uids", metavar="[UID]...", nargs=-1)
+def withdraw(journal: str, uids: tuple[str, ...]) -> None:
+    """Take back commands that wait for a runner. With no UID, list them."""
+    for uid in uids:
+        withdraw_command(journal, uid)
+        say(f"withdrew {uid}")
+    if not uids:
+        with open_reader(journal) as reader:
+            waiting = reader.pending_commands()
+        for index, each in headings(enumerate(waiting)):
+            say(f"{each.uid}  {each.type}  {each.id or '-'}  {len(waiting[index]):,} characters")
+        if not waiting:
+            say("no command is waiting", aside=True)

@@ -1,9 +1,12 @@
 """Journals: the store interface, the records in a store, and opening one by its location."""
 
-from harness.journal.copying import copy_journal
+from harness.journal.copying import copy_journal, move_journal
+from harness.journal.formats import FORMAT, check_format, upgraded_rows
 from harness.journal.locations import Location, open_inbox, open_reader, open_store
-from harness.journal.reader import Reader
-from harness.journal.store import FORMAT, Backend, Batch, Inbox, Store, Sync
+from harness.journal.queries import Queries
+from harness.journal.reader import Move, NoJournal, Reader
+from harness.journal.store import Backend, Batch, Draft, Inbox, Store, Sync
+from harness.journal.withdrawing import withdraw_command
 from harness.rules.commands import Start, decode_command
 from harness.rules.records import Event, Queued, Record, decode_record, encode_record
 
@@ -11,20 +14,28 @@ __all__ = [
     "FORMAT",
     "Backend",
     "Batch",
+    "Draft",
     "Event",
     "Inbox",
     "Location",
+    "Move",
+    "NoJournal",
+    "Queries",
     "Queued",
     "Reader",
     "Record",
     "Start",
     "Store",
     "Sync",
+    "check_format",
     "copy_journal",
     "decode_command",
     "decode_record",
     "encode_record",
+    "move_journal",
     "open_inbox",
     "open_reader",
     "open_store",
+    "upgraded_rows",
+    "withdraw_command",
 ]

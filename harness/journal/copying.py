@@ -1,85 +1,92 @@
-"""Copies a journal, whole, between any two stores."""
+"""Backs up or moves a journal, whole, between any two stores."""
 
 import itertools
-import os
-from collections.abc import Callable
-from contextlib import closing
-from pathlib import Path
+import time
+import uuid
+from collections.abc import Callable, Iterator
 
-from harness.define.errors import JournalError
-from harness.journal.locations import Location, backend_of, open_inbox, open_store, path_of
-from harness.journal.reader import Reader
-from harness.journal.sqlite_file import beside, check_place, explained
+from msgspec.structs import replace
+
+from harness.define.errors import JournalBusy, JournalError
+from harness.journal.locations import Location, open_draft, open_reader, open_store
+from harness.journal.reader import Move, Reader
 from harness.journal.store import Batch, Store
+from harness.rules.records import Event
 
-_ROWS_AT_ONCE = 5000
+# A backup gets this entry in this stream, since the original may go on to do its unfinished work.
+RESTORED = "@restored"
+BACKUP = '"backup"'
+_RECORDS_AT_ONCE = 2000
+
+
+def next_entry(reader: Reader, stream: str, detail: str) -> Event:
+    """An entry to follow all of a journal's events, for a writer that is not its runtime."""
+    seq = max((event.seq for event in reader.latest()), default=0) + 1
+    return Event(seq, round(time.time() * 1000), "", "entry", detail, 0, stream)
 
 
 def copy_journal(open_source: Callable[[], Reader], to: Location) -> None:
-    """Copy one moment of a journal, which may be in use, to a place that has none.
+    """Back up one moment of a journal, which may be in use, to a place that has none.
 
-    A copy that is cut off leaves no work there.
+    The copy is marked as a backup. One that is cut off leaves nothing there.
     """
-    with open_source() as source:
-        if backend_of(to):
-            with open_store(to) as store:
-                _copy(source, store, to, rows_at_once=None)
-        else:
-            _copy_to_file(source, path_of(to))
+    with open_source() as source, open_draft(to) as draft:
+        # Commands first: one that is applied meanwhile is then in the copy with its reply.
+        commands = source.pending_commands()
+        with source.snapshot():
+            for batch in _contents(source):
+                draft.add(batch)
+            draft.add(Batch(events=[next_entry(source, RESTORED, BACKUP)]))
+        draft.publish(commands, None)
 
 
-def _copy_to_file(source: Reader, path: Path) -> None:
-    check_place(path)
-    for file in (path, beside(path, "wal"), beside(path, "inbox")):
-        if file.exists():
-            raise JournalError(f"{file} exists: copy to a new name")
-    partial = beside(path, f"partial-{os.getpid()}")
-    try:
-        with open_store(partial) as store:
-            _copy(source, store, path, _ROWS_AT_ONCE)
-            while store.release_space():  # Unlike the close, this reports a full disk.
-                pass
-        with explained(path):
-            partial.rename(path)
-            folder = os.open(path.parent, os.O_RDONLY)
+def move_journal(journal: Location, to: Location) -> None:
+    """Move a stopped journal to a place that has none. The source then refuses to run.
+
+    The source is marked before the copy can be found, so the two can never both run. If this is
+    cut off between those steps, calling it again finishes the move.
+    """
+    with _stopped(journal) as source, open_reader(to, missing_ok=True) as target:
+        move = source.last_move()
+        if move is None or move.state == "arrived":
+            move = Move(uuid.uuid4().hex, target.name, "leaving")
+        elif move.state == "left" or move.to != target.name:
+            source.check_not_moved()
+        arrived = replace(move, state="arrived")
+        if move != source.last_move() or target.poll(lambda it: it.last_move()) != arrived:
+            marked = False
             try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
-    finally:
-        for file in (partial, *(beside(partial, end) for end in ("wal", "shm", "lock"))):
-            file.unlink(missing_ok=True)
+                with open_draft(to) as draft:
+                    for batch in _contents(source):
+                        draft.add(batch)
+                    marked = True
+                    source.mark_moved(move)  # No command can come after this.
+                    draft.publish(source.pending_commands(), arrived)
+            except JournalError as error:
+                if not marked:
+                    raise
+                raise JournalError(f"{error}. Repeat the copy to finish the move") from error
+        source.mark_moved(replace(move, state="left"))
 
 
-def _copy(source: Reader, store: Store, to: Location, rows_at_once: int | None) -> None:
-    if store.latest():
-        raise JournalError(f"{store.name} is not empty: copy to a new name")
-    # Commands first: one that is applied meanwhile is then in the copy with its reply.
-    commands = source.pending_commands()
-    batch = Batch()
+def _stopped(journal: Location) -> Store:
+    with open_reader(journal) as reader:  # A mistyped path mustn't become a journal.
+        try:
+            return open_store(journal, moved_ok=True)
+        except JournalBusy as error:
+            raise JournalBusy(
+                f"a runner has {reader.name} open, so it can't be moved: stop it first, or use "
+                "`harness backup`"
+            ) from error
 
-    def flush(last: bool = False) -> None:
-        nonlocal batch
-        if last or (rows_at_once and len(batch.inserted) + len(batch.events) >= rows_at_once):
-            # They come newest first. Stored in that order, they would leave each page half empty.
-            batch.inserted = dict(sorted(batch.inserted.items(), key=lambda item: item[1].seq))
-            store.stage(batch)
-            store.commit()
-            batch = Batch()
 
-    with source.snapshot():
-        records = source.records()
-        while page := list(itertools.islice(records, 500)):
-            batch.inserted |= {record.id: record for record in page}
-            flush()
-        cursor = 0
-        while events := source.events(cursor):
-            batch.events += events
-            cursor = events[-1].seq
-            flush()
-        batch.signals = source.signals(pending=False)
-    flush(last=True)
-    if commands:
-        with closing(open_inbox(to)) as inbox:
-            for command in commands:
-                inbox.put(command)
+def _contents(source: Reader) -> Iterator[Batch]:
+    records = source.records()
+    while page := list(itertools.islice(records, _RECORDS_AT_ONCE)):
+        # They come newest first. Stored in that order, they would leave each page half empty.
+        yield Batch({record.id: record for record in reversed(page)})
+    cursor = 0
+    while events := source.events(cursor):
+        yield Batch(events=events)
+        cursor = events[-1].seq
+    yield Batch(signals=source.signals(pending=False))

@@ -1,58 +1,94 @@
 """Commands from other processes, in a file of their own so that no client holds up the runner."""
 
-import ctypes
+import fcntl
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import apsw
 
-from harness.journal import sqlite_file
-from harness.journal.sqlite_file import beside, explained
+from harness.journal import bell, locking, sqlite_file, turns
+from harness.journal.sqlite_file import beside, explained, identity
+from harness.journal.store import Store
+
+_PENDING = "SELECT number, command FROM commands ORDER BY number"
 
 
 class SqliteInbox:
-    """The `-inbox` database beside a journal, and the `-bell` pipe that wakes its runner."""
+    """The `-inbox` database beside a journal."""
 
     def __init__(self, journal: Path) -> None:
-        self._path = beside(journal, "inbox")
-        self._bell = beside(journal, "bell")
+        self._journal = journal
+        self._path = path = beside(journal, "inbox")
+        self._files = [str(file) for file in (path, beside(path, "wal"), beside(path, "shm"))]
         sqlite_file.check_place(journal)
-        with explained(self._path):
-            if not self._path.exists():
-                _create(self._path, like=journal)
-            self._connection = apsw.Connection(str(self._path))
-            # Its -wal file stays, so that a reader never finds it gone half-way.
-            keep = ctypes.c_int(1)
-            self._connection.file_control(
-                "main", apsw.SQLITE_FCNTL_PERSIST_WAL, ctypes.addressof(keep)
-            )
-            self._connection.set_busy_handler(sqlite_file.retry_soon)
-            sqlite_file.use_wal(self._connection, "full")
-            self._connection.execute(
+        self._open()
+
+    def _open(self) -> None:
+        with explained(self._path), turns.opening(self._path), ExitStack() as opened:
+            if _needs_making(self._path):
+                _make(self._path, like=self._journal)
+            main = identity(self._path)
+            connection = opened.enter_context(closing(apsw.Connection(str(self._path))))
+            sqlite_file.set_up_writer(connection)
+            connection.set_busy_handler(sqlite_file.retry_soon)
+            sqlite_file.use_wal(connection, "full")
+            connection.execute(
                 "CREATE TABLE IF NOT EXISTS commands "
                 "(number INTEGER PRIMARY KEY AUTOINCREMENT, command TEXT NOT NULL)"
             )
+            self._connection = connection
+            self._identities = [main, *map(identity, self._files[1:])]
+            opened.pop_all()
 
-    def put(self, command: str) -> None:
+    def is_in_place(self) -> bool:
+        """Whether the files that this has open are still the ones that others would open."""
+        with explained(self._path):
+            return list(map(identity, self._files)) == self._identities
+
+    def put(self, command: str, seconds: float | None = None) -> None:
         """Store a command durably, and wake the runner if there is one."""
-        with explained(self._path):
-            self._connection.execute("INSERT INTO commands (command) VALUES (?)", (command,))
-        # With no runner, or a bell that is full of rings already, there is nobody to tell.
-        with suppress(OSError):
-            bell = os.open(self._bell, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
-            try:
-                if stat.S_ISFIFO(os.fstat(bell).st_mode):
-                    os.write(bell, b"!")
-            finally:
-                os.close(bell)
+        stored = False
+        # If it ends up in two inboxes, the runner knows the second by its uid.
+        while not (in_place := self.is_in_place()) or not stored:
+            if not in_place:
+                self.reopen()
+            with explained(self._path):
+                self._connection.execute("INSERT INTO commands (command) VALUES (?)", (command,))
+            stored = True
+        bell.ring(self._journal)
 
-    def pending(self, limit: int = -1) -> list[tuple[int, str]]:
-        """The oldest commands."""
-        sql = "SELECT number, command FROM commands ORDER BY number LIMIT ?"
+    def reopen(self) -> None:
+        """Turn to the inbox that is in place now."""
+        # Its checkpoint would write into a file that others may be using with another WAL.
+        with suppress(apsw.ConnectionClosedError):
+            self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        self.close()
+        self._open()
+
+    def put_first(self, commands: Sequence[str]) -> None:
+        """Store commands ahead of all that wait."""
+        sql = "INSERT INTO commands SELECT min(0, coalesce(min(number), 0)) - 1, ? FROM commands"
+        with explained(self._path), self._connection:
+            self._connection.executemany(sql, [(command,) for command in reversed(commands)])
+
+    def pending(self) -> list[tuple[int, str]]:
+        """All the commands, oldest first."""
         with explained(self._path):
-            return self._connection.execute(sql, (limit,)).fetchall()  # type: ignore[return-value]
+            return list(self._connection.execute(_PENDING))
+
+    def oldest(self) -> list[tuple[int, str]]:
+        """As many commands as a runner takes at once."""
+        found, size = [], 0
+        with explained(self._path), closing(self._connection.execute(_PENDING)) as rows:
+            for number, command in rows:
+                found.append((number, command := str(command)))
+                size += len(command)
+                if len(found) == Store.COMMANDS_AT_ONCE or size >= Store.COMMAND_BYTES_AT_ONCE:
+                    break
+        return found
 
     def drop(self, numbers: list[int]) -> None:
         """Remove commands."""
@@ -60,27 +96,45 @@ class SqliteInbox:
             rows = [(number,) for number in numbers]
             self._connection.executemany("DELETE FROM commands WHERE number = ?", rows)
 
+    def seal(self, moved_to: str) -> None:
+        """Refuse every later command, also from clients that have the inbox open."""
+        why = apsw.format_sql_value(f"its journal was moved to {moved_to}: send commands there")
+        with explained(self._path):
+            self._connection.execute(
+                "CREATE TRIGGER IF NOT EXISTS moved BEFORE INSERT ON commands "
+                f"BEGIN SELECT RAISE(ABORT, {why}); END"
+            )
+
+    def unseal(self) -> None:
+        """Take over an inbox that a moved journal left. Its commands went with that journal."""
+        with explained(self._path):
+            if self._connection.execute("SELECT 1 FROM sqlite_schema WHERE name = 'moved'").get:
+                with self._connection:
+                    self._connection.execute("DROP TRIGGER moved; DELETE FROM commands")
+
     def close(self) -> None:
         """Let go of the file."""
         self._connection.close(force=True)
 
 
-def _create(path: Path, like: Path) -> None:
-    """An inbox that `sudo harness send` left to root alone would stop the runner."""
-    sqlite_file.create_private(path)
-    with suppress(FileNotFoundError, PermissionError):
-        model = like.stat()
-        path.chmod(stat.S_IMODE(model.st_mode))
-        os.chown(path, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
+def _needs_making(path: Path) -> bool:
+    # SQLite makes the WAL ahead of its index, so an index alone is that of a deleted WAL.
+    return not path.exists() or (beside(path, "shm").exists() and not beside(path, "wal").exists())
 
 
-def hang_bell(journal: Path) -> int | None:
-    """Make the runner's end of the bell. None on a file system that has no named pipes."""
-    path = beside(journal, "bell")
-    path.unlink(missing_ok=True)
-    try:
-        os.mkfifo(path, 0o600)
-    except OSError:
-        sqlite_file.create_private(path)  # Tells a reader that a silent bell means nothing.
-        return None
-    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+def _make(path: Path, like: Path) -> None:
+    """Make an inbox, clear of what is left of a deleted one that others may still have open."""
+    new = beside(path, "new")
+    with locking.opened(new, os.O_RDONLY | os.O_CREAT) as descriptor:
+        # An inbox that `sudo harness send` left to root alone would stop the runner.
+        with suppress(FileNotFoundError, PermissionError):
+            model = like.stat()
+            os.fchmod(descriptor, stat.S_IMODE(model.st_mode))
+            os.fchown(descriptor, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # Of clients that race, the others find it made.
+        if _needs_making(path):
+            beside(path, "shm").unlink(missing_ok=True)
+        if not path.exists():
+            beside(path, "wal").unlink(missing_ok=True)
+            new.rename(path)
+        new.unlink(missing_ok=True)

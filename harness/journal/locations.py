@@ -2,14 +2,16 @@
 
 import os
 import re
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from harness.define.errors import JournalError
 from harness.journal.inbox import SqliteInbox
 from harness.journal.reader import Reader
 from harness.journal.sqlite import SqliteStore
+from harness.journal.sqlite_draft import draft_file
 from harness.journal.sqlite_reader import SqliteReader
-from harness.journal.store import Backend, Inbox, Store, Sync
+from harness.journal.store import Backend, Draft, Inbox, Store, Sync
 
 Location = str | os.PathLike[str]
 
@@ -34,21 +36,33 @@ def path_of(location: Location) -> Path:
     return Path(os.path.realpath(os.path.expanduser(location)))
 
 
-def open_store(location: Location, sync: Sync = "full") -> Store:
-    """Open a journal as its one runner, creating it if need be."""
-    backend = backend_of(location)
-    return (
-        backend.open_store(str(location), sync) if backend else SqliteStore(path_of(location), sync)
-    )
+def open_store(location: Location, sync: Sync = "full", *, moved_ok: bool = False) -> Store:
+    """Open a journal as its one runner, creating or migrating it if need be."""
+    if backend := backend_of(location):
+        return backend.open_store(str(location), sync, moved_ok=moved_ok)
+    return SqliteStore(path_of(location), sync, moved_ok=moved_ok)
 
 
-def open_reader(location: Location) -> Reader:
-    """Open a journal for queries. This changes nothing, and never holds up a runner."""
-    backend = backend_of(location)
-    return backend.open_reader(str(location)) if backend else SqliteReader(path_of(location))
+def open_reader(location: Location, *, missing_ok: bool = False) -> Reader:
+    """Open a journal for queries, which change nothing.
+
+    With `missing_ok`, nothing is read yet, and `Reader.poll` tells when there is a journal.
+    """
+    if backend := backend_of(location):
+        return backend.open_reader(str(location), missing_ok=missing_ok)
+    return SqliteReader(path_of(location), missing_ok=missing_ok)
 
 
 def open_inbox(location: Location) -> Inbox:
     """Open a journal's inbox of commands."""
+    if backend := backend_of(location):
+        return backend.open_inbox(str(location))
+    # A move seals the inbox, but that file may have been tidied away since.
+    SqliteReader(path := path_of(location), missing_ok=True).poll(lambda reader: None)
+    return SqliteInbox(path)
+
+
+def open_draft(location: Location) -> AbstractContextManager[Draft]:
+    """Begin a new journal at a place that has none."""
     backend = backend_of(location)
-    return backend.open_inbox(str(location)) if backend else SqliteInbox(path_of(location))
+    return backend.open_draft(str(location)) if backend else draft_file(path_of(location))

@@ -1,4 +1,4 @@
-"""The runner's locks, of a kind that nothing else in its process can drop.
+"""Locks between processes, of a kind that nothing else in a process can drop.
 
 A process loses its POSIX locks on a file when it closes any descriptor of that file, as a tool that
 copies or searches the journal's folder does. These locks belong to one descriptor each instead.
@@ -18,11 +18,19 @@ from harness.journal.sqlite_file import beside
 # The bytes that each SQLite connection keeps read-locked, as (start, length), by its file format.
 _DATABASE_IN_USE = 0x40000002, 510
 _INDEX_IN_USE = 128, 1
+# The two bytes after SQLite's. A runner write-locks the first. It needs the second too before it
+# writes to the file, and a reader that can't use the WAL's index read-locks that.
+_RUNNER = 0x40000200, 1
+_UNCHANGING = 0x40000201, 1
+_FLOCK = struct.Struct("hhqqi4x")
+FOLLOWS_THE_FILE = sys.platform == "linux"
+"""Whether there are byte locks that belong to a descriptor, and hold under any name of a file."""
 _descriptors: set[int] = set()
 
 
 @contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
+def opened(path: Path, flags: int) -> Iterator[int]:
+    """A descriptor for locks, which a forked child doesn't keep."""
     _descriptors.add(descriptor := os.open(path, flags, 0o600))
     try:
         yield descriptor
@@ -31,7 +39,23 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
             _descriptors.remove(descriptor)
             # A child that is between its fork and its exec would keep the lock for a moment.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
+            _try_lock(descriptor, fcntl.F_UNLCK, (0, 0))
             os.close(descriptor)
+
+
+def _try_lock(descriptor: int, kind: int, span: tuple[int, int]) -> bool:
+    if sys.platform == "linux":
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, *span, 0))
+        except BlockingIOError:
+            return False
+    return True
+
+
+def _busy(path: Path) -> JournalBusy:
+    return JournalBusy(
+        f"another runner has {path} open: stop it first, or send it commands with `harness.connect`"
+    )
 
 
 @contextmanager
@@ -42,25 +66,41 @@ def sole_runner(path: Path) -> Iterator[None]:
             f"{path} has a hard link, through which another runner could be using it unseen: "
             "remove the link, or use a symbolic one"
         )
-    with _opened(beside(path, "lock"), os.O_RDWR | os.O_CREAT) as descriptor:
+    with opened(beside(path, "lock"), os.O_RDWR | os.O_CREAT) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise JournalBusy(
-                f"another runner has {path} open: stop it first, or send it commands with "
-                "`harness.connect`"
-            ) from None
+            raise _busy(path) from None
         yield
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[int]:
+    """Lock the file itself, against a runner that knows it by another name or lock file."""
+    with opened(path, os.O_RDWR) as descriptor:
+        if not _try_lock(descriptor, fcntl.F_WRLCK, _RUNNER):
+            raise _busy(path)
+        yield descriptor
+
+
+def may_change(descriptor: int) -> bool:
+    """Whether no reader needs the file `unchanging`. If so, none can from now on."""
+    return _try_lock(descriptor, fcntl.F_WRLCK, _UNCHANGING)
+
+
+@contextmanager
+def unchanging(path: Path) -> Iterator[bool]:
+    """Keep a runner that starts from writing to the file. False if one has started already."""
+    with opened(path, os.O_RDONLY) as descriptor:
+        yield _try_lock(descriptor, fcntl.F_RDLCK, _UNCHANGING)
 
 
 @contextmanager
 def marked_in_use(path: Path) -> Iterator[None]:
     """Double SQLite's own marks. Without them, another program would delete the live WAL."""
-    with _opened(path, os.O_RDONLY) as database, _opened(beside(path, "shm"), os.O_RDONLY) as index:
-        if sys.platform == "linux":
-            for descriptor, span in ((database, _DATABASE_IN_USE), (index, _INDEX_IN_USE)):
-                request = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, *span, 0)
-                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+    with opened(path, os.O_RDONLY) as database, opened(beside(path, "shm"), os.O_RDONLY) as index:
+        _try_lock(database, fcntl.F_RDLCK, _DATABASE_IN_USE)
+        _try_lock(index, fcntl.F_RDLCK, _INDEX_IN_USE)
         yield
 
 

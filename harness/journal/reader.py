@@ -1,35 +1,54 @@
-"""The queries on a journal, written once in SQL that every store understands."""
+"""The questions that can be asked of a journal in any store."""
 
 import abc
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import msgspec
 
 from harness.define.errors import BadValue, JournalError
 from harness.define.outcome import FinalStatus
+from harness.journal.formats import FORMAT, damaged, read_records
+from harness.journal.queries import SQLITE, Queries
 from harness.rules import keys
-from harness.rules.records import OPENED, RUNS, Event, Queued, Record, decode_record
+from harness.rules.records import OPENED, RUNS, Event, EventKind, Queued, Record
 
+T = TypeVar("T")
 FINAL_STATUSES: tuple[str, ...] = get_args(FinalStatus)
 STATUSES = ("pending", "held", "running", "waiting", "blocked", "ending", *FINAL_STATUSES)
 _PAGE_ROWS = 500
-_EVENT = "seq, at_ms, task, kind, detail, previous, stream"
+_FAR = 2**62
+_EVENT_ROWS = list[tuple[int, int, str, EventKind, str, int, str | None]]
+_SIGNAL_ROWS = list[tuple[int, str, str, str | None, str, bool | int]]
+
+
+class NoJournal(JournalError):
+    """No runner has made a journal at this place yet, or it has been deleted."""
+
+
+class Move(msgspec.Struct, frozen=True):
+    """The last move that a journal took part in. Both its ends have the same `token`."""
+
+    token: str
+    to: str
+    state: Literal["leaving", "left", "arrived"]
 
 
 class Reader(abc.ABC):
     """Read-only queries on what a journal has committed. None needs the application's code.
 
-    A subclass supplies `rows`, over the tables `tasks`, `events` and `signals` of one journal.
+    A subclass supplies `rows`, over the tables `tasks`, `events` and `signals` of one journal, and
+    `queries` unless SQLite's will do.
     """
 
     name: str
     """What messages call this journal. It never holds a password."""
+    queries: Queries = SQLITE
 
     @abc.abstractmethod
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        """Run one query, whose parameters are written `?`. Raises `JournalError`."""
+        """Run one query, written as those in `queries` are. Raises `JournalError`."""
 
     @abc.abstractmethod
     def snapshot(self) -> AbstractContextManager[None]:
@@ -51,24 +70,66 @@ class Reader(abc.ABC):
     def has_runner(self) -> bool:
         """Whether a live process has the journal open."""
 
+    def stored_format(self) -> int:
+        """The format that the journal has, which a runner can raise between two snapshots."""
+        return FORMAT
+
+    def last_move(self) -> Move | None:
+        """The move that brought the journal here, or that took it away."""
+        return None
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def read(self, query: Callable[[], T], seconds: float | None = None) -> T:
+        """Call `query` inside a snapshot, and again in a new one if that is cut off.
+
+        A store that is out of reach for `seconds` raises `TimeoutError`.
+        """
+        with self.snapshot():
+            return query()
+
+    def poll(self, query: Callable[["Reader"], T | None], seconds: float | None = None) -> T | None:
+        """`read` for one who waits: None while `query` finds nothing, or there's no journal yet.
+
+        If the journal has been moved, then waiting here is in vain, and this raises instead.
+        """
+
+        def look() -> T | None:
+            if (found := query(self)) is None:
+                self.check_not_moved()
+            return found
+
+        try:
+            return self.read(look, seconds)
+        except NoJournal:
+            return None
+
+    def check_not_moved(self) -> None:
+        """Raise if the journal now lives somewhere else."""
+        match self.last_move():
+            case Move(state="left", to=to):
+                raise JournalError(f"{self.name} was moved to {to}: use it there")
+            case Move(state="leaving", to=to):
+                raise JournalError(
+                    f"{self.name} is being moved to {to}: if that `harness copy` was cut off, run "
+                    "it again to finish it"
+                )
+
     def record(self, id: str) -> Record | None:
         """The record with exactly this stored id."""
-        rows = self.rows("SELECT record FROM tasks WHERE id = ?", (id,))
-        return self._decode(rows[0][0]) if rows else None
+        found = self._records(self.queries.record, id)
+        return found[0] if found else None
 
     def records_by_id(self, ids: Sequence[str]) -> dict[str, Record]:
         """Those of these stored ids that have a record."""
         found: dict[str, Record] = {}
         for start in range(0, len(ids), _PAGE_ROWS):
-            page = ids[start : start + _PAGE_ROWS]
-            sql = f"SELECT id, record FROM tasks WHERE id IN ({', '.join('?' * len(page))})"
-            found |= {id: self._decode(data) for id, data in self.rows(sql, page)}
+            page = msgspec.json.encode(ids[start : start + _PAGE_ROWS]).decode()
+            found |= {each.id: each for each in self._records(self.queries.records_by_id, page)}
         return found
 
     def records(
@@ -85,31 +146,26 @@ class Reader(abc.ABC):
         if unknown := wanted - {"unfinished", *STATUSES}:
             raise BadValue(f"{min(unknown)!r} is not a status: use one of {', '.join(STATUSES)}")
         stored = sorted({each if each in FINAL_STATUSES else "unfinished" for each in wanted})
-        tests = {"name = ?": name, "created_ms >= ?": since_ms, "created_ms < ?": until_ms}
-        given = {test: value for test, value in tests.items() if value is not None}
-        where = ["seq < ?", *given, *(["depth = 0"] if roots else [])]
+        tests = ["AND depth = 0"] if roots else []
         if stored:
-            where.append("status IN ('" + "', '".join(stored) + "')")
+            tests.append("AND status IN ('" + "', '".join(stored) + "')")
         if stored and "completed" not in stored:
-            where.append("status != 'completed'")  # Spelled out, so that the index is chosen.
-        sql = f"SELECT seq, record FROM tasks WHERE {' AND '.join(where)} ORDER BY seq DESC LIMIT ?"
+            tests.append("AND status != 'completed'")  # Spelled out, so that the index is chosen.
+        sql = self.queries.records.replace(Queries.FILTERS, " ".join(tests))
+        span = -_FAR if since_ms is None else since_ms, _FAR if until_ms is None else until_ms
         exact = not wanted or "unfinished" in wanted
-        before = 2**62
+        before = _FAR
         while before:
-            rows = self.rows(sql, (before, *given.values(), _PAGE_ROWS))
-            before = rows[-1][0] if len(rows) == _PAGE_ROWS else 0
-            for _, data in rows:
-                record = self._decode(data)
-                if exact or record.status in wanted:
-                    yield record
+            page = self._records(sql, before, name, *span, _PAGE_ROWS)
+            before = page[-1].seq if len(page) == _PAGE_ROWS else 0
+            yield from page if exact else (each for each in page if each.status in wanted)
 
     def below(self, id: str) -> Iterator[Record]:
         """All that `id` started, at any depth, in the order of their ids."""
-        sql = "SELECT record FROM tasks WHERE id > ? AND id < ? ORDER BY id LIMIT ?"
         after = id + "/"
         while after:
             # "0" is the character after "/".
-            page = [self._decode(data) for (data,) in self.rows(sql, (after, id + "0", _PAGE_ROWS))]
+            page = self._records(self.queries.records_between, after, id + "0", _PAGE_ROWS)
             after = page[-1].id if len(page) == _PAGE_ROWS else ""
             yield from page
 
@@ -123,9 +179,9 @@ class Reader(abc.ABC):
         self, after: int = 0, limit: int = _PAGE_ROWS, *, stream: str | None = None
     ) -> list[Event]:
         """The next events after a cursor, or only the entries of one stream."""
-        where, given = ("", ()) if stream is None else ("stream = ? AND", (stream,))
-        sql = f"SELECT {_EVENT} FROM events WHERE {where} seq > ? ORDER BY seq LIMIT ?"
-        return [Event(*row) for row in self.rows(sql, (*given, after, limit))]
+        if stream is None:
+            return self._events(self.queries.events, after, limit)
+        return self._events(self.queries.entries, stream, after, limit)
 
     def entries(self, stream: str, after: int = 0) -> Iterator[Event]:
         """All of a stream's entries after a cursor."""
@@ -138,49 +194,54 @@ class Reader(abc.ABC):
 
     def latest(self, count: int = 1, *, stream: str | None = None) -> list[Event]:
         """The last events, or the last entries of one stream, oldest first."""
-        where, given = ("", ()) if stream is None else ("WHERE stream = ?", (stream,))
-        sql = f"SELECT {_EVENT} FROM events {where} ORDER BY seq DESC LIMIT ?"
-        return [Event(*row) for row in reversed(self.rows(sql, (*given, count)))]
+        if stream is None:
+            return self._events(self.queries.last_events, count)[::-1]
+        return self._events(self.queries.last_entries, stream, count)[::-1]
 
     def history(self, record: Record, limit: int = _PAGE_ROWS) -> list[Event]:
         """The last events of one record, oldest first."""
         found: list[Event] = []
         seq = record.last_event
         while seq and len(found) < limit:
-            rows = self.rows(f"SELECT {_EVENT} FROM events WHERE seq = ?", (seq,))
-            found += [Event(*row) for row in rows]
-            seq = found[-1].previous if rows else 0
+            found += (event := self._events(self.queries.event, seq))
+            seq = event[0].previous if event else 0
         return found[::-1]
 
     def signals(self, *, pending: bool = True) -> list[Queued]:
         """The signals that wait to be received or, without `pending`, all of them."""
-        return self._signals("WHERE pending" if pending else "")
+        return self._signals(self.queries.pending_signals if pending else self.queries.signals)
 
     def signals_to(self, task: str) -> list[Queued]:
         """All the signals that one task was sent."""
-        return self._signals("WHERE task = ?", task)
-
-    def _signals(self, where: str, *given: str) -> list[Queued]:
-        sql = f"SELECT seq, task, name, key, value, pending FROM signals {where} ORDER BY seq"
-        return [Queued(*row[:5], bool(row[5])) for row in self.rows(sql, given)]  # type: ignore[call-arg]
+        return self._signals(self.queries.signals_to, task)
 
     def old_entries(self, prefix: str, before_ms: int) -> list[int]:
         """The `seq` of some old entries, in streams whose names start with `prefix` and a slash."""
-        sql = "SELECT seq FROM events WHERE stream >= ? AND stream < ? AND at_ms < ? LIMIT ?"
-        return [seq for (seq,) in self.rows(sql, (prefix, prefix[:-1] + "0", before_ms, 5000))]
+        given = prefix, prefix[:-1] + "0", before_ms, 5000
+        return [seq for (seq,) in self.rows(self.queries.old_entries, given)]
 
     def signalled(self, task: str, key: str) -> bool:
         """Whether a signal with this key was ever sent to this task."""
-        return bool(self.rows("SELECT 1 FROM signals WHERE task = ? AND key = ?", (task, key)))
+        return bool(self.rows(self.queries.signalled, (task, key)))
 
     def left_open(self) -> bool:
         """Whether the last runner hasn't closed the journal: it is still there, or it crashed."""
         return any(event.detail == OPENED for event in self.latest(stream=RUNS))
 
-    def _decode(self, data: str | bytes) -> Record:
+    def _records(self, sql: str, *given: Any) -> list[Record]:
+        format, rows = self.read(lambda: (self.stored_format(), self.rows(sql, given)))
+        return read_records(self.name, format, rows)
+
+    def _events(self, sql: str, *given: Any) -> list[Event]:
+        return [Event(*row) for row in self._typed(self.rows(sql, given), _EVENT_ROWS)]
+
+    def _signals(self, sql: str, *given: str) -> list[Queued]:
+        rows = self._typed(self.rows(sql, given), _SIGNAL_ROWS)
+        return [Queued(*row[:5], bool(row[5])) for row in rows]
+
+    def _typed(self, rows: list[tuple[Any, ...]], shape: type[T]) -> T:
+        # SQLite has no checksums, and gives whatever a damaged page holds.
         try:
-            return decode_record(data)
-        except (msgspec.DecodeError, TypeError) as error:
-            raise JournalError(
-                f"{self.name} is damaged: a record can't be read ({error}); restore a backup"
-            ) from error
+            return msgspec.convert(rows, shape)
+        except msgspec.ValidationError as error:
+            raise damaged(self.name, f"a row can't be read: {error}") from error

@@ -1,89 +1,154 @@
 """The runner's side of a journal in a SQLite file."""
 
-import ctypes
+import glob
 import os
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import apsw
-from msgspec.structs import astuple
 
-from harness.journal import locking, sqlite_file
-from harness.journal.inbox import SqliteInbox, hang_bell
-from harness.journal.reader import Reader
-from harness.journal.sqlite_file import beside, explain, explained
-from harness.journal.sqlite_reader import READING, SqliteReader
+from harness.define.errors import JournalBusy, JournalError
+from harness.journal import locking, sqlite_file, sqlite_tables, turns
+from harness.journal.bell import Bell
+from harness.journal.formats import FORMAT
+from harness.journal.inbox import SqliteInbox
+from harness.journal.reader import Move, Reader
+from harness.journal.sqlite_file import FAILURES, beside, explain, explained, identity
+from harness.journal.sqlite_reader import SqliteReader
 from harness.journal.store import Batch, Store, Sync
-from harness.rules.records import encode_record
 
-# A commit writes and checksums whole pages, and most change a few hundred bytes of each.
-_PAGE_BYTES = 2048
 _WAL_BYTES_KEPT = 16 * 2**20
-_COMMANDS_AT_ONCE = 500
+_WAL_PAGES_MAX = 1000  # SQLite's own default for a checkpoint.
 _PAGES_RELEASED_AT_ONCE = 2000
+_NUMBERS_PER_INBOX = 2**48
 
 
 class SqliteStore(Store):
     """A journal file. `vfs` names an apsw VFS, through which tests fail or drop its writes."""
 
-    def __init__(self, path: Path, sync: Sync = "full", *, vfs: str | None = None) -> None:
+    def __init__(
+        self, path: Path, sync: Sync = "full", *, vfs: str | None = None, moved_ok: bool = False
+    ) -> None:
         self.path = path
         self.name = str(path)
+        self._rescue = beside(path, time.strftime("rescued-%Y%m%d-%H%M%S"))
         self._inbox: SqliteInbox | None = None
-        with explained(path), ExitStack() as opened:
-            sqlite_file.check_place(path)
-            if not beside(path, "lock").exists():
-                self._check_before_locking()
-            opened.enter_context(locking.sole_runner(path))
+        # Added to commands' numbers, so that one from a lost inbox drops nothing from the next.
+        self._first_number = 0
+        with explained(path), ExitStack() as self._opened:
+            self._open_file(sync, vfs)
+            if not moved_ok:
+                self.check_not_moved()
+            self._take_over_inbox()
+            self._bell = self._opened.enter_context(closing(Bell(path)))
+            self.doorbell = self._bell.descriptor
+            self._opened = self._opened.pop_all()
+
+    def _open_file(self, sync: Sync, vfs: str | None) -> None:
+        path, opened = self.path, self._opened
+        sqlite_file.check_place(path)
+        if not beside(path, "lock").exists():
+            self._check_before_locking()
+        opened.enter_context(locking.sole_runner(path))
+        with turns.opening(path):
             sqlite_file.check_untouched(path)
             sqlite_file.create_private(path)
-            with READING:
-                self._writer = self._connect(opened, vfs)
-                self._prepare(sync)
-                # Queries have their own connection, since a commit may be waiting on a thread.
-                self._reader = self._connect(opened, vfs)
-            opened.enter_context(locking.marked_in_use(path))
-            self._write = self._writer.cursor()
-            self.doorbell = hang_bell(path)
-            if self.doorbell is not None:
-                opened.callback(os.close, self.doorbell)
-                opened.callback(beside(path, "bell").unlink, missing_ok=True)
-            self._opened = opened.pop_all()
+            self._descriptor = opened.enter_context(locking.sole_writer(path))
+            _check_nothing_left_behind(path)
+            self._wait_unless_in_wal_mode()
+            self._writer = self._connect(vfs)
+            self._writer.wal_autocheckpoint(0)
+            self._checkpoints = False
+            self._prepare(sync)
+            # Queries have their own connection, since a commit may be waiting on a thread.
+            self._reader = self._connect(vfs)
+        opened.enter_context(locking.marked_in_use(path))
+        self._write = self._writer.cursor()
+        ends = ["wal", "shm", *([] if locking.FOLLOWS_THE_FILE else ["lock"])]
+        held = os.fstat(self._descriptor)
+        self._files = [(self.name, (held.st_ino, held.st_dev))]
+        self._files += [(f"{path}-{end}", identity(beside(path, end)) or (0, 0)) for end in ends]
 
     def _check_before_locking(self) -> None:
         """Refuse somebody else's file without leaving a lock file beside it."""
         try:
             sqlite_file.check_untouched(self.path)
-        except apsw.Error:
+        except (apsw.Error, JournalError):
             # Another runner may have taken the lock since, and be half-way through creating it.
             if not beside(self.path, "lock").exists():
                 raise
 
-    def _connect(self, opened: ExitStack, vfs: str | None) -> apsw.Connection:
+    def _wait_unless_in_wal_mode(self) -> None:
+        """Any other file is about to be written to, so its readers have to finish first."""
+        (mode, offset), tries = sqlite_file.IN_WAL_MODE, 0
+        if os.pread(self._descriptor, len(mode), offset) != mode:
+            while not locking.may_change(self._descriptor):
+                if not sqlite_file.retry_soon(tries := tries + 1):
+                    raise JournalBusy(f"{self.path} is being read: open it once that has ended")
+
+    def _allow_checkpoints(self) -> bool:
+        """Commits stay in the WAL for as long as an earlier reader has only the file itself."""
+        if not self._checkpoints and locking.may_change(self._descriptor):
+            self._checkpoints = True
+            self._writer.wal_autocheckpoint(_WAL_PAGES_MAX)
+            self._writer.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)
+        return self._checkpoints
+
+    def _checkpoint(self, mode: int = apsw.SQLITE_CHECKPOINT_PASSIVE) -> None:
+        if self._allow_checkpoints():
+            self._writer.wal_checkpoint(mode=mode)
+
+    def _connect(self, vfs: str | None) -> apsw.Connection:
         connection = apsw.Connection(str(self.path), vfs=vfs)
-        opened.callback(connection.close, True)
+        self._opened.callback(connection.close, True)
         connection.set_busy_timeout(sqlite_file.BUSY_MS)
-        # The -wal and -shm files stay, so that a reader never has to create them.
-        keep = ctypes.c_int(1)
-        connection.file_control("main", apsw.SQLITE_FCNTL_PERSIST_WAL, ctypes.addressof(keep))
+        sqlite_file.set_up_writer(connection)
+        connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         return connection
 
     def _prepare(self, sync: Sync) -> None:
-        if not sqlite_file.check_identity(self._writer, self.path):
-            self._writer.pragma("page_size", _PAGE_BYTES)
-            self._writer.execute(
-                f"PRAGMA auto_vacuum = INCREMENTAL; BEGIN; {sqlite_file.SCHEMA} COMMIT"
-            )
-        sqlite_file.use_wal(self._writer, sync)
-        self._writer.pragma("journal_size_limit", _WAL_BYTES_KEPT)
-        sqlite_file.check_identity(self._writer, self.path)
+        writer = self._writer
+        if not (format := sqlite_file.format_of(writer, self.path)):
+            sqlite_tables.prepare_empty(writer)
+        if format != FORMAT or writer.execute("SELECT path FROM place").get != self.name:
+            writer.execute("BEGIN IMMEDIATE")
+            sqlite_tables.migrate(writer, self.path, format)
+            writer.execute("UPDATE place SET path = ?; COMMIT", (self.name,))
+            self._checkpoint()  # The path is for the day when the file lacks its WAL.
+        sqlite_file.use_wal(writer, sync)
+        writer.pragma("journal_size_limit", _WAL_BYTES_KEPT)
+        sqlite_file.format_of(writer, self.path)  # The first read makes the WAL.
+        self._allow_checkpoints()
+
+    def _take_over_inbox(self) -> None:
+        move = self.last_move()
+        if move and move.state != "arrived":
+            return
+        carried = [command for (command,) in self.rows(sqlite_tables.ALL_COMMANDS)]
+        if carried or beside(self.path, "inbox").exists():
+            (inbox := self._open_inbox()).unseal()
+            if carried:
+                inbox.put_first(carried)
+                # After a crash here they come twice, and the runner knows them by their uids.
+                self._writer.execute("DELETE FROM commands")
+
+    def _open_inbox(self) -> SqliteInbox:
+        if self._inbox is None:
+            self._inbox = self._opened.enter_context(closing(SqliteInbox(self.path)))
+        elif not self._inbox.is_in_place():
+            self._first_number += _NUMBERS_PER_INBOX
+            stranded = [command for _, command in self._inbox.pending()]
+            self._inbox.reopen()
+            self._inbox.put_first(stranded)
+        return self._inbox
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         try:
             return self._reader.execute(sql, parameters).fetchall()
-        except (apsw.Error, OSError, UnicodeDecodeError) as error:
+        except FAILURES as error:
             raise explain(error, self.path) from error
 
     @contextmanager
@@ -94,74 +159,115 @@ class SqliteStore(Store):
     def reopen(self) -> Reader:
         return SqliteReader(self.path)
 
+    def last_move(self) -> Move | None:
+        return sqlite_tables.read_move(self)
+
+    def mark_moved(self, move: Move) -> None:
+        with explained(self.path):
+            sqlite_tables.write_move(self._writer, move)
+        self.confirm()
+        self._open_inbox().seal(move.to)
+
     def stage(self, batch: Batch) -> None:
         try:
             self._write.execute("BEGIN IMMEDIATE")
-            if batch.forgotten or batch.erased:
-                self._delete(batch)
-            self._store(batch)
-        except (apsw.Error, OSError) as error:
+            sqlite_tables.write_batch(self._write, batch)
+        except FAILURES as error:
             raise explain(error, self.path) from error
-
-    def _delete(self, batch: Batch) -> None:
-        many = self._write.executemany
-        trees = [(root, root + "/", root + "0") for root in batch.forgotten]
-        many("DELETE FROM tasks WHERE id = ? OR (id > ? AND id < ?)", trees)
-        many("DELETE FROM signals WHERE task = ? OR (task > ? AND task < ?)", trees)
-        many("DELETE FROM events WHERE seq = ?", [(seq,) for seq in batch.erased])
-
-    def _store(self, batch: Batch) -> None:
-        many = self._write.executemany
-        if batch.inserted:
-            sql = "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
-            many(sql, batch.inserted_rows())
-        moved, ended = [], []
-        for record in batch.updated.values():
-            if record.ended_ms is None:
-                moved.append((encode_record(record), record.seq))
-            else:
-                ended.append((encode_record(record), record.status, record.seq))
-        if moved:
-            many("UPDATE tasks SET record = CAST(? AS TEXT) WHERE seq = ?", moved)
-        if ended:
-            many("UPDATE tasks SET record = CAST(? AS TEXT), status = ? WHERE seq = ?", ended)
-        if batch.events:
-            many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, batch.events))
-        if batch.signals:
-            many("INSERT INTO signals VALUES (?, ?, ?, ?, ?, ?)", map(astuple, batch.signals))
-        if batch.consumed:
-            many("UPDATE signals SET pending = 0 WHERE seq = ?", [(n,) for n in batch.consumed])
 
     def commit(self) -> None:
         try:
+            self._allow_checkpoints()
             self._write.execute("COMMIT")
-        except (apsw.Error, OSError) as error:
+        except FAILURES as error:
+            raise explain(error, self.path) from error
+        self.confirm()  # Or work would be acknowledged that the next runner here won't find.
+
+    def confirm(self) -> None:
+        try:
+            for file, held in self._files:
+                if identity(file) != held:
+                    raise self._displaced(file)
+        except OSError as error:
             raise explain(error, self.path) from error
 
+    def _displaced(self, file: str) -> JournalError:
+        if self._is_deleted():
+            return JournalError(
+                f"{self.path} was deleted or replaced while it was open, so its runner has "
+                f"stopped. If the folder is still there, all its work is in {self._rescue}: rename "
+                "that to go on with it"
+            )
+        return JournalError(
+            f"{file} was moved or deleted while the journal was open, so its runner has stopped. "
+            f"Nothing is lost: put {self.path} back if it was moved, and open it again"
+        )
+
+    def _is_deleted(self) -> bool:
+        return not os.fstat(self._descriptor).st_nlink
+
     def commands(self) -> list[tuple[int, str]]:
-        if self.doorbell is not None:
-            with suppress(BlockingIOError):
-                os.read(self.doorbell, 2**16)
-        if self._inbox is None:
-            if not beside(self.path, "inbox").exists():
-                return []
-            self._inbox = SqliteInbox(self.path)
-            self._opened.callback(self._inbox.close)
-        return self._inbox.pending(_COMMANDS_AT_ONCE)
+        self.confirm()
+        self._bell.quieten()
+        if self._inbox is None and not beside(self.path, "inbox").exists():
+            return []
+        oldest = self._open_inbox().oldest()
+        return [(self._first_number + number, command) for number, command in oldest]
 
     def drop_commands(self, numbers: list[int]) -> None:
-        if self._inbox is not None:
-            self._inbox.drop(numbers)
+        if self._inbox is not None and self._inbox.is_in_place():
+            self._inbox.drop([number - self._first_number for number in numbers])
 
     def release_space(self) -> bool:
         with explained(self.path):
             self._writer.pragma("incremental_vacuum", _PAGES_RELEASED_AT_ONCE)
             if self._writer.pragma("freelist_count"):
                 return True
-            self._writer.wal_checkpoint()
+            self._checkpoint()
             return False
 
     def close(self) -> None:
-        # This lets a copy of the one file be whole. If it fails, the WAL still has everything.
-        with suppress(apsw.Error, OSError), self._opened:
-            self._writer.wal_checkpoint()
+        # If any of this fails, the WAL still has everything.
+        with suppress(*FAILURES, JournalError), self._opened:
+            if self._writer.in_transaction:
+                self._writer.execute("ROLLBACK")
+            try:
+                self.confirm()
+            except JournalError:
+                self._salvage()
+                return
+            self._checkpoint()  # This lets a copy of the one file be whole.
+            if self._inbox is not None:
+                self._open_inbox()  # Saves the commands of one that was deleted.
+
+    def _salvage(self) -> None:
+        """Put every commit into one file, by way of the descriptors that are still open."""
+        if self._is_deleted():
+            sqlite_file.create_private(self._rescue)
+            self._writer.execute("VACUUM INTO ?", (str(self._rescue),))
+        # Emptied, since the WAL would corrupt any other file that has taken this one's name.
+        self._checkpoint(apsw.SQLITE_CHECKPOINT_TRUNCATE)
+
+
+def _check_nothing_left_behind(path: Path) -> None:
+    """Refuse a file that was moved away from its last commits, whose work it would do again."""
+    if beside(path, "wal").exists():
+        return
+    with closing(sqlite_file.connect_read_only(path, "immutable=1")) as connection:
+        try:
+            last = Path(str(connection.execute("SELECT path FROM place").get))
+        except apsw.Error:
+            return  # It is new, of format 1, or to be mended or refused by a proper open.
+    if last == path or not last.is_absolute() or os.path.exists(last):
+        return
+    if os.path.exists(wal := beside(last, "wal")) and wal.stat().st_size:
+        raise JournalError(
+            f"{path} was moved from {last} without {wal}, which may have its last commits: move "
+            f"that to {beside(path, 'wal')}"
+        )
+    rescued = sorted(glob.glob(glob.escape(str(beside(last, "rescued-"))) + "*[0-9]"))
+    if rescued and str(path) not in rescued:
+        raise JournalError(
+            f"{path} was taken from {last} while that was open, and {rescued[-1]} has later "
+            "commits: use that file, or delete it if it is of no use"
+        )

@@ -1,5 +1,6 @@
 """What makes a SQLite file a journal, and what to say when it isn't one."""
 
+import ctypes
 import os
 import time
 from collections.abc import Iterator
@@ -9,38 +10,29 @@ from pathlib import Path
 import apsw
 
 from harness.define.errors import JournalError
-from harness.journal.store import FORMAT, Sync
+from harness.journal.formats import check_format, damaged
+from harness.journal.store import Sync
 
 APPLICATION_ID = int.from_bytes(b"Hrns")
 BUSY_MS = 30_000
-
-# `status` changes once in a row's life, so a checkpoint touches no index.
-SCHEMA = f"""
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE tasks (
-    seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, depth INTEGER NOT NULL, name TEXT NOT NULL,
-    status TEXT NOT NULL, created_ms INTEGER NOT NULL, record TEXT NOT NULL
-);
-CREATE INDEX tasks_not_completed ON tasks (status) WHERE status != 'completed';
-CREATE INDEX tasks_roots ON tasks (seq) WHERE depth = 0;
-CREATE TABLE events (
-    seq INTEGER PRIMARY KEY, at_ms INTEGER NOT NULL, task TEXT NOT NULL, kind TEXT NOT NULL,
-    detail TEXT NOT NULL, previous INTEGER NOT NULL, stream TEXT
-);
-CREATE INDEX events_streams ON events (stream) WHERE stream IS NOT NULL;
-CREATE TABLE signals (
-    seq INTEGER PRIMARY KEY, task TEXT NOT NULL, name TEXT NOT NULL, key TEXT,
-    value TEXT NOT NULL, pending INTEGER NOT NULL
-);
-CREATE INDEX signals_keys ON signals (task, key);
-CREATE INDEX signals_pending ON signals (seq) WHERE pending;
-"""
+IN_WAL_MODE = b"\2\2", 18
+"""What the header of a file in WAL mode holds, and where."""
+# A damaged page can claim a value of any size, or hold text that isn't UTF-8.
+FAILURES = apsw.Error, OSError, UnicodeError, MemoryError
 
 
 def beside(path: Path, suffix: str) -> Path:
     """The companion file of a journal, such as its `-wal`."""
     return path.with_name(f"{path.name}-{suffix}")
+
+
+def identity(path: str | Path) -> tuple[int, int] | None:
+    """Which file a path names now. No other file gets the same while this one is open."""
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_ino, found.st_dev
 
 
 def create_private(path: Path) -> None:
@@ -56,6 +48,14 @@ def connect_read_only(path: Path, query: str) -> apsw.Connection:
     return apsw.Connection(f"{path.as_uri()}?{query}", flags=flags)
 
 
+def set_up_writer(connection: apsw.Connection) -> None:
+    """What every connection that can write needs, ahead of its first statement."""
+    connection.pragma("fullfsync", "on")  # On macOS, a plain sync stops at the drive's cache.
+    # The -wal and -shm files stay, so that a reader never has to create them.
+    keep = ctypes.c_int(1)
+    connection.file_control("main", apsw.SQLITE_FCNTL_PERSIST_WAL, ctypes.addressof(keep))
+
+
 def retry_soon(tries: int) -> bool:
     """A busy handler that keeps its pauses short, unlike SQLite's own."""
     time.sleep(0.001)
@@ -64,7 +64,6 @@ def retry_soon(tries: int) -> bool:
 
 def use_wal(connection: apsw.Connection, sync: Sync) -> None:
     """Switch to WAL mode, with commits that are as durable as `sync` says."""
-    connection.pragma("fullfsync", "on")  # On macOS, a plain sync stops at the drive's cache.
     tries = 0
     while True:
         try:
@@ -87,30 +86,32 @@ def check_place(path: Path) -> None:
         raise JournalError(f"{path} is not a file: name a file for the journal")
 
 
-def check_identity(connection: apsw.Connection, path: Path) -> bool:
-    """True for a journal and False for an empty database. Anything else is refused."""
+def format_of(connection: apsw.Connection, path: Path) -> int:
+    """A journal's format, or 0 for an empty database. Anything else is refused."""
     application_id = connection.pragma("application_id")
     if not application_id and not connection.execute("SELECT 1 FROM sqlite_schema").fetchall():
-        return False
+        return 0
     if application_id != APPLICATION_ID:
         raise JournalError(f"{path} is another program's database, not a journal: use a new file")
-    if (found := connection.pragma("user_version")) != FORMAT:
-        raise JournalError(
-            f"{path} has format {found}, and this release reads format {FORMAT}: upgrade Harness"
-        )
-    return True
+    return check_format(str(path), connection.pragma("user_version"))
+
+
+def has_bytes(path: Path) -> bool:
+    """Whether there is a file that isn't empty."""
+    size = path.stat().st_size if path.is_file() else 0
+    if size == 1:  # SQLite takes a file of one byte for an empty one.
+        raise apsw.NotADBError
+    return size > 0
 
 
 def check_untouched(path: Path) -> None:
     """Refuse somebody else's file without recovering, locking or changing it."""
-    if not path.exists() or not path.stat().st_size:
+    if not has_bytes(path):
         return
-    if path.stat().st_size == 1:  # SQLite takes a file of one byte for an empty one.
-        raise apsw.NotADBError
     with closing(connect_read_only(path, "immutable=1")) as connection:
         try:
             # A journal gets its identity before it has a WAL, so this WAL isn't one of ours.
-            empty = not check_identity(connection, path)
+            empty = not format_of(connection, path)
             if empty and beside(path, "wal").exists() and not beside(path, "lock").exists():
                 raise JournalError(f"{path} is another program's database: use a new file")
         except apsw.CorruptError:
@@ -125,7 +126,7 @@ def explain(error: Exception, path: Path) -> JournalError:
         case apsw.NotADBError():
             return JournalError(f"{path} is not a journal: it isn't a SQLite file, or is damaged")
         case apsw.CorruptError() | apsw.SQLError() | UnicodeError():
-            return JournalError(f"{path} is damaged ({error}): restore it from a backup")
+            return damaged(str(path), error)
         case apsw.FullError():
             return JournalError(f"the disk that holds {path} is full: make room, and open it again")
         case apsw.CantOpenError() | apsw.ReadOnlyError() | PermissionError():
@@ -140,5 +141,5 @@ def explained(path: Path) -> Iterator[None]:
     """Turn errors from SQLite and the system into `JournalError`."""
     try:
         yield
-    except (apsw.Error, OSError, UnicodeError) as error:
+    except FAILURES as error:
         raise explain(error, path) from error

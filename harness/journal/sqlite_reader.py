@@ -4,130 +4,166 @@ import errno
 import itertools
 import os
 import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import apsw
 
 from harness.define.errors import JournalError
-from harness.journal import sqlite_file
-from harness.journal.reader import Reader
-from harness.journal.sqlite_file import beside, explained
+from harness.journal import locking, sqlite_file, turns
+from harness.journal.reader import Move, NoJournal, Reader
+from harness.journal.sqlite_file import beside, explained, retry_soon
+from harness.journal.sqlite_tables import ALL_COMMANDS, read_move
 
-# SQLite shares one mapping of a `-shm` file within a process, so a runner that opened while a
-# reader had it mapped read-only couldn't write.
-READING = threading.RLock()
-_COMMANDS = "SELECT command FROM commands ORDER BY number"
+T = TypeVar("T")
 _WAL_HEADER_BYTES = 32
-_TRIES_MAX = 2000
-_FORMING_SECONDS_MAX = 1
 
 
-class Unsettled(JournalError):
-    """A runner that was just starting changed the file under a reader. Reading again will work."""
+class _Unsettled(JournalError):
+    """A writer that doesn't heed `locking.unchanging` changed the file under a reader."""
 
 
-def _connect(path: Path, bare: bool) -> apsw.Connection:
-    if bare:
-        connection = sqlite_file.connect_read_only(path, "immutable=1")
-    elif beside(path, "shm").exists():
-        connection = sqlite_file.connect_read_only(path, "readonly_shm=1")
-    else:
-        # A copy with its WAL alone: index the WAL in memory.
-        connection = sqlite_file.connect_read_only(path, "vfs=unix-none")
-        connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
-        connection.pragma("locking_mode", "exclusive")
-    connection.set_busy_timeout(sqlite_file.BUSY_MS)
-    return connection
-
-
-def _is_bare(path: Path) -> bool:
-    """Whether the file is to be read without its WAL."""
+def _wal_bytes(path: Path) -> int | None:
     try:
-        # A kill between a WAL's header and its first frame leaves what no read-only open accepts.
-        return beside(path, "wal").stat().st_size == _WAL_HEADER_BYTES
+        return beside(path, "wal").stat().st_size
     except FileNotFoundError:
-        return True
+        return None
 
 
-def _is_forming(path: Path) -> bool:
-    """A first runner makes its lock first and its WAL last, and writes the file in between."""
-    recent = abs(time.time() - path.stat().st_mtime) < _FORMING_SECONDS_MAX
-    return recent and beside(path, "lock").exists() and _is_bare(path)
+@contextmanager
+def _noticing_writes(path: Path) -> Iterator[None]:
+    """Whatever a block read or raised, it counts for nothing if the file was written meanwhile."""
+    written_ns = path.stat().st_mtime_ns
+    try:
+        yield
+    finally:
+        if path.stat().st_mtime_ns != written_ns:
+            raise _Unsettled(f"another program changed {path} while it was being read")
+
+
+def _connect(path: Path, held: ExitStack) -> apsw.Connection | None:
+    """A connection, or None while a runner that is starting has yet to make its WAL."""
+    wal_bytes = _wal_bytes(path)
+    indexed = wal_bytes is not None and beside(path, "shm").exists()
+    # A kill between a WAL's header and its first frame leaves what no read-only open accepts.
+    doubtful = not indexed or wal_bytes == _WAL_HEADER_BYTES
+    if not doubtful or not held.enter_context(locking.unchanging(path)):
+        return sqlite_file.connect_read_only(path, "readonly_shm=1") if indexed else None
+    # SQLite's locks need the index, so these two ways to read have only the lock above.
+    held.enter_context(_noticing_writes(path))
+    if _wal_bytes(path) in (None, _WAL_HEADER_BYTES):
+        return sqlite_file.connect_read_only(path, "immutable=1")
+    connection = sqlite_file.connect_read_only(path, "vfs=unix-none")
+    connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+    connection.pragma("locking_mode", "exclusive")  # This indexes the WAL in memory.
+    return connection
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[apsw.Connection]:
     """A read-only connection inside one transaction."""
-    while _is_forming(path):
-        time.sleep(0.001)
-    for tries in itertools.count():
-        written_ns, bare = path.stat().st_mtime_ns, _is_bare(path)
-        with closing(_connect(path, bare)) as connection:
-            try:
-                connection.execute("BEGIN; PRAGMA schema_version").fetchall()
-            except apsw.ReadOnlyError:
-                # A runner that is starting has yet to rebuild the WAL's index, and a reader can't.
-                if tries > _TRIES_MAX:
-                    raise
-                time.sleep(0.001)
-                continue
-            yield connection
-        if bare and path.stat().st_mtime_ns != written_ns:  # No lock has kept it from tearing.
-            raise Unsettled(f"a runner changed {path} while it was being read: try again")
-        return
+    with explained(path), turns.reading(path):
+        for tries in itertools.count():
+            if not sqlite_file.has_bytes(path):
+                raise NoJournal(f"there is no journal at {path}")
+            with ExitStack() as held:
+                with turns.without_forks():
+                    if connection := _connect(path, held):
+                        held.enter_context(closing(connection))
+                    begun = connection is not None and _begin(connection, path)
+                if connection and begun:
+                    yield connection
+                    return
+            if not retry_soon(tries):
+                raise JournalError(f"the runner of {path} is stuck in opening it: restart it")
+
+
+def _begin(connection: apsw.Connection, path: Path) -> bool:
+    connection.set_busy_timeout(sqlite_file.BUSY_MS)
+    try:
+        connection.execute("BEGIN; SELECT 1 FROM sqlite_schema LIMIT 1").fetchall()
+    except apsw.ReadOnlyError:
+        return False  # A runner that is starting has yet to rebuild the WAL's index.
+    except (apsw.CorruptError, apsw.NotADBError):
+        # Only the making of a file uses a rollback journal. The next runner starts that again.
+        if beside(path, "journal").exists():
+            raise NoJournal(f"there is no journal at {path} yet") from None
+        raise
+    return True
+
+
+def _until_settled(read: Callable[[], T]) -> T:
+    tries = 0
+    while True:
+        try:
+            return read()
+        except _Unsettled:
+            if not retry_soon(tries := tries + 1):
+                raise
 
 
 class SqliteReader(Reader):
     """Holds no connection between snapshots, so a stalled program can't make the WAL grow."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, missing_ok: bool = False) -> None:
         self.path = path
         self.name = str(path)
-        self._connection: apsw.Connection | None = None
-        if not path.is_file():
-            raise JournalError(f"there is no journal at {path}")
-        with explained(path):
-            sqlite_file.check_untouched(path)
-            with READING, _reading(path) as connection:
-                if not sqlite_file.check_identity(connection, path):
-                    raise JournalError(f"{path} is empty: no runner has made it a journal yet")
-
-    @contextmanager
-    def connection(self) -> Iterator[apsw.Connection]:
-        """A read-only connection inside one transaction."""
-        with READING, explained(self.path):
-            if self._connection is not None:
-                yield self._connection
-                return
-            with _reading(self.path) as self._connection:
-                try:
-                    yield self._connection
-                finally:
-                    self._connection = None
+        self._snapshots: dict[int, tuple[apsw.Connection, int]] = {}  # By thread, with the format.
+        if not missing_ok:
+            self.stored_format()
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        with self.connection():
+        if (thread := threading.get_ident()) in self._snapshots:
             yield
+            return
+        with _reading(self.path) as connection:
+            if not (format := sqlite_file.format_of(connection, self.path)):
+                raise NoJournal(f"{self.path} is empty: no runner has made it a journal yet")
+            self._snapshots[thread] = connection, format
+            try:
+                yield
+            finally:
+                del self._snapshots[thread]
+
+    def read(self, query: Callable[[], T], seconds: float | None = None) -> T:
+        if threading.get_ident() in self._snapshots:
+            return query()
+        return _until_settled(lambda: Reader.read(self, query))
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        with self.connection() as connection:
-            return connection.execute(sql, parameters).fetchall()
+        def fetch() -> list[tuple[Any, ...]]:
+            connection, _ = self._snapshots[threading.get_ident()]
+            with explained(self.path), turns.without_forks():
+                return connection.execute(sql, parameters).fetchall()
+
+        return self.read(fetch)
+
+    def stored_format(self) -> int:
+        return self.read(lambda: self._snapshots[threading.get_ident()][1])
+
+    def last_move(self) -> Move | None:
+        return self.read(lambda: read_move(self) if self.stored_format() > 1 else None)
 
     def reopen(self) -> Reader:
         return SqliteReader(self.path)
 
     def pending_commands(self) -> list[str]:
-        if not (path := beside(self.path, "inbox")).exists():
-            return []
-        with READING, explained(path), _reading(path) as inbox:
-            if not inbox.table_exists("main", "commands"):  # Its first client is setting it up.
+        def carried() -> list[tuple[Any, ...]]:
+            return self.rows(ALL_COMMANDS) if self.stored_format() > 1 else []
+
+        def queued() -> list[tuple[Any, ...]]:
+            try:
+                with _reading(beside(self.path, "inbox")) as inbox:
+                    made = inbox.table_exists("main", "commands")
+                    return inbox.execute(ALL_COMMANDS).fetchall() if made else []
+            except NoJournal:
                 return []
-            return [str(text) for (text,) in inbox.execute(_COMMANDS)]
+
+        # In this order, since a runner moves the carried ones to the inbox.
+        return [str(text) for (text,) in self.read(carried) + _until_settled(queued)]
 
     def has_runner(self) -> bool:
         # Only a runner keeps the bell open for reading. Testing its lock could turn one away.

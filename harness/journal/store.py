@@ -1,14 +1,17 @@
 """What the scheduler needs from a place that keeps journals."""
 
 import abc
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 import attrs
 
-from harness.journal.reader import Reader
+from harness.define.errors import JournalError
+from harness.journal.formats import FORMAT, read_records
+from harness.journal.reader import Move, Reader
 from harness.rules.records import Event, Queued, Record, encode_record
 
-FORMAT = 1
 Sync = Literal["full", "normal"]
 
 
@@ -46,13 +49,16 @@ class Batch:
 class Store(Reader):
     """A journal that is open for its one runner. Every method raises `JournalError` on failure.
 
-    Queries must work while `commit` runs on another thread.
+    It is in today's format. Queries must work while `commit` runs on another thread.
     """
 
     remote = False
     """Whether a commit waits on a network, and so never runs on the event loop."""
     doorbell: int | None = None
     """A descriptor that becomes readable when a command comes. Without one, the runner polls."""
+    COMMANDS_AT_ONCE = 500
+    COMMAND_BYTES_AT_ONCE = 16 * 2**20
+    """`commands` stops at the one that reaches either bound, so any backlog fits in memory."""
 
     def has_runner(self) -> bool:
         return True
@@ -63,6 +69,13 @@ class Store(Reader):
     def pending_commands(self) -> list[str]:
         with self.reopen() as reader:
             return reader.pending_commands()
+
+    def mark_moved(self, move: Move) -> None:
+        """Store durably that the journal is going or gone. It then refuses runners and commands."""
+        raise JournalError(f"{self.name} is in a store that can't record a move: back it up")
+
+    def _records(self, sql: str, *given: Any) -> list[Record]:
+        return read_records(self.name, FORMAT, self.rows(sql, given))
 
     @abc.abstractmethod
     def stage(self, batch: Batch) -> None:
@@ -88,8 +101,11 @@ class Store(Reader):
 class Inbox(Protocol):
     """Where other processes leave commands, whether or not a runner is up."""
 
-    def put(self, command: str) -> None:
-        """Store a command durably, and ring the runner's doorbell."""
+    def put(self, command: str, seconds: float | None = None) -> None:
+        """Store a command durably, and ring the runner's doorbell.
+
+        A store that is out of reach for `seconds` raises `TimeoutError`, and may have the command.
+        """
 
     def pending(self) -> list[tuple[int, str]]:
         """The commands that no runner has dropped yet, oldest first."""
@@ -98,9 +114,20 @@ class Inbox(Protocol):
         """Let go of the inbox."""
 
 
+class Draft(Protocol):
+    """A new journal, of which nobody can find any part until it is published."""
+
+    def add(self, batch: Batch) -> None:
+        """Add records, events and signals."""
+
+    def publish(self, commands: Iterable[str], move: Move | None) -> None:
+        """Make all of it durable and visible in one step."""
+
+
 class Backend(Protocol):
     """What an entry point of the group `harness.stores` names, for the URL scheme of its name."""
 
-    def open_store(self, url: str, sync: Sync) -> Store: ...
-    def open_reader(self, url: str) -> Reader: ...
+    def open_store(self, url: str, sync: Sync, *, moved_ok: bool = False) -> Store: ...
+    def open_reader(self, url: str, *, missing_ok: bool = False) -> Reader: ...
     def open_inbox(self, url: str) -> Inbox: ...
+    def open_draft(self, url: str) -> AbstractContextManager[Draft]: ...

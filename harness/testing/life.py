@@ -36,6 +36,7 @@ class Life(Store):
     def __init__(self, store: Store, disk: Disk, at_moment: Callable[[Moment], None]) -> None:
         self._store, self._disk, self.at_moment = store, disk, at_moment
         self.name, self.remote, self.doorbell = store.name, store.remote, store.doorbell
+        self.queries = store.queries
         self.stopped_by: Mode | None = None
         self.process_scope, self.host_scope = anyio.CancelScope(), anyio.CancelScope()
         self._call_soon, self._thread = loops.way_in(), threading.get_ident()

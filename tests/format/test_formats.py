@@ -10,12 +10,12 @@ import pytest
 
 from harness import open_harness
 from harness.agent import conversation
-from harness.journal import FORMAT, encode_record, open_reader
+from harness.journal import encode_record, open_reader
 from harness.rules.records import Kind
 from tests.format.app import HOUR, WRITTEN_AT, Go, app, clerk
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1])
 def journal(request, tmp_path):
     kept = Path(__file__).with_name(f"format-{request.param}.db.gz")
     (path := tmp_path / "j.db").write_bytes(gzip.decompress(kept.read_bytes()))

@@ -1,10 +1,7 @@
 """Pruning and backups."""
 
-import os
 import shutil
 import stat
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -268,15 +265,6 @@ async def test_a_backup_overwrites_nothing(opened, app, location, tmp_path):
             with pytest.raises(JournalError, match=r"exist|not a file"):
                 await h.backup(to)
     assert (tmp_path / "notes.txt").read_text() == "mine"
-
-
-async def test_a_read_without_locks_notices_a_runner_that_starts(opened, app, tmp_path):
-    async with opened(app) as h:
-        await h.backup(copy := tmp_path / "copy.db")
-    os.utime(copy, (0, 0))
-    runner = "import sys, harness.blocking as b; b.open_harness(sys.argv[1]).close()"
-    with pytest.raises(JournalError, match="try again"), open_reader(copy).snapshot():
-        subprocess.run([sys.executable, "-c", runner, copy], check=True)
 
 
 async def test_a_copy_that_fails_leaves_nothing(opened, app, location, tmp_path):

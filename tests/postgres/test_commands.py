@@ -61,9 +61,10 @@ def test_a_journal_is_copied_whole_there_and_back_and_goes_on(url, tmp_path):
     harness("copy", first, url)
     harness("copy", url, last)
     assert all(contents(first)) and contents(first) == contents(url) == contents(last)
-    assert "not empty" in harness("copy", first, url, status=1)
-    run(url)
-    with connect(url) as client:
+    assert "not empty" in harness("copy", last, url, status=1)
+    assert "was moved to" in harness("copy", first, url, status=1)
+    run(last)
+    with connect(last) as client:
         assert (client.result("done", 0), client.result("waiting", 0)) == ("one", "two")
 
 
@@ -72,7 +73,8 @@ def test_a_journal_that_is_running_is_backed_up_but_not_moved(url, tmp_path):
     with open_store(url):
         assert "stop it first" in harness("copy", url, tmp_path / "moved.db", status=1)
         harness("backup", url, tmp_path / "kept.db")
-    assert contents(tmp_path / "kept.db") == contents(url)
+    records, [*events, mark], signals, commands = contents(tmp_path / "kept.db")
+    assert (records, events, signals, commands) == contents(url) and mark.stream == "@restored"
 
 
 def test_inspect_lists_the_journals_and_their_owners(database):

@@ -89,8 +89,8 @@ def test_a_database_that_is_not_ours_to_use_is_refused_untouched(server, databas
     execute(database, "CREATE SCHEMA harness; CREATE TABLE harness.horses ()")
     with pytest.raises(JournalError, match="another program's"):
         open_store(database)
-    execute(database, "CREATE TABLE harness.format AS SELECT 2 AS number")
-    with pytest.raises(JournalError, match=r"format 2.*upgrade"):
+    execute(database, "CREATE TABLE harness.format AS SELECT 99 AS number")
+    with pytest.raises(JournalError, match=r"format 99.*upgrade"):
         open_store(database)
     assert len(execute(database, "SELECT 1 FROM pg_tables WHERE schemaname = 'harness'")) == 2
     with pytest.raises(JournalError, match="UTF8"):
@@ -152,7 +152,7 @@ def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analy
 
         def explain(sql, parameters):
             sql = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {sql}"
-            plan = store._database.run(sql, parameters)[0][0][0]["Plan"]
+            plan = store._database.read(sql, store.id, *parameters)[0][0][0]["Plan"]
             pages.append(plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
             return []
 

@@ -109,8 +109,7 @@ def test_one_of_eight_processes_that_open_a_new_file_at_once_runs(tmp_path, roun
         end.set()
         for each in everyone:
             each.join()
-    too_early = "no journal", "is empty", "try again"
-    assert [each for each in answers.get() if not any(text in each for text in too_early)] == []
+    assert [r for r in answers.get() if "no journal" not in r and "is empty" not in r] == []
 
 
 def test_a_task_that_kills_the_process_is_retired_and_its_neighbours_complete(tmp_path):

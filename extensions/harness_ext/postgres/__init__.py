@@ -6,10 +6,19 @@ with needs_extra("postgres"):
     from harness_ext.postgres.backend import (
         delete_journal,
         journals,
+        open_draft,
         open_inbox,
         open_reader,
         open_store,
     )
     from harness_ext.postgres.worker import Worker
 
-__all__ = ["Worker", "delete_journal", "journals", "open_inbox", "open_reader", "open_store"]
+__all__ = [
+    "Worker",
+    "delete_journal",
+    "journals",
+    "open_draft",
+    "open_inbox",
+    "open_reader",
+    "open_store",
+]

@@ -12,7 +12,6 @@ from harness import JournalError
 NAME_CHARS_MAX = 256
 # Without these, a connection to a machine that has vanished would wait for hours.
 _DEFAULTS = {
-    "connect_timeout": "5",
     "keepalives_idle": "5",
     "keepalives_interval": "2",
     "keepalives_count": "3",

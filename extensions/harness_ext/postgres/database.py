@@ -1,72 +1,76 @@
 """A process's connections to one database, which all its journals there share."""
 
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 
 from harness import JournalError
-from harness.journal import FORMAT
 from harness_ext.postgres.address import Server
-from harness_ext.postgres.leases import RETRY_SECONDS, Connection, Keeper
+from harness_ext.postgres.connection import Connection, Rows
+from harness_ext.postgres.leases import RETRY_SECONDS, Keeper
 
+T = TypeVar("T")
 log = logging.getLogger("harness")
-# A server's own defaults mustn't weaken a commit. Every query here has an index, and a plan that
-# takes a table for small mustn't scan or sort all of it.
-_SETTINGS = """
-SELECT set_config('synchronous_commit', 'on', false)
-    WHERE current_setting('synchronous_commit') = 'off';
-SET default_transaction_isolation = 'read committed';
-SET idle_in_transaction_session_timeout = '60s';
-SET enable_seqscan = off;
-SET enable_bitmapscan = off;
-SET jit = off
-"""
-_HAS_SCHEMA = "SELECT FROM pg_tables WHERE schemaname = 'harness' AND tablename = 'format'"
+_SILENCE_SECONDS_MIN = 1  # Even a caller with no time to spare gets one fair try.
+_SILENCE_SECONDS_AT_FIRST = 5
+# The starts of SQLSTATEs that another try may not get: a broken connection, a clash between
+# transactions, a cancelled statement, a lock that wasn't free, and the two refusals of a standby.
+_PASSING = "08", "40", "57", "55P03", "25006", "0A000"
 
 
 class Unreachable(JournalError):
-    """A connection broke or couldn't be made, so trying again may help."""
+    """A connection broke, stalled or couldn't be made, so trying again may help."""
 
 
 class Database:
     """A bounded pool of connections. Get one with `shared`, and `close` it once for each time."""
 
-    _open: dict[tuple[Server, int], "Database"] = {}
+    _open: dict[Server, "Database"] = {}
+    _reached: set[str] = set()
     _lock = threading.RLock()
 
     def __init__(self, server: Server) -> None:
         self.server = server
-        self._keeper: Keeper | None = None
-        self._down_since: float | None = None
-        self._reported: float | None = None  # The start of the last outage that was logged.
-        self._reached = False
-        self._has_schema = False
+        self.format = 0
+        """The latest format that its tables were seen to have."""
         self._users = 0
-        self._pid = os.getpid()
+        self._warned_at = -math.inf
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._keeper: Keeper | None = None
         self._idle: list[Connection] = []
-        self._slots = threading.Semaphore(server.connections)
+        self._slots = threading.Semaphore(self.server.connections)
 
     @classmethod
     def shared(cls, server: Server) -> "Database":
         """This process's pool for a server. It connects when it is first used."""
         with cls._lock:
-            database = cls._open.setdefault((server, os.getpid()), cls(server))
+            database = cls._open.get(server) or cls._open.setdefault(server, cls(server))
             database._users += 1
             return database
+
+    @classmethod
+    def _leave_all_to_parent(cls) -> None:
+        # Closing a connection in a forked child would end the parent's session.
+        cls._lock = threading.RLock()
+        for database in cls._open.values():
+            _inherited.extend(database._idle)
+            database._start_afresh()
 
     def close(self) -> None:
         """Close the connections, unless somebody else still uses them."""
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._open.pop((self.server, os.getpid()), None)
+                del self._open[self.server]
                 self._discard_idle()
                 if self._keeper:
                     self._keeper.close()
@@ -75,48 +79,44 @@ class Database:
     def keeper(self) -> Keeper:
         """What renews the leases. Only a process that runs journals has one."""
         with self._lock:
-            self._keeper = self._keeper or Keeper(self._connect, self.server.lease_seconds)
+            self._keeper = self._keeper or Keeper(self.server)
             return self._keeper
 
     def _discard_idle(self) -> None:
         with self._lock:
-            idle, self._idle = self._idle, []
-        # After a fork they are the parent's, and closing one would end the parent's session.
-        for connection in idle if self._pid == os.getpid() else ():
-            connection.close()
-        self._pid = os.getpid()
-
-    def _connect(self) -> Connection:
-        connection = psycopg.connect(
-            self.server.conninfo, autocommit=True, cursor_factory=psycopg.RawCursor
-        )
-        connection.execute(_SETTINGS)
-        self._reached = True
-        return connection
+            while self._idle:
+                self._idle.pop().close()
 
     @contextmanager
-    def connection(self) -> Iterator[Connection]:
-        """Borrow a connection. Errors come out as `JournalError`."""
-        connection = None
-        with self._slots:
-            try:
-                if self._pid != os.getpid():
-                    self._discard_idle()
-                with self._lock:
-                    connection = self._idle.pop() if self._idle else None
-                connection = connection or self._connect()
-                yield connection
-                self._down_since = None
-            except (psycopg.Error, UnicodeError) as error:
-                raise self.explain(error, connection) from error
-            finally:
-                if connection is not None:
-                    self._take_back(connection)
+    def connection(self, silence_seconds: float, *, writes: bool = True) -> Iterator[Connection]:
+        """Borrow a connection for one try. Errors come out as `JournalError`."""
+        connection, slots = None, self._slots
+        if not slots.acquire(timeout=silence_seconds):
+            raise Unreachable(f"can't reach {self.server.name}: all its `connections` are busy")
+        try:
+            with self._lock:
+                connection = self._idle.pop() if self._idle else None
+            if connection is None:
+                conninfo = self.server.conninfo
+                connection = Connection.open(conninfo, writes=writes, seconds=silence_seconds)
+                self._reached.add(conninfo)
+            connection.silence_seconds = silence_seconds
+            yield connection
+        except (psycopg.Error, UnicodeError) as error:
+            explained = self.explain(error, connection)
+            if connection is not None and isinstance(explained, Unreachable):
+                connection.close()  # It may lead to a server that is no longer the primary.
+            raise explained from error
+        finally:
+            if connection is not None:
+                self._take_back(connection)
+            slots.release()
 
     def explain(self, error: Exception, connection: Connection | None) -> JournalError:
         """An error from psycopg, in one line."""
         cause = " ".join(str(error).partition("\nCONTEXT:")[0].split())
-        if connection is not None and not connection.closed:
+        passing = (getattr(error, "sqlstate", None) or "").startswith(_PASSING)
+        if connection is not None and not connection.closed and not passing:
             return JournalError(f"can't use {self.server.name}: {cause}")
         self._discard_idle()  # Whatever broke this one has most likely broken them.
         return Unreachable(f"can't reach {self.server.name}: {cause}")
@@ -129,70 +129,56 @@ class Database:
             else:
                 connection.close()
 
-    def wait_or_raise(self, error: Unreachable) -> None:
-        """Pause before another try, unless the server was never there or has been gone too long."""
-        since = self._down_since = self._down_since or time.monotonic()
-        waited = time.monotonic() - since
-        if not self._reached or waited > self.server.patience_seconds:
-            raise error
-        if waited > 1 and self._reported != since:
-            self._reported = since
-            log.warning("waiting for up to %g s: %s", self.server.patience_seconds, error)
-        time.sleep(RETRY_SECONDS)
+    @property
+    def first_silence_seconds(self) -> float:
+        """How long a first try waits for an answer."""
+        return max(_SILENCE_SECONDS_MIN, min(self.server.lease_seconds, _SILENCE_SECONDS_AT_FIRST))
 
-    def run(
-        self, sql: str, parameters: Sequence[Any] = (), *, prepare: bool = False
-    ) -> list[tuple[Any, ...]]:
-        """Run one statement. It must be safe to repeat: after a lost connection, it is."""
+    def persist(self, attempt: Callable[[float], T], seconds: float | None = None) -> T:
+        """Call `attempt(silence_seconds)` until it gets through, so it must be safe to repeat.
+
+        This raises after `patience`, or `TimeoutError` after `seconds` if that comes first.
+        """
+        patience, silence = self.server.patience_seconds, self.first_silence_seconds
+        limit = patience if seconds is None else min(seconds, patience)
+        began, waited = time.monotonic(), 0.0
         while True:
             try:
-                with self.connection() as connection:
-                    cursor = connection.execute(sql, parameters, prepare=prepare)
-                    return cursor.fetchall() if cursor.rownumber is not None else []
+                return attempt(max(_SILENCE_SECONDS_MIN, min(silence, limit - waited)))
             except Unreachable as error:
-                self.wait_or_raise(error)
+                before, waited = waited, time.monotonic() - began
+                if self.server.conninfo not in self._reached:
+                    raise
+                if waited >= limit:
+                    if limit < patience:
+                        raise TimeoutError(str(error)) from error
+                    raise
+                if waited - before >= silence:
+                    silence *= 2  # It may be a slow statement, and no fault of the network.
+                if waited > 1 and time.monotonic() - self._warned_at > patience:
+                    self._warned_at = time.monotonic()
+                    log.warning("waiting for up to %g s: %s", patience, error)
+                time.sleep(RETRY_SECONDS)
 
-    def has_schema(self) -> bool:
-        """Whether the tables are there. Those of another format are refused."""
-        if not self._has_schema and self.run(_HAS_SCHEMA):
-            if (found := self.run("SELECT number FROM harness.format")) != [(FORMAT,)]:
-                raise JournalError(
-                    f"{self.server.name} has format {found and found[0][0]}, and this release "
-                    f"reads format {FORMAT}: upgrade Harness"
-                )
-            self._has_schema = True
-        return self._has_schema
+    def run(
+        self, work: Callable[[Connection], T], seconds: float | None = None, *, writes: bool = True
+    ) -> T:
+        """`persist` with a connection for each try."""
 
-    def find(self, journal: str) -> int | None:
-        """A journal's id, if there is one of that name."""
-        sql = "SELECT id FROM harness.journals WHERE name = $1"
-        return rows[0][0] if self.has_schema() and (rows := self.run(sql, (journal,))) else None
+        def attempt(silence_seconds: float) -> T:
+            with self.connection(silence_seconds, writes=writes) as connection:
+                return work(connection)
 
-    def create(self, journal: str) -> None:
-        """Create a journal, unless it is there."""
-        if self.find(journal) is None:
-            self.create_schema()
-            sql = "INSERT INTO harness.journals (name) VALUES ($1) ON CONFLICT DO NOTHING"
-            self.run(sql, (journal,))
+        return self.persist(attempt, seconds)
 
-    def create_schema(self) -> None:
-        """Create the tables, unless they are there."""
-        if self.has_schema():
-            return
-        with self.connection() as connection, connection.transaction():
-            if connection.info.parameter_status("server_encoding") != "UTF8":
-                raise JournalError(f"{self.server.name} can't hold all text: use a UTF8 database")
-            # Workers that start together all get here.
-            connection.execute("SELECT pg_advisory_xact_lock(hashtext('harness'))")
-            if connection.execute(_HAS_SCHEMA).rowcount:
-                return
-            if connection.execute("SELECT FROM pg_tables WHERE schemaname = 'harness'").rowcount:
-                raise JournalError(
-                    f"the schema `harness` in {self.server.name} is another program's: use a new "
-                    "database"
-                )
-            if not connection.execute(
-                "SELECT FROM pg_namespace WHERE nspname = 'harness'"
-            ).rowcount:
-                connection.execute("CREATE SCHEMA harness")
-            connection.execute(files(__package__).joinpath("schema.sql").read_bytes())
+    def read(self, sql: str, *values: Any) -> Rows:
+        """`run` one query on the primary."""
+        return self.run(lambda connection: connection.read(sql, *values))
+
+    def write(self, sql: str, *values: Any, seconds: float | None = None) -> Rows:
+        """`run` one change that is safe to repeat."""
+        return self.run(lambda connection: connection.write(sql, *values), seconds)
+
+
+_inherited: list[Connection] = []
+os.register_at_fork(after_in_child=Database._leave_all_to_parent)

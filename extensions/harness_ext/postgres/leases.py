@@ -4,30 +4,35 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
 
 import attrs
 import psycopg
 
-Connection = psycopg.Connection[tuple[Any, ...]]
+from harness_ext.postgres.address import Server
+from harness_ext.postgres.connection import Connection
+
 RETRY_SECONDS = 0.1
 RENEWALS_PER_LEASE = 5
+_STUCK_LEASES = 2  # After so many leases without progress, a lease is no longer renewed.
+_POLL_SECONDS = 0.025  # Only behind a pooler, through which no notification comes.
+_HAS_COMMANDS = "(SELECT min(number) FROM harness.commands WHERE journal = mine.id) IS NOT NULL"
 # A locked row is skipped, so that one long commit can't cost the other journals their leases.
-_RENEW = """
-WITH mine AS (SELECT * FROM unnest($1::bigint[], $2::bigint[]) AS mine (id, epoch)),
+_RENEW = f"""
+WITH mine AS (SELECT * FROM unnest({{0}}::bigint[], {{1}}::bigint[]) AS mine (id, epoch)),
 renewed AS (
-    UPDATE harness.journals SET lease_until = now() + $3 * interval '1 s' WHERE id = ANY (ARRAY(
-        SELECT id FROM harness.journals j JOIN mine USING (id, epoch) WHERE j.id = ANY ($1)
-        FOR UPDATE OF j SKIP LOCKED
+    UPDATE harness.journals SET lease_until = now() + {{2}} * interval '1 s' WHERE id = ANY (ARRAY(
+        SELECT id FROM harness.journals j JOIN mine USING (id, epoch)
+        WHERE j.id = ANY ({{0}}::bigint[]) FOR UPDATE OF j SKIP LOCKED
     )) RETURNING id
 )
 SELECT id, id IN (SELECT id FROM renewed),
     epoch IS DISTINCT FROM (SELECT epoch FROM harness.journals WHERE id = mine.id)
-    OR (SELECT min(number) FROM harness.commands WHERE journal = mine.id) IS NOT NULL
+    OR {_HAS_COMMANDS}
 FROM mine
 """
+_POLL = f"SELECT id FROM unnest({{0}}::bigint[]) AS mine (id) WHERE {_HAS_COMMANDS}"
 
 
 def uptime_seconds() -> float:
@@ -59,6 +64,19 @@ class Bell:
         os.close(self._write)
 
 
+class Pulse:
+    """When the thread that made this, which runs an event loop, last showed that it isn't stuck."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self.last = time.monotonic()
+
+    def beat(self) -> None:
+        """Note progress, if this is that thread."""
+        if threading.get_ident() == self._thread:
+            self.last = time.monotonic()
+
+
 @attrs.define(eq=False)
 class Lease:
     """One journal's ownership. Nobody else can have claimed it before `sure_until`."""
@@ -68,15 +86,32 @@ class Lease:
     sure_until: float
     """On `uptime_seconds`, counted from before the request, so it ends before the database's."""
     bell: Bell = attrs.field(factory=Bell)
+    has_news: bool = True
+    """Whether it may have commands, or another owner."""
+    pulse: Pulse | None = None
+    committing_since: float | None = None
+
+    def take_news(self) -> bool:
+        """Whether the journal is worth a look. If so, look after this call."""
+        self.bell.quieten()
+        if not self.has_news:
+            return False
+        self.has_news = False
+        return True
+
+    def is_stuck(self, seconds: float) -> bool:
+        """Whether its loop or its commit has got nowhere for so long."""
+        waits = self.committing_since, self.pulse and self.pulse.last
+        return any(since and time.monotonic() - since > seconds for since in waits)
 
 
 class Keeper:
     """A thread with a connection of its own, so neither a busy loop nor a full pool delays it."""
 
-    def __init__(self, connect: Callable[[], Connection], lease_seconds: float) -> None:
+    def __init__(self, server: Server) -> None:
         self._vacancies: list[Bell] = []
-        self._connect = connect
-        self._lease_seconds = lease_seconds
+        self._conninfo = server.conninfo
+        self._lease_seconds = server.lease_seconds
         self._failed_at = -float("inf")
         self._leases: dict[int, Lease] = {}
         self._lock = threading.Lock()  # Held to ring a bell, so that none is rung once closed.
@@ -122,13 +157,20 @@ class Keeper:
             self._stop.ring()
 
     def _run(self) -> None:
+        # Short enough that a lease outlasts one stalled renewal.
+        silence_seconds = max(0.5, min(5, self._lease_seconds * 2 / RENEWALS_PER_LEASE))
         while not self._stopped.is_set():
             try:
-                with closing(self._connect()) as connection:
-                    connection.execute("LISTEN harness")
+                connection = Connection.open(self._conninfo, writes=True, seconds=silence_seconds)
+                with closing(connection):
+                    connection.silence_seconds = silence_seconds
+                    # A pooler would lend the listening session to other clients.
+                    if not (pooled := connection.is_pooled()):
+                        connection.execute("LISTEN harness")
                     while not self._stopped.is_set():
                         self._renew(connection)
-                        self._listen(connection)
+                        until = time.monotonic() + self._lease_seconds / RENEWALS_PER_LEASE
+                        (self._poll if pooled else self._listen)(connection, until)
             except psycopg.Error:
                 self._failed_at = time.monotonic()
                 self._stopped.wait(RETRY_SECONDS)
@@ -137,19 +179,24 @@ class Keeper:
 
     def _renew(self, connection: Connection) -> None:
         with self._lock:
-            leases = dict(self._leases)
-        if not leases:
-            return
+            kept = list(self._leases.values())
+        stuck_seconds = _STUCK_LEASES * self._lease_seconds
+        # Even with none, this shows whether the connection still leads to the primary.
+        leases = {lease.id: lease for lease in kept if not lease.is_stuck(stuck_seconds)}
         sure_until = uptime_seconds() + self._lease_seconds
         given = (list(leases), [lease.epoch for lease in leases.values()], self._lease_seconds)
-        for id, renewed, has_news in connection.execute(_RENEW, given, prepare=False):
+        for id, renewed, has_news in connection.write(_RENEW, *given):
             if renewed:
                 leases[id].sure_until = sure_until
             if has_news:  # It was taken over, or has a command whose notification was missed.
                 self._ring(id)
 
-    def _listen(self, connection: Connection) -> None:
-        until = time.monotonic() + self._lease_seconds / RENEWALS_PER_LEASE
+    def _poll(self, connection: Connection, until: float) -> None:
+        while not self._stopped.wait(_POLL_SECONDS) and time.monotonic() < until:
+            for (id,) in connection.read(_POLL, ids) if (ids := self.ids()) else ():
+                self._ring(id)
+
+    def _listen(self, connection: Connection, until: float) -> None:
         readable = select.poll()
         readable.register(connection.fileno(), select.POLLIN)
         readable.register(self._stop.descriptor, select.POLLIN)
@@ -165,5 +212,6 @@ class Keeper:
 
     def _ring(self, id: int) -> None:
         with self._lock:
-            if id in self._leases:
-                self._leases[id].bell.ring()
+            if lease := self._leases.get(id):
+                lease.has_news = True
+                lease.bell.ring()

@@ -1,9 +1,5 @@
-"""The runner's side of a journal in PostgreSQL: claiming it, fenced commits, and letting go."""
+"""The runner's side of a journal in PostgreSQL: fenced commits, commands, and letting go."""
 
-import os
-import re
-import secrets
-import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -12,64 +8,47 @@ from typing import Any
 
 import msgspec
 
-from harness import JournalBusy, JournalError
-from harness.journal import Batch, Store, Sync
-from harness_ext.postgres.database import Database, Unreachable
-from harness_ext.postgres.leases import RETRY_SECONDS, Lease, uptime_seconds
+from harness import JournalError
+from harness.journal import FORMAT, Batch, Move, Store, Sync
+from harness_ext.postgres import commits, schema
+from harness_ext.postgres.connection import Connection, Rows
+from harness_ext.postgres.database import Database
+from harness_ext.postgres.leases import Lease, uptime_seconds
 from harness_ext.postgres.reader import PostgresReader
 
-_COMMIT_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
-_COMMIT = "SELECT harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
-# With the time in it, an epoch isn't given twice even by a replica that missed the last claim.
-_CLAIM = """
-UPDATE harness.journals SET commits = 0, owner = $1,
-    epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint),
-    lease_until = now() + $2 * interval '1 s', due_at = least(due_at, now()), passed_until = now()
-WHERE id = ANY (ARRAY(
-    SELECT id FROM harness.journals
-    WHERE (owner IS NULL OR ($3 AND lease_until <= now())) AND id != ALL ($4::bigint[]) AND {}
-    FOR UPDATE SKIP LOCKED
-)) RETURNING name, id, epoch, $1 = ANY (passed_by)
-"""
-_NAMED = "name = $5"
-_DUE = """due_at <= now() AND (passed_until <= now() OR $1 != ALL (passed_by))
-    AND ($5::text IS NULL OR name = $5) ORDER BY due_at LIMIT $6"""
-_COMMANDS = """
+_MINE = "id = {0} AND epoch = {1}"
+_COMMANDS = f"""
 SELECT number, command FROM harness.journals j LEFT JOIN LATERAL (
-    SELECT * FROM harness.commands WHERE journal = j.id ORDER BY number LIMIT 500
-) oldest ON true WHERE j.id = $1 AND epoch = $2 ORDER BY number
+    SELECT *, sum(octet_length(command)) OVER (ORDER BY number) - octet_length(command) AS ahead
+    FROM harness.commands WHERE journal = j.id ORDER BY number LIMIT {Store.COMMANDS_AT_ONCE}
+) oldest ON ahead < {Store.COMMAND_BYTES_AT_ONCE} WHERE {_MINE} ORDER BY number
 """
-_DELETE = """
-WITH mine AS (DELETE FROM harness.journals WHERE id = $1 AND epoch = $2 RETURNING id),
+_DELETE = f"""
+WITH mine AS (DELETE FROM harness.journals WHERE {_MINE} RETURNING id),
 t AS (DELETE FROM harness.tasks WHERE journal = (TABLE mine)),
 e AS (DELETE FROM harness.events WHERE journal = (TABLE mine)),
-s AS (DELETE FROM harness.signals WHERE journal = (TABLE mine))
-DELETE FROM harness.commands WHERE journal = (TABLE mine)
+s AS (DELETE FROM harness.signals WHERE journal = (TABLE mine)),
+c AS (DELETE FROM harness.commands WHERE journal = (TABLE mine))
+SELECT FROM harness.journals WHERE id = {{0}} AND epoch != {{1}}
 """
+_DELETE_SECONDS_MAX = 3600
 # If a crash of the server undoes either of these, nothing is lost, so they wait for no disk.
-_UNSYNCED = "set_config('synchronous_commit', 'off', true)"
-_RELEASE = f"SELECT harness.release($1, $2, $3, $4, $5), {_UNSYNCED}"
-_DROP = f"""WITH gone AS (DELETE FROM harness.commands WHERE journal = $1 AND number = ANY ($2))
-    SELECT {_UNSYNCED}"""
-
-
-class _Row(msgspec.Struct, gc=False):
-    seq: int
-    id: str
-    depth: int
-    name: str
-    status: str
-    created_ms: int
-    record: str
+_UNSYNCED = "SET LOCAL synchronous_commit = off; "
+_RELEASE = _UNSYNCED + "SELECT harness.release({0}, {1}, {2}, {3}, {4})"
+_DROP = _UNSYNCED + "DELETE FROM harness.commands WHERE journal = {0} AND number = ANY ({1})"
 
 
 class PostgresStore(PostgresReader, Store):
-    """A journal that this process has claimed."""
+    """A journal that this process has claimed. Call `migrate` before anything else."""
 
     remote = True
 
-    def __init__(self, database: Database, journal: str, lease: Lease, was_passed: bool) -> None:
-        super().__init__(database.server, journal, lease.id)
+    def __init__(
+        self, database: Database, journal: str, lease: Lease, format: int, was_passed: bool
+    ) -> None:
+        super().__init__(database.server, journal)
+        self.id = lease.id
+        self.lease = lease
         self.sync: Sync = "full"
         self.commits = 0
         self.was_passed = was_passed
@@ -77,42 +56,67 @@ class PostgresStore(PostgresReader, Store):
         self.outlives_close = False
         """Whether its claimant calls `release`, after the harness has called `close`."""
         self.doorbell = lease.bell.descriptor
-        self._lease = lease
+        self.is_migrated = format == FORMAT
+        self._writes = True
         self._seconds = database.server.lease_seconds
-        self._staged: list[str | None] = []
+        self._staged: list[commits.Part] = []
         self._release_once = threading.Lock()
         database.keeper.keep(lease)
 
+    def migrate(self) -> None:
+        """Bring the journal's records to today's format."""
+        if not self.is_migrated:
+            given = self.name, self.id, self.lease.epoch, self._lost()
+            self._database.run(lambda connection: schema.migrate_journal(connection, *given))
+            self.is_migrated = True
+
+    def _query(self, sql: str, given: Sequence[Any]) -> Rows:
+        if threading.get_ident() in self._snapshots:
+            return super()._query(sql, given)
+        rows = self._database.read(sql, self.id, *given)
+        if self.lease.pulse is not None:
+            self.lease.pulse.beat()  # A long recovery holds the loop, and isn't stuck.
+        return rows
+
     def stage(self, batch: Batch) -> None:
-        rows = Batch(batch.inserted | batch.updated).inserted_rows()
-        tasks = [_Row(*(*row[:6], row[6].decode())) for row in rows]
-        parts = batch.forgotten, batch.erased, tasks, batch.events, batch.signals, batch.consumed
-        encoded = [msgspec.json.encode(part) if part else b"" for part in parts]
-        if sum(map(len, encoded)) > _COMMIT_BYTES_MAX:
-            raise JournalError(
-                f"{self.name} can't take more than 1 GB in one commit: start less work at once, "
-                "or prune a journal before copying it"
-            )
-        self._staged = [_spell_nuls(part.decode()) or None for part in encoded]
+        self._staged = commits.split(batch)
 
     def commit(self) -> None:
-        staged, self._staged = self._staged, []
-        lease, sure_until = self._lease, uptime_seconds() + self._seconds
-        given = (self.id, lease.epoch, self.commits + 1, self._seconds, self.sync == "full")
-        if self._database.run(_COMMIT, (*given, *staged), prepare=True) != [(True,)]:
-            raise self._lost()
-        self.commits += 1
+        parts, self._staged = self._staged, []
+        lease, sure_until = self.lease, uptime_seconds() + self._seconds
+        lease.committing_since = time.monotonic()
+        try:
+            if not self._database.run(lambda connection: self._send(connection, parts)):
+                raise self._lost()
+        finally:
+            lease.committing_since = None
+        self.commits += len(parts)
         lease.sure_until = sure_until
         self.confirm()  # Its reply may have been held up for longer than the lease.
 
+    def _send(self, connection: Connection, parts: list[commits.Part]) -> bool:
+        def send(number: int, part: commits.Part) -> bool:
+            fence = self.id, self.lease.epoch, number, self._seconds, self.sync == "full"
+            return commits.send(connection, part, *fence)
+
+        if len(parts) == 1:
+            return send(self.commits + 1, parts[0])
+        with connection.writing():
+            count = f"SELECT commits FROM harness.journals WHERE {_MINE} FOR UPDATE"
+            if connection.rows(count, self.id, self.lease.epoch) == [(self.commits + len(parts),)]:
+                return True  # It is here already, and the reply was lost.
+            return all(send(*each) for each in enumerate(parts, self.commits + 1))
+
     def confirm(self) -> None:
         """Raise unless this is still the owner. It costs nothing while the lease is being kept."""
-        while (now := uptime_seconds()) >= self._lease.sure_until:
-            sql = """UPDATE harness.journals SET lease_until = now() + $3 * interval '1 s'
-                WHERE id = $1 AND epoch = $2 RETURNING true"""
-            if not self._database.run(sql, (self.id, self._lease.epoch, self._seconds)):
-                raise self._lost()
-            self._lease.sure_until = now + self._seconds
+        while (now := uptime_seconds()) >= self.lease.sure_until:
+            self._set("lease_until = now() + {2} * interval '1 s'", self._seconds)
+            self.lease.sure_until = now + self._seconds
+
+    def _set(self, change: str, value: Any) -> None:
+        sql = f"UPDATE harness.journals SET {change} WHERE {_MINE} RETURNING true"
+        if not self._database.write(sql, self.id, self.lease.epoch, value):
+            raise self._lost()
 
     def _lost(self) -> JournalError:
         return JournalError(
@@ -120,87 +124,52 @@ class PostgresStore(PostgresReader, Store):
             "out, or the server has lost commits. Open it again to go on"
         )
 
+    def mark_moved(self, move: Move) -> None:
+        self._set("move = {2}", msgspec.json.encode(move).decode())
+
     def commands(self) -> list[tuple[int, str]]:
-        self._lease.bell.quieten()
-        if not (rows := self._database.run(_COMMANDS, (self.id, self._lease.epoch))):
-            raise self._lost()
-        return [] if rows[0][0] is None else rows
+        # The keeper looks for all journals at once, so asking again and again costs no query.
+        if not self.lease.take_news():
+            return []
+        rows = None
+        try:
+            if not (rows := self._database.read(_COMMANDS, self.id, self.lease.epoch)):
+                raise self._lost()
+            return [] if rows[0][0] is None else rows
+        finally:
+            if rows != [(None, None)]:
+                self.lease.has_news = True
 
     def drop_commands(self, numbers: list[int]) -> None:
-        self._database.run(_DROP, (self.id, numbers))
+        self._database.write(_DROP, self.id, numbers)
 
     def release_space(self) -> bool:
         return False  # Autovacuum does that.
 
     def delete(self) -> None:
         """Remove the journal and all its rows."""
-        self._database.run(_DELETE, (self.id, self._lease.epoch))
+        with self._database.connection(_DELETE_SECONDS_MAX) as connection:
+            if connection.write(_DELETE, self.id, self.lease.epoch):
+                raise self._lost()
 
     def close(self) -> None:
         if not self.outlives_close:
             self.release()
 
-    def release(self, due_seconds: float | None = 0, passed: bool = False) -> None:
+    def release(
+        self, due_seconds: float | None = 0, passed: bool = False, *, tell: bool = True
+    ) -> bool:
         """Give the journal up. Its unfinished work is due in `due_seconds`, or with None, never.
 
         With `passed`, this owner couldn't run all of it, so the others are offered it first.
+        False means that the server wasn't told, so the lease has to run out.
         """
-        if self._release_once.acquire(blocking=False):
-            self._database.keeper.drop(self._lease)
-            given = (self.id, self._lease.epoch, self._seconds, due_seconds, passed)
-            with self._opened, suppress(JournalError):  # Then the lease runs out.
-                self._database.run(_RELEASE, given)
-
-
-def _spell_nuls(json: str) -> str:
-    """Text can't hold a NUL, and one in a client's name for a task would fail every commit."""
-    if r"\u0000" not in json:
-        return json
-    return re.sub(r"\\\\|(\\u0000)", lambda found: r"\\x00" if found[1] else found[0], json)
-
-
-def new_owner() -> str:
-    """A name that tells a person which process this is, and that no other process has."""
-    return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
-
-
-def _claim(database: Database, owner: str, which: str, given: Sequence[Any]) -> list[PostgresStore]:
-    """One try. If its reply is lost, the leases that it took simply run out."""
-    keeper, seconds = database.keeper, database.server.lease_seconds
-    sure_until = uptime_seconds() + seconds
-    try:
-        with database.connection() as connection:
-            given = (owner, seconds, keeper.trusts_leases(), keeper.ids(), *given)
-            rows = connection.execute(_CLAIM.format(which), given, prepare=False).fetchall()
-    except Unreachable as error:
-        database.wait_or_raise(error)
-        return []
-    return [
-        PostgresStore(database, name, Lease(id, epoch, sure_until), was_passed)
-        for name, id, epoch, was_passed in rows
-    ]
-
-
-def claim_due(database: Database, owner: str, only: str | None, most: int) -> list[PostgresStore]:
-    """Claim journals that have due work and no live owner, those that have waited longest first."""
-    return _claim(database, owner, _DUE, (only, most))
-
-
-def claim_named(database: Database, journal: str) -> PostgresStore:
-    """Claim one journal, creating it if need be. A dead owner's lease is waited out."""
-    look = "SELECT id, owner, lease_until FROM harness.journals WHERE name = $1"
-    first_seen = None
-    database.create(journal)
-    while not (claimed := _claim(database, new_owner(), _NAMED, (journal,))):
-        if not (rows := database.run(look, (journal,))):
-            raise JournalError(f"{database.server.name_of(journal)} has just been deleted")
-        id, owner, until = rows[0]
-        first_seen = first_seen or until
-        # Only a live owner renews its lease.
-        if owner and (until != first_seen or id in database.keeper.ids()):
-            raise JournalBusy(
-                f"{owner} has {database.server.name_of(journal)} open: stop it first, or send it "
-                "commands with `harness.connect`"
-            )
-        time.sleep(RETRY_SECONDS)
-    return claimed[0]
+        if not self._release_once.acquire(blocking=False):
+            return True
+        self._database.keeper.drop(self.lease)
+        given = (self.id, self.lease.epoch, self._seconds, due_seconds, passed)
+        with self._opened, suppress(JournalError, TimeoutError):
+            if tell:
+                self._database.write(_RELEASE, *given, seconds=self._seconds)
+                return True
+        return False

@@ -19,14 +19,17 @@ import harness.aio
 from harness import BadValue, Bounds, Extension, Harness, JournalError
 from harness.extend import Registry
 from harness.journal import Record, Start, Sync, decode_command
+from harness_ext.postgres import schema
 from harness_ext.postgres.address import parse
+from harness_ext.postgres.claims import claim_due, new_owner
 from harness_ext.postgres.database import Database
-from harness_ext.postgres.leases import Bell
-from harness_ext.postgres.store import PostgresStore, claim_due, new_owner
+from harness_ext.postgres.leases import Bell, Pulse
+from harness_ext.postgres.store import PostgresStore
 
 T = TypeVar("T")
 log = logging.getLogger("harness.worker")
 _POLL_SECONDS = 0.25  # Timers and leases run out with no notification.
+_PULSE_SECONDS = 0.1
 _CLAIMS_AT_ONCE = 10  # Few, so that a burst is shared among the workers.
 _TURN_SECONDS_MAX = 10  # How long a journal waits for its last try here before it is passed on.
 _DUE_SECONDS_MAX = 1e9  # A later timer is found again then.
@@ -91,7 +94,7 @@ class Worker:
     async def run(self) -> None:
         """Work until `drain` is done. Cancelling this hands each journal over with no grace."""
         with closing(Database.shared(self._server)) as database:
-            await self._in_thread(database.create_schema)
+            await self._in_thread(lambda: schema.prepare(database, migrate=True))
             log.info("%s is working on %s", self.name, self._server.name)
             try:
                 with database.keeper.vacancies() as vacancies:
@@ -100,11 +103,13 @@ class Worker:
                 # With no `await`, which a cancellation would cut short.
                 with self._claiming:
                     self._draining = True
+                    reachable = True
                     while self._claimed:
-                        self._claimed.pop().release()
+                        reachable = self._claimed.pop().release(tell=reachable)
 
     async def _claim_until_drained(self, database: Database, vacancies: Bell) -> None:
         async with anyio.create_task_group() as group:
+            group.start_soon(self._show_life, pulse := Pulse())
             while not self._draining:
                 vacancies.quieten()
                 room = min(self._most - len(self._running), _CLAIMS_AT_ONCE)
@@ -112,10 +117,17 @@ class Worker:
                 self._has_backlog = len(stores) == room
                 for store in stores:
                     self._running[store] = anyio.CancelScope()
+                    store.lease.pulse = pulse
                     group.start_soon(self._host, store, vacancies)
                 if len(stores) < _CLAIMS_AT_ONCE:
                     with anyio.move_on_after(_POLL_SECONDS):
                         await anyio.wait_readable(vacancies.descriptor)
+
+    async def _show_life(self, pulse: Pulse) -> None:
+        """The leases are renewed on a thread, but only for as long as this gets its turns."""
+        while self._claimed or not self._draining:
+            pulse.beat()
+            await anyio.sleep(_PULSE_SECONDS)
 
     def drain(self) -> None:
         """Claim no more, and hand over each journal once its running bodies have finished."""
@@ -135,7 +147,7 @@ class Worker:
                 return stores
         except JournalError as error:
             log.warning("%s", error)
-            time.sleep(1)
+            time.sleep(min(1, self._server.lease_seconds / 2))
             return []
 
     async def _host(self, store: PostgresStore, vacancies: Bell) -> None:
@@ -143,6 +155,8 @@ class Worker:
         store.outlives_close, store.sync = True, self._sync
         opener = harness.open_harness if trio.lowlevel.in_trio_task() else harness.aio.open_harness
         try:
+            if not store.is_migrated:
+                await self._in_thread(store.migrate)
             async with opener(
                 store,
                 *self._extensions,

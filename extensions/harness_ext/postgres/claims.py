@@ -1,0 +1,77 @@
+"""Takes journals that have no live owner."""
+
+import os
+import secrets
+import socket
+import time
+from typing import Any
+
+from harness import JournalBusy, JournalError
+from harness.journal import FORMAT
+from harness_ext.postgres.connection import Connection
+from harness_ext.postgres.database import Database
+from harness_ext.postgres.leases import RETRY_SECONDS, Lease, uptime_seconds
+from harness_ext.postgres.store import PostgresStore
+
+# With the time in it, an epoch isn't given twice even by a replica that missed the last claim.
+_EPOCH = "greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint)"
+_CLAIM = f"""
+UPDATE harness.journals j SET commits = 0, owner = {{0}}, epoch = {_EPOCH}, claimed = {_EPOCH},
+    lease_until = now() + {{1}} * interval '1 s', due_at = least(due_at, now()),
+    passed_until = now(),
+    format = CASE WHEN format >= {FORMAT} THEN format
+        WHEN EXISTS (SELECT FROM harness.tasks WHERE journal = j.id) THEN format ELSE {FORMAT} END
+WHERE id = ANY (ARRAY(
+    SELECT id FROM harness.journals
+    WHERE (owner IS NULL OR ({{2}} AND lease_until <= now())) AND id != ALL ({{3}}::bigint[]) AND
+"""
+_CLAIMED = " FOR UPDATE SKIP LOCKED)) RETURNING name, id, epoch, format, {0} = ANY (passed_by)"
+_NAMED = "name = {4}"
+_DUE = """due_at <= now() AND (passed_until <= now() OR {0} != ALL (passed_by))
+    AND (move IS NULL OR move ->> 'state' = 'arrived')
+    AND ({4}::text IS NULL OR name = {4}) ORDER BY due_at LIMIT {5}"""
+
+
+def new_owner() -> str:
+    """A name that tells a person which process this is, and that no other process has."""
+    return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
+
+
+def _claim(
+    database: Database, connection: Connection, owner: str, which: str, *given: Any
+) -> list[PostgresStore]:
+    """If the reply is lost, the leases that this took simply run out."""
+    keeper, seconds = database.keeper, database.server.lease_seconds
+    sure_until = uptime_seconds() + seconds
+    given = (owner, seconds, keeper.trusts_leases(), keeper.ids(), *given)
+    return [
+        PostgresStore(database, name, Lease(id, epoch, sure_until), format, was_passed)
+        for name, id, epoch, format, was_passed in connection.write(
+            _CLAIM + which + _CLAIMED, *given
+        )
+    ]
+
+
+def claim_due(database: Database, owner: str, only: str | None, most: int) -> list[PostgresStore]:
+    """One try for journals that have due work and no live owner, the longest-waiting first."""
+    with database.connection(database.first_silence_seconds) as connection:
+        return _claim(database, connection, owner, _DUE, only, most)
+
+
+def claim_named(database: Database, journal: str) -> PostgresStore:
+    """Claim one journal. A dead owner's lease is waited out."""
+    look = "SELECT id, owner, lease_until FROM harness.journals WHERE name = {0}"
+    me, first_seen = new_owner(), None
+    while not (claimed := database.run(lambda each: _claim(database, each, me, _NAMED, journal))):
+        if not (rows := database.read(look, journal)):
+            raise JournalError(f"{database.server.name_of(journal)} has just been deleted")
+        id, owner, until = rows[0]
+        first_seen = first_seen or until
+        # Only a live owner renews its lease.
+        if owner and (until != first_seen or id in database.keeper.ids()):
+            raise JournalBusy(
+                f"{owner} has {database.server.name_of(journal)} open: stop it first, or send it "
+                "commands with `harness.connect`"
+            )
+        time.sleep(RETRY_SECONDS)
+    return claimed[0]

@@ -1,0 +1,90 @@
+"""Turns a batch of any size into calls of `harness.commit`."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from harness import JournalError
+from harness.journal import Batch, Event, Queued
+from harness_ext.postgres.connection import DURABLE, Connection
+
+T = TypeVar("T")
+PART_BYTES_MAX = 32 * 2**20
+_MESSAGE_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
+_ROW_BYTES = 150  # About what a row takes without its long texts.
+_BYTES_STORED_EACH_SECOND = 2**21  # By a slow server.
+_COMMIT = f"SELECT harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) FROM {DURABLE}"
+
+
+class _Row(msgspec.Struct, gc=False):
+    seq: int
+    id: str
+    depth: int
+    name: str
+    status: str
+    created_ms: int
+    record: str
+
+
+class Part(NamedTuple):
+    """As much of a batch as goes into one message."""
+
+    forgotten: Sequence[str] = ()
+    erased: Sequence[int] = ()
+    tasks: Sequence[_Row] = ()
+    events: Sequence[Event] = ()
+    signals: Sequence[Queued] = ()
+    consumed: Sequence[int] = ()
+
+
+def split(batch: Batch) -> list[Part]:
+    """The parts of a batch, in the order in which they apply. Nearly always there is one."""
+    rows = Batch(batch.inserted | batch.updated).inserted_rows()
+    tasks = [_Row(*(*row[:6], row[6].decode())) for row in rows]
+    runs: tuple[list[list[_Row]], list[list[Event]], list[list[Queued]]] = (
+        list(_runs(tasks, lambda row: len(row.id) + len(row.record))),
+        list(_runs(batch.events, lambda event: len(event.task) + len(event.detail))),
+        list(_runs(batch.signals, lambda signal: len(signal.task) + len(signal.value))),
+    )
+    if all(len(each) == 1 for each in runs):
+        whole = tasks, batch.events, batch.signals
+        return [Part(batch.forgotten, batch.erased, *whole, batch.consumed)]
+    return [
+        Part(batch.forgotten, batch.erased),
+        *(Part(tasks=run) for run in runs[0]),
+        *(Part(events=run) for run in runs[1]),
+        *(Part(signals=run) for run in runs[2]),
+        Part(consumed=batch.consumed),
+    ]
+
+
+def _runs(rows: list[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    start = size = 0
+    for index, row in enumerate(rows):
+        if size >= PART_BYTES_MAX:
+            yield rows[start:index]
+            start, size = index, 0
+        size += _ROW_BYTES + size_of(row)
+    yield rows[start:]
+
+
+def send(connection: Connection, part: Part, *fence: Any) -> bool:
+    """Store a part, given (journal, epoch, number, lease, sync). False if it is fenced off."""
+    encoded = [msgspec.json.encode(each) if each else b"" for each in part]
+    if (size := sum(map(len, encoded))) > _MESSAGE_BYTES_MAX:
+        raise JournalError("PostgreSQL can't store a row of 1 GB: lower `Bounds.value_bytes_max`")
+    given = *fence, *(_spell_nuls(each.decode()) or None for each in encoded)
+    usual = connection.silence_seconds
+    connection.silence_seconds += size / _BYTES_STORED_EACH_SECOND
+    stored = connection.execute(_COMMIT, given).fetchall() == [(True,)]
+    connection.silence_seconds = usual
+    return stored
+
+
+def _spell_nuls(json: str) -> str:
+    """Text can't hold a NUL, and one in a client's name for a task would fail every commit."""
+    if r"\u0000" not in json:
+        return json
+    return re.sub(r"\\\\|(\\u0000)", lambda found: r"\\x00" if found[1] else found[0], json)

@@ -1,0 +1,50 @@
+"""The queries of a `Reader`, for the journal `{0}`.
+
+An index entry is too short for some ids, so the indexes hold an id's head and its hash. Each test
+of an id is therefore made on those too.
+"""
+
+from harness.journal import Queries
+
+_RECORDS = f"SELECT {Queries.RECORD} FROM harness.tasks WHERE journal = {{0}}"
+_EVENTS = f"SELECT {Queries.EVENT} FROM harness.events WHERE journal = {{0}}"
+_SIGNALS = f"SELECT {Queries.SIGNAL} FROM harness.signals WHERE journal = {{0}}"
+_TO_TASK = "task = {1} AND harness.head(task) = harness.head({1})"
+
+
+def _is(column: str, value: str) -> str:
+    return (
+        f"{column} = {value} AND harness.head({column}) = harness.head({value}) "
+        f"AND hashtext({column}) = hashtext({value})"
+    )
+
+
+def _near(column: str) -> str:
+    return f"harness.head({column}) BETWEEN harness.head({{1}}) AND harness.head({{2}})"
+
+
+_ENTRIES = f"{_EVENTS} AND {_is('stream', '{1}')}"
+
+POSTGRES = Queries(
+    record=f"{_RECORDS} AND {_is('id', '{1}')}",
+    # OFFSET keeps it one look-up for each id, and not a join over the whole journal.
+    records_by_id=f"""SELECT found.* FROM json_array_elements_text({{1}}) given,
+        LATERAL ({_RECORDS} AND {_is("id", "given")} OFFSET 0) found""",
+    records=f"""{_RECORDS} AND seq < {{1}} AND ({{2}}::text IS NULL OR name = {{2}})
+        AND created_ms >= {{3}} AND created_ms < {{4}} {Queries.FILTERS}
+        ORDER BY seq DESC LIMIT {{5}}""",
+    records_between=f"""{_RECORDS} AND id > {{1}} AND id < {{2}} AND {_near("id")}
+        ORDER BY harness.head(id), id LIMIT {{3}}""",
+    event=_EVENTS + " AND seq = {1}",
+    events=_EVENTS + " AND seq > {1} ORDER BY seq LIMIT {2}",
+    entries=_ENTRIES + " AND seq > {2} ORDER BY seq LIMIT {3}",
+    last_events=_EVENTS + " ORDER BY seq DESC LIMIT {1}",
+    last_entries=_ENTRIES + " ORDER BY seq DESC LIMIT {2}",
+    old_entries=f"""SELECT seq FROM harness.events WHERE journal = {{0}} AND stream >= {{1}}
+        AND stream < {{2}} AND {_near("stream")} AND at_ms < {{3}} LIMIT {{4}}""",
+    signals=f"{_SIGNALS} ORDER BY seq",
+    pending_signals=f"{_SIGNALS} AND pending ORDER BY seq",
+    signals_to=f"{_SIGNALS} AND {_TO_TASK} ORDER BY seq",
+    signalled=f"""SELECT 1 FROM harness.signals WHERE journal = {{0}} AND {_TO_TASK}
+        AND key = {{2}} AND hashtext(key) = hashtext({{2}})""",
+)

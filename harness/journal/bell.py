@@ -1,0 +1,60 @@
+"""The named pipe by which a client wakes the runner of a journal file."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from harness.journal.sqlite_file import beside, create_private, identity
+
+
+def ring(journal: Path) -> None:
+    """Wake the journal's runner, if it has one."""
+    # With no runner, or a bell that is full of rings already, there is nobody to tell.
+    with suppress(OSError):
+        bell = os.open(beside(journal, "bell"), os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            if stat.S_ISFIFO(os.fstat(bell).st_mode):
+                os.write(bell, b"!")
+        finally:
+            os.close(bell)
+
+
+class Bell:
+    """The runner's end. `descriptor` is None on a file system that has no named pipes."""
+
+    def __init__(self, journal: Path) -> None:
+        self._path = beside(journal, "bell")
+        self.descriptor = self._hang()
+
+    def _hang(self) -> int | None:
+        self._path.unlink(missing_ok=True)
+        try:
+            os.mkfifo(self._path, 0o600)
+        except OSError:
+            create_private(self._path)  # Tells a reader that a silent bell means nothing.
+            return None
+        return os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
+
+    def _is_in_place(self, descriptor: int) -> bool:
+        mine = os.fstat(descriptor)
+        return identity(self._path) == (mine.st_ino, mine.st_dev)
+
+    def quieten(self) -> None:
+        """Take back the rings so far, and hang the bell again if it was removed or replaced."""
+        if self.descriptor is None:
+            return
+        # The runner also looks for commands unasked, so it can do without a bell that won't hang.
+        with suppress(OSError):
+            if not self._is_in_place(self.descriptor) and (new := self._hang()) is not None:
+                os.dup2(new, self.descriptor, inheritable=False)
+                os.close(new)
+            os.read(self.descriptor, 2**16)
+
+    def close(self) -> None:
+        """Remove the bell, unless the one at its path is another runner's."""
+        if self.descriptor is not None:
+            with suppress(OSError):
+                if self._is_in_place(self.descriptor):
+                    self._path.unlink()
+            os.close(self.descriptor)

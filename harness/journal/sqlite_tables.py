@@ -1,0 +1,114 @@
+"""The tables of a journal file: making them, migrating them, and writing a batch to them."""
+
+from pathlib import Path
+
+import apsw
+import msgspec
+from msgspec.structs import astuple
+
+from harness.journal.formats import FORMAT, damaged, upgraded_rows
+from harness.journal.queries import Queries
+from harness.journal.reader import Move, Reader
+from harness.journal.sqlite_file import APPLICATION_ID
+from harness.journal.store import Batch
+from harness.rules.records import encode_record
+
+ALL_COMMANDS = "SELECT command FROM commands ORDER BY number"
+# A commit writes and checksums whole pages, and most change a few hundred bytes of each.
+_PAGE_BYTES = 2048
+_ROWS_AT_ONCE = 200
+
+# What makes each format out of the one before. A new file takes every step.
+_STEPS = {
+    # `status` changes once in a row's life, so a checkpoint touches no index.
+    1: f"""
+PRAGMA application_id = {APPLICATION_ID};
+CREATE TABLE tasks (
+    seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, depth INTEGER NOT NULL, name TEXT NOT NULL,
+    status TEXT NOT NULL, created_ms INTEGER NOT NULL, record TEXT NOT NULL
+);
+CREATE INDEX tasks_not_completed ON tasks (status) WHERE status != 'completed';
+CREATE INDEX tasks_roots ON tasks (seq) WHERE depth = 0;
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY, at_ms INTEGER NOT NULL, task TEXT NOT NULL, kind TEXT NOT NULL,
+    detail TEXT NOT NULL, previous INTEGER NOT NULL, stream TEXT
+);
+CREATE INDEX events_streams ON events (stream) WHERE stream IS NOT NULL;
+CREATE TABLE signals (
+    seq INTEGER PRIMARY KEY, task TEXT NOT NULL, name TEXT NOT NULL, key TEXT,
+    value TEXT NOT NULL, pending INTEGER NOT NULL
+);
+CREATE INDEX signals_keys ON signals (task, key);
+CREATE INDEX signals_pending ON signals (seq) WHERE pending;
+""",
+    # `commands` has those that came with a copy, until its first runner puts them in the inbox.
+    2: """
+CREATE TABLE place (path TEXT, move TEXT);
+INSERT INTO place VALUES (NULL, NULL);
+CREATE TABLE commands (number INTEGER PRIMARY KEY, command TEXT NOT NULL);
+""",
+}
+
+
+def prepare_empty(connection: apsw.Connection) -> None:
+    """Choose what can only be chosen ahead of a file's first table."""
+    connection.pragma("page_size", _PAGE_BYTES)
+    connection.pragma("auto_vacuum", "incremental")
+
+
+def migrate(connection: apsw.Connection, path: Path, format: int) -> None:
+    """Bring a file of any format, or of none (0), to today's. Call this inside a transaction."""
+    if format == FORMAT:
+        return
+    for step in range(format + 1, FORMAT + 1):
+        connection.execute(_STEPS[step])
+    page = f"SELECT {Queries.RECORD} FROM tasks WHERE seq > ? ORDER BY seq LIMIT {_ROWS_AT_ONCE}"
+    after = 0
+    while rows := list(connection.execute(page, (after,))):
+        changed = upgraded_rows(str(path), format, rows)
+        connection.executemany("UPDATE tasks SET record = ?2 WHERE seq = ?1", changed)
+        after = rows[-1][0]
+    connection.pragma("user_version", FORMAT)
+
+
+def read_move(reader: Reader) -> Move | None:
+    """The last move of a file whose format is 2 or later."""
+    try:
+        [(stored,)] = reader.rows("SELECT move FROM place")
+        return None if stored is None else msgspec.json.decode(stored, type=Move)
+    except (ValueError, TypeError, msgspec.DecodeError) as error:
+        raise damaged(reader.name, f"the table `place` can't be read: {error}") from error
+
+
+def write_move(connection: apsw.Connection, move: Move) -> None:
+    """Record a move."""
+    connection.execute("UPDATE place SET move = ?", (msgspec.json.encode(move).decode(),))
+
+
+def write_batch(cursor: apsw.Cursor, batch: Batch) -> None:
+    """Make a batch's changes, inside a transaction."""
+    many = cursor.executemany
+    if batch.forgotten or batch.erased:
+        trees = [(root, root + "/", root + "0") for root in batch.forgotten]
+        many("DELETE FROM tasks WHERE id = ? OR (id > ? AND id < ?)", trees)
+        many("DELETE FROM signals WHERE task = ? OR (task > ? AND task < ?)", trees)
+        many("DELETE FROM events WHERE seq = ?", [(seq,) for seq in batch.erased])
+    if batch.inserted:
+        sql = "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
+        many(sql, batch.inserted_rows())
+    moved, ended = [], []
+    for record in batch.updated.values():
+        if record.ended_ms is None:
+            moved.append((encode_record(record), record.seq))
+        else:
+            ended.append((encode_record(record), record.status, record.seq))
+    if moved:
+        many("UPDATE tasks SET record = CAST(? AS TEXT) WHERE seq = ?", moved)
+    if ended:
+        many("UPDATE tasks SET record = CAST(? AS TEXT), status = ? WHERE seq = ?", ended)
+    if batch.events:
+        many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, batch.events))
+    if batch.signals:
+        many("INSERT INTO signals VALUES (?, ?, ?, ?, ?, ?)", map(astuple, batch.signals))
+    if batch.consumed:
+        many("UPDATE signals SET pending = 0 WHERE seq = ?", [(n,) for n in batch.consumed])
