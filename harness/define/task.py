@@ -10,7 +10,7 @@ import msgspec
 from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
 from harness.define.policies import Duration, Retry, timeout_of
-from harness.define.signature import hints_of, refuse_foreign_constraints
+from harness.define.signature import hints_of
 from harness.define.steps import Signal
 from harness.define.values import Codec, codec_of
 
@@ -146,9 +146,6 @@ class TaskDefinition(Definition):
         self.migrate = migrate
         self.description = inspect.cleandoc(cls.__doc__ or "")
         self.input = Codec(cls, f"the fields of {self.name}")
-        for each in msgspec.structs.fields(cls):
-            for part in (each.type, each.default):
-                refuse_foreign_constraints(part, f"{self.name}.{each.name}")
         self.result = Codec(_result_type(cls), f"the result of {self.name}")
         cls.__definition__ = self  # type: ignore[attr-defined]
 

@@ -8,7 +8,9 @@ import msgspec
 _PROBE = "7c1e0f5a-is-this-field-read"
 
 
-def unread_field(data: bytes, rewrite: Callable[[bytes], bytes], again: bytes) -> str | None:
+def unread_field(
+    data: bytes, again: bytes, rewrite: Callable[[bytes], bytes], known: set[str]
+) -> str | None:
     """The path of such a field. `rewrite` reads JSON and writes it back, as `again` was made.
 
     A field that isn't written back may still be known, as when it equals its default or has a
@@ -19,7 +21,7 @@ def unread_field(data: bytes, rewrite: Callable[[bytes], bytes], again: bytes) -
     for holder, key, path in _left_out(stored, msgspec.json.decode(again), "$"):
         # One trial for each kind of object, so that a long list isn't read once for each item.
         kind = (path.count("["), key, tuple(holder)) if isinstance(holder, dict) else len(holder)
-        if kind in tried:
+        if kind in tried or key in known:
             continue
         tried.add(kind)
         kept, holder[key] = holder[key], [{_PROBE: None}]

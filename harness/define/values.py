@@ -1,66 +1,26 @@
 """Typed values to and from JSON, so that a first run sees what a replay would."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
-from pathlib import PurePath
-from typing import Any, get_origin
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
-from msgspec import inspect
+from msgspec import Raw
 
 from harness.define import exactness
 from harness.define.errors import BadValue, DefinitionError
+from harness.define.forms import SHOWN, Forms, Unsupported, decoding_for, encode, to_builtin
+from harness.define.guards import Guard
 from harness.define.handle import Handle, Host
+from harness.define.repair import repair
+from harness.define.schema import schema_of
+from harness.define.shapes import Shape, is_field_info, is_struct, shape_of
 from harness.define.unread import unread_field
 
-_decoding_for: ContextVar[Host] = ContextVar("decoding_for")
-
-
-class _Unsupported(TypeError):
-    pass
-
-
-def _to_builtin(value: Any, exact: bool = True) -> Any:
-    if isinstance(value, Handle):
-        return value.id
-    if isinstance(value, PurePath | str):
-        return str.__str__(value) if isinstance(value, str) else str(value)
-    if hasattr(value, "model_dump"):
-        unset = exactness.unset_fields(value) if exact else None
-        return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=unset or None)
-    raise _Unsupported(value)
-
-
-def _from_builtin(annotation: Any, value: Any) -> Any:
-    cls = get_origin(annotation) or annotation
-    if isinstance(value, cls):
-        return value
-    if hasattr(cls, "model_validate_json"):
-        return cls.model_validate_json(_encode(value))
-    if not isinstance(value, str):
-        raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
-    return Handle(value, _decoding_for.get()) if cls is Handle else cls(value)
-
-
-_encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
-
-
-def json_to_read(value: Any) -> str:
-    """A value as JSON for a reader who doesn't know its type, and so needs its defaults too."""
-    return msgspec.json.encode(value, enc_hook=lambda each: _to_builtin(each, False)).decode()
-
-
-def _nodes(node: Any, seen: set[int]) -> Iterator[inspect.Type]:
-    if isinstance(node, tuple):
-        for item in node:
-            yield from _nodes(item, seen)
-    elif isinstance(node, inspect.Field):
-        yield from _nodes(node.type, seen)
-    elif isinstance(node, inspect.Type) and id(node) not in seen:
-        seen.add(id(node))
-        yield node
-        yield from _nodes(msgspec.structs.astuple(node), seen)
+_NO_COPY = object()
 
 
 class Codec:
@@ -69,68 +29,134 @@ class Codec:
     def __init__(self, annotation: Any, subject: str) -> None:
         self.annotation = annotation
         self.subject = subject
+        self._forms = Forms()
         try:
-            self._decode = msgspec.json.Decoder(annotation, dec_hook=_from_builtin).decode
-            nodes = list(_nodes(inspect.type_info(annotation), set()))
-        except (TypeError, NameError) as error:
+            self._shape = shape_of(annotation)
+            shapes = list(self._shape.reach())
+            self._form = self._forms.of(self._shape)
+            for shape in shapes:
+                self._check(shape)
+            self._form.check()
+            self._models = [self._forms.model(each) for each in shapes if each.kind == "pydantic"]
+            if obstacle := self._obstacle(self._shape, set()):
+                raise TypeError(obstacle)
+        except (TypeError, NameError, ImportError) as error:
             raise DefinitionError(f"{subject} can't be stored as JSON: {error}") from error
-        custom = [node.cls for node in nodes if isinstance(node, inspect.CustomType)]
-        models = [cls for cls in custom if hasattr(cls, "model_validate_json")]
-        for cls in custom:
-            if cls not in (Handle, object, *models) and not issubclass(cls, PurePath | str):
-                raise DefinitionError(
-                    f"{subject} can't be stored as JSON, because of the type {cls.__qualname__}: "
-                    "use plain data, or pass live objects through `deps`"
-                )
-        self._has_handles = Handle in custom
-        # `==` overlooks a lost time zone, and fields that a class leaves out of its comparison.
-        lenient = inspect.DateTimeType | inspect.TimeType | inspect.DataclassType
-        self._equality_suffices = not models and not any(isinstance(n, lenient) for n in nodes)
+        self._has_handles = any(shape.cls is Handle for shape in shapes)
 
-    def decode(self, data: bytes | msgspec.Raw, host: Host | None = None) -> Any:
-        """Read a stored value. Handles inside it belong to `host`."""
+    def _check(self, shape: Shape) -> None:
+        """Raise TypeError for a part of the type that can't be stored."""
+        if shape.kind == "opaque":
+            raise TypeError(
+                f"it has the type {shape.name}: use plain data, or pass live objects through `deps`"
+            )
+        if shape.kind == "record" and inspect.isabstract(shape.cls):
+            raise TypeError(f"{shape.name} is abstract: declare a union of its subclasses")
+        for field in shape.fields:
+            if is_field_info(field.default):
+                raise TypeError(
+                    f"the default of {shape.name}.{field.name} is pydantic's `Field`, which this "
+                    f"class would ignore: write `{field.name}: Annotated[T, Field(...)]`"
+                )
+        first = shape.members[0].bare if shape.members else shape
+        if shape.kind == "dict" and (
+            first.kind not in ("any", "scalar", "literal", "union")
+            or first.cls in (bool, type(None))
+        ):
+            raise TypeError(
+                f"the keys of {shape.annotation} are not like text or numbers: use a list of pairs"
+            )
+        in_set = shape.kind == "items" and shape.cls in (set, frozenset)
+        if in_set and _is_mutable(first.cls):
+            raise TypeError(f"a set can't hold {first.name}, which is mutable: use a list")
+        if not (form := self._forms.of(shape)).is_native:
+            form.check()
+
+    def _obstacle(self, shape: Shape, seen: set[Shape]) -> str | None:
+        """Why no value can come back. A part that a value can do without is no obstacle."""
+        if shape in seen or shape.kind == "union":
+            return None
+        seen.add(shape)
+        if shape.kind == "pydantic":
+            model = self._forms.model(shape)
+            return model.obstacle() if model.is_defined else None
+        needed = [field for field in shape.fields if field.required]
+        if hasattr(shape.cls, "__attrs_attrs__") and self._forms.of(shape).is_native:
+            for field in needed:
+                if field.name.startswith("_"):
+                    return f"{shape.name}.{field.name} is private, and so is not stored: rename it"
+        inner = (*shape.members, *(field.shape for field in needed))
+        return next(filter(None, (self._obstacle(each, seen) for each in inner)), None)
+
+    @functools.cached_property
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of the input that `convert` takes."""
+        return schema_of(self.annotation)
+
+    @functools.cached_property
+    def _guard(self) -> Guard:
+        return Guard(self._shape, lambda shape: self._forms.model(shape).shape)
+
+    def _read(self, data: Any, host: Host | None, strict: bool | None) -> Any:
         if self._has_handles and host is not None:
-            _decoding_for.set(host)
+            decoding_for.set(host)
         try:
-            return self._decode(data)
+            return self._form.read(data, strict)
         except Exception as error:  # A class's own checks can raise anything.
             raise BadValue(f"{self.subject}: {error}") from None
 
-    def decode_whole(self, data: bytes | msgspec.Raw, host: Host | None = None) -> Any:
+    def decode(self, data: bytes | Raw, host: Host | None = None) -> Any:
+        """Read a stored value. Handles inside it belong to `host`."""
+        return self._read(data, host, None)
+
+    def decode_whole(self, data: bytes | Raw, host: Host | None = None) -> Any:
         """As `decode`, but refuse JSON with a field that the type doesn't know and would drop."""
         value, data = self.decode(data, host), bytes(data)
-        again = _encode(value)
-        if again != data and (
-            path := unread_field(data, lambda probed: _encode(self.decode(probed, host)), again)
-        ):
-            raise BadValue(f"{self.subject}: `{path}` is stored, but the type has no such field")
+        if (again := self._rewrite(value)) != data:
+            known = {key for model in self._models for key in model.written_keys}
+            path = unread_field(data, again, lambda d: self._rewrite(self.decode(d, host)), known)
+            if path:
+                raise BadValue(
+                    f"{self.subject}: `{path}` is stored, but the type has no such field"
+                )
         return value
 
-    def convert(self, value: Any, host: Host | None = None, *, strict: bool = True) -> Any:
-        """Turn JSON-like data into the declared type. Without `strict`, "3" passes as 3."""
-        if self._has_handles and host is not None:
-            _decoding_for.set(host)
+    def _rewrite(self, value: Any) -> bytes:
+        with contextlib.suppress(Exception):  # An excluded field may hold a live object.
+            return encode(self._form.write(value, 0))
         try:
-            return msgspec.convert(
-                value, self.annotation, strict=strict, str_keys=True, dec_hook=_from_builtin
-            )
+            return encode(self._form.write(value, 1))
         except Exception as error:
-            raise BadValue(f"{self.subject}: {error}") from None
+            raise self._refusal(str(error)) from None
 
-    def pack(self, value: Any, bytes_max: int, host: Host | None = None) -> tuple[msgspec.Raw, Any]:
-        """The JSON of `value`, and the copy that reading that JSON gives."""
+    def convert(self, value: Any, host: Host | None = None, *, strict: bool = True) -> Any:
+        """Turn JSON-like data into the declared type.
+
+        Without `strict`, it also takes what has only one meaning, such as "3" for 3.
+        """
+        return self._read(self._prepared(value, strict), host, strict)
+
+    def _prepared(self, value: Any, strict: bool) -> Any:
+        return value if strict else self._repaired(value, self.schema)
+
+    def _repaired(self, value: Any, schema: dict[str, Any]) -> Any:
         try:
-            return self._pack(value, bytes_max, host)
+            return repair(value, schema)
         except RecursionError:
             raise self._refusal("it nests too deeply, or contains itself") from None
-        except BadValue:
-            raise
-        except Exception as error:  # Its own `==`, say.
-            raise self._refusal(f"comparing it with its copy raised {error!r}") from None
 
-    def dump(self, value: Any, bytes_max: int, host: Host | None = None) -> msgspec.Raw:
-        """The JSON of `value`, checked as by `pack`."""
-        return self.pack(value, bytes_max, host)[0]
+    def pack(self, value: Any, bytes_max: int, host: Host | None = None) -> tuple[Raw, Any]:
+        """The JSON of `value`, and the copy that reading that JSON gives."""
+        data, copy = self._store(value, bytes_max, host)
+        return Raw(data), self._read(data, host, None) if copy is _NO_COPY else copy
+
+    def dump(self, value: Any, bytes_max: int, host: Host | None = None) -> Raw:
+        """The JSON of `value`, checked as by `pack`. It is read back only if that could fail."""
+        return Raw(self._store(value, bytes_max, host)[0])
+
+    def show(self, value: Any) -> bytes:
+        """A value's JSON for outsiders, as `schema_of(..., shown=True)` describes it."""
+        return encode(self._form.write(value, SHOWN))
 
     def pack_named(
         self,
@@ -140,45 +166,100 @@ class Codec:
         *,
         strict: bool,
         typed: bool,
-    ) -> tuple[msgspec.Raw, Any]:
+    ) -> tuple[Raw, Any]:
         """As `pack`, from the fields by name. `typed` says that they may need no converting."""
         if typed:
             try:
                 return self.pack(self.annotation(**named), bytes_max, host)
             except (BadValue, TypeError):
                 pass  # Converting may help, and if it doesn't, its error names the argument.
-        return self.pack(self.convert(named, host, strict=strict), bytes_max, host)
+        given = self._prepared(named, strict)
+        given = dict(given) if isinstance(given, Mapping) else given
+        value = self._read(given, host, strict)
+        packed = self.pack(value, bytes_max, host)
+        if lost := exactness.loss(given, value):
+            raise BadValue(f"{self.subject}: {lost}")
+        return packed
 
-    def _pack(self, value: Any, bytes_max: int, host: Host | None) -> tuple[msgspec.Raw, Any]:
+    def _store(self, value: Any, bytes_max: int, host: Host | None) -> tuple[bytes, Any]:
+        """The JSON of a value that is known to come back, and its copy if one had to be made."""
         try:
-            data = _encode(value)
-        except _Unsupported as error:
+            guard = self._guard
+            try:
+                is_sure = guard.accepts(value)
+            except (AttributeError, KeyError):  # A field that was never set.
+                is_sure = False
+            if is_sure:
+                data = self._write(value, 0, bytes_max, guard.unbounded)
+                return data, self._read(data, host, None) if guard.limited else _NO_COPY
+            refusals = []
+            for way in range(3 if self._models else 1):
+                try:
+                    return self._compare(value, way, bytes_max, host)
+                except BadValue as refusal:
+                    refusals.append(refusal)
+            found = exactness.flaw(value)
+        except RecursionError:
+            raise self._refusal("it nests too deeply, or contains itself") from None
+        except BadValue:
+            raise
+        except Exception as error:  # Its own `==`, say.
+            raise self._refusal(f"checking it raised {type(error).__name__}: {error}") from None
+        raise self._refusal(found) if found else refusals[0]
+
+    def _compare(
+        self, value: Any, way: int, bytes_max: int, host: Host | None
+    ) -> tuple[bytes, Any]:
+        data = self._write(value, way, bytes_max, True)
+        copy = self._read(data, host, None)
+        if found := exactness.difference(value, copy):
+            raise self._refusal(found)
+        return data, copy
+
+    def _write(self, value: Any, way: int, bytes_max: int, may_nest: bool) -> bytes:
+        try:
+            data = encode(self._form.write(value, way))
+        except Unsupported as error:
             (culprit,) = error.args
             path = exactness.path_of(value, culprit) or "$"
             raise self._refusal(f"`{path}` is a {type(culprit).__name__}, not plain data") from None
-        except (TypeError, ValueError, AttributeError, msgspec.EncodeError) as error:
+        except RecursionError:
+            raise
+        except Exception as error:  # A class's own serializer can raise anything.
             raise self._refusal(exactness.flaw(value) or str(error)) from None
         if len(data) > bytes_max:
             raise self._refusal(
                 f"it takes {len(data):,} bytes, and `value_bytes_max` is {bytes_max:,}: "
                 "keep it in a file and pass the path"
             )
-        if len(data) > exactness.NESTING_MAX and exactness.nests_too_deeply(data):
+        if may_nest and len(data) > exactness.NESTING_MAX and exactness.nests_too_deeply(data):
             raise self._refusal(f"it nests more than {exactness.NESTING_MAX} levels deep")
-        try:
-            copy = self.decode(data, host)
-        except BadValue:
-            if found := exactness.flaw(value):
-                raise self._refusal(found) from None
-            raise
-        if not (self._equality_suffices and copy == value) and (
-            found := exactness.difference(value, copy)
-        ):
-            raise self._refusal(exactness.flaw(value) or found)
-        return msgspec.Raw(data), copy
+        return data
 
     def _refusal(self, cause: str) -> BadValue:
         return BadValue(f"{self.subject} can't be stored: {cause}")
+
+
+def _is_mutable(cls: Any) -> bool:
+    if is_struct(cls) and "__hash__" not in vars(cls):
+        return bool(cls.__struct_config__.eq and not cls.__struct_config__.frozen)
+    return isinstance(cls, type) and cls.__hash__ is None
+
+
+def json_to_read(value: Any) -> str:
+    """A value as JSON for a reader who doesn't know its type, and so needs its defaults too."""
+    if hasattr(value, "__pydantic_serializer__"):  # msgspec would take it for a plain dataclass.
+        value = _to_show(value)
+    return msgspec.json.encode(value, enc_hook=_to_show).decode()
+
+
+def _to_show(value: Any) -> Any:
+    try:
+        return to_builtin(value)
+    except Unsupported:
+        if "pydantic_core" not in sys.modules:
+            raise
+        return sys.modules["pydantic_core"].to_jsonable_python(value, by_alias=True, fallback=str)
 
 
 def _codec_of(annotation: Any) -> Codec:

@@ -221,19 +221,3 @@ def test_importing_harness_loads_only_the_kernel():
     assert "harness.runtime" in loaded
     assert not loaded & {"harness.agent", "harness.cli", "harness.testing", "harness_ext"}
     assert not loaded & {"click", "rich", "pydantic", "pytest", "anyio"}
-
-
-def test_pydantic_constraints_that_would_be_ignored_are_refused(ext):
-    def annotated(cents: Annotated[int, pydantic.Field(gt=0)]) -> None: ...
-    def aliased(cents: list[pydantic.PositiveInt] | None) -> None: ...
-    def by_default(cents: int = pydantic.Field(gt=0)) -> None: ...
-
-    class Refund(Order):
-        cents: pydantic.PositiveInt = 1
-
-    for declare, each in [
-        *((ext.tool, fn) for fn in (annotated, aliased, by_default)),
-        (ext.task, Refund),
-    ]:
-        with pytest.raises(DefinitionError, match=r"cents.*msgspec\.Meta"):
-            declare(each)

@@ -9,8 +9,8 @@ import sqlite3
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
-from uuid import UUID, uuid4
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import attrs
@@ -65,10 +65,6 @@ class Customer(pydantic.BaseModel):
     name: str
     since: date
     tags: set[str] = set()
-
-
-class Login(pydantic.BaseModel):
-    password: pydantic.SecretStr
 
 
 @dataclasses.dataclass
@@ -149,7 +145,15 @@ def test_a_declared_value_comes_back_exactly(annotation, value):
         (Account, Account("t"), r"_token"),
         (Line, GiftLine("tea", Decimal(1), "hi"), "GiftLine"),
         (Line, Line("tea", None), r"\$\.price"),
-        (Login, Login(password="hunter2"), r"\$\.password"),
+        (set[datetime], {PARIS}, "Europe/Paris"),
+        (dict[datetime, int], {PARIS: 1}, "Europe/Paris"),
+        (list[datetime], [datetime(2030, 1, 1, fold=1)], r"\$\[0\].* fold"),
+        (dict[str, int], collections.Counter("a"), "Counter"),
+        (Any, {"by": collections.defaultdict(list)}, "by.* defaultdict"),
+        (tuple[int, int], Point(1, 2), "Point"),
+        (Options, {"depth": 1, "width": 2}, "width"),
+        (list[float], [2**53 + 1], r"\$\[0\].* too large"),
+        (Annotated[int, msgspec.Meta(gt=0)], 0, ">= 1"),
         (int, "3", "int.*str"),
         (int, True, "int.*bool"),
         (Any, {"pair": (1, 2)}, r"pair.* tuple"),
@@ -204,6 +208,29 @@ def test_a_type_that_can_never_be_stored_is_refused_before_there_is_a_value(anno
         Codec(annotation, "the order")
 
 
+@pytest.mark.parametrize(
+    ("annotation", "named"),
+    [
+        (Parcel | Stock, "Parcel and Stock.*Literal"),
+        (set[Line], "Line.*list"),
+        (dict[tuple[int, int], str], "keys"),
+        (dict[bool, str], "keys"),
+        (collections.Counter[str], "Counter"),
+        (attrs.make_class("Secret", ["_token"]), r"Secret\._token"),
+    ],
+)
+def test_a_type_whose_values_would_never_come_back_is_refused_too(annotation, named):
+    with pytest.raises(DefinitionError, match=named):
+        Codec(annotation, "the order")
+
+
+def test_a_value_may_become_an_equal_one_of_its_declared_type():
+    assert (
+        repr(stored(tuple[float, int, set[int]], (3, Size.LARGE, frozenset([1]))))
+        == "(3.0, 3, {1})"
+    )
+
+
 any_text = st.text(st.characters(exclude_categories=()) | st.sampled_from("\0\ud800\udcff"))
 scalars = st.none() | st.booleans() | st.integers() | st.text()
 plain_data = st.recursive(
@@ -248,26 +275,3 @@ def test_any_text_can_be_made_storable_and_sound_text_is_left_alone(text):
     assert storable(made) == made
     if not any(each == "\0" or "\ud800" <= each <= "\udfff" for each in text):
         assert made == text
-
-
-class Patch(pydantic.BaseModel):
-    name: str | None = None
-    active: bool = True
-    tags: list[str] = []
-    token: UUID = pydantic.Field(default_factory=uuid4)
-
-
-class Patches(pydantic.BaseModel):
-    by_user: dict[str, list[Patch]]
-
-
-def test_a_pydantic_model_still_knows_which_fields_were_set():
-    given = Patches(by_user={"ann": [Patch(name=None), Patch(active=True), Patch()]})
-    given.by_user["ann"][2].tags.append("changed in place")
-    read = stored(Patches, given)
-    assert read == given
-    assert [each.model_fields_set - {"token"} for each in read.by_user["ann"]] == [
-        {"name"},
-        {"active"},
-        {"tags"},
-    ]

@@ -10,6 +10,7 @@ from harness import (
     Handle,
     Harness,
     Join,
+    Limit,
     Outcome,
     Receive,
     Retry,
@@ -38,7 +39,7 @@ def weigh(sku: str) -> float:
     return 0.5
 
 
-@shop.tool(timeout=5)
+@shop.tool(timeout=5, limit=[Limit(20, every=1), 4])
 def label(ctx: Context, sku: str) -> bytes:
     return sku.encode()
 
@@ -47,7 +48,7 @@ class Packed(Signal):
     parcel: str
 
 
-@shop.task(version=2)
+@shop.task(version=2, limit=[Limit(20, every=1), 4])
 class Checkout(Task[str]):
     skus: list[str]
 

@@ -18,7 +18,7 @@ import msgspec
 
 from harness import BadValue, Call, Context, DefinitionError, Handle
 from harness.agent import Toolbox, ToolCall, result_of
-from harness.extend import needs_extra, storable
+from harness.extend import codec_of, needs_extra, storable
 from harness_ext.codemode.sandbox import open_sandbox
 from harness_ext.codemode.stubs import function_name
 from harness_ext.codemode.values import to_json
@@ -254,10 +254,10 @@ class Script:
         if key not in self._calls:
             return {"return_value": None}
         handle = self._calls[key][1]
-        if (await handle.outcome()).status != "completed":
+        if (outcome := await handle.outcome()).status != "completed":
             return {"exception": RuntimeError(await self._failure(key))}
-        stored = self._ctx.harness.journal.record(handle.id).ending.value
-        return {"return_value": msgspec.json.decode(stored)}
+        codec = handle.definition.result if handle.definition else codec_of(Any)
+        return {"return_value": msgspec.json.decode(codec.show(outcome.value))}
 
     async def _failure(self, key: str) -> str:
         name, handle = self._calls[key]

@@ -95,4 +95,5 @@ class CodeMode(Tool[[str], ScriptResult]):
 
 def _result_schema(definition: Definition) -> dict[str, Any]:
     # An MCP tool has no annotation to go by, and brings its server's schema.
-    return getattr(definition, "result_schema", None) or schema_of(definition.result.annotation)
+    given = getattr(definition, "result_schema", None)
+    return given or schema_of(definition.result.annotation, shown=True)

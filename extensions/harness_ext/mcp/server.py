@@ -137,7 +137,7 @@ class _Offer:
         schema, wrapped = _output_schema(definition)
         if outcome.status != "completed" or schema is None:
             return types.CallToolResult(content=content, is_error=outcome.status != "completed")
-        value = msgspec.json.decode(definition.result.pack(outcome.value, 2**62)[0])
+        value = msgspec.json.decode(definition.result.show(outcome.value))
         return types.CallToolResult(
             content=content, structured_content={"result": value} if wrapped else value
         )
@@ -146,7 +146,7 @@ class _Offer:
 @functools.lru_cache(maxsize=1024)
 def _output_schema(definition: Definition) -> tuple[dict[str, Any] | None, bool]:
     """The schema, and whether it wraps the result. Text, images and untyped results have none."""
-    schema = schema_of(definition.result.annotation)
+    schema = schema_of(definition.result.annotation, shown=True)
     pictured = schema.get("title") == "Text" or {"Image", "Document"} & {
         schema.get("title"),
         *schema.get("$defs", ()),
