@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -80,6 +81,9 @@ def refusal(call: ToolCall, code: str, why: str) -> ToolResult:
 def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResult:
     """What the model is told of a call that has ended."""
     value = outcome.value
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        with suppress(msgspec.ValidationError):  # Parts, from a tool whose result has no type.
+            value = msgspec.convert(value, list[Content])
     parts: list[Content]
     if outcome.status != "completed":
         parts = [Text(_failure(outcome))]

@@ -14,7 +14,7 @@ from mcp import MCPError
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.streamable_http import EventStore
-from mcp.types import METHOD_NOT_FOUND, ImageContent, TextContent
+from mcp.types import METHOD_NOT_FOUND, ImageContent, InputRequiredResult, TextContent
 
 LEGACY = "legacy" in sys.argv
 
@@ -81,6 +81,21 @@ def photo():
 async def learn(ctx: Context) -> None:
     server.add_tool(lambda: "new", name="trick")
     await ctx.notify_tools_changed()
+
+
+@server.tool()
+def shred(ctx: Context, file: str) -> str | InputRequiredResult:
+    if not ctx.input_responses:
+        passes = {"type": "integer", "minimum": 1}
+        form = {"type": "object", "properties": {"passes": passes}, "required": ["passes"]}
+        params = {"message": f"Shred {file}?", "requestedSchema": form}
+        request = {"method": "elicitation/create", "params": params}
+        return InputRequiredResult(input_requests={"sure": request}, request_state="asked")
+    assert ctx.request_state == "asked"
+    if (answer := ctx.input_responses["sure"]).action != "accept":
+        return answer.action
+    note(file)
+    return f"{answer.content['passes']} passes"
 
 
 async def die_once(ctx: Context) -> str:

@@ -30,11 +30,6 @@ def offering(tmp_path):
     return offer
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "j.db"
-
-
 def installed(h):
     return [
         name for name in h.registry.definitions if name not in ("s_search_tools", "s_call_tool")
@@ -87,9 +82,30 @@ async def test_hints_count_only_if_they_are_trusted(offering, path):
 async def test_names_are_made_fit_for_a_model(offering, path):
     server = offering(tool("files.read"), tool("x" * 100), tool("x" * 101), tool("call_tool"))
     async with open_harness(path, server) as h:
-        assert sorted(map(len, installed(h))) == [len("s_files_read"), 64, 64]
+        assert sorted(map(len, installed(h))) == [
+            len("s_files_read"),
+            len("s_call_tool_12345678"),
+            64,
+            64,
+        ]
         assert await h.call(Call("s_files_read")) == "files.read {}"
         assert await h.call(server.call("x" * 101)) == "x" * 101 + " {}"
+
+
+TWINS = ["user.delete", "user_delete", "user/delete", "删除", "查询", "call_tool"]
+
+
+@pytest.mark.parametrize("listed", [TWINS, TWINS[::-1], *([each] for each in TWINS[:4])])
+@pytest.mark.parametrize("early", [False, True])
+async def test_a_call_reaches_the_tool_that_it_names_or_none(offering, path, listed, early):
+    server = offering(*map(tool, listed))
+    described = {name: server.call(name) for name in TWINS * early}
+    async with open_harness(path, server) as h:
+        assert len(installed(h)) == len(listed)
+        for name, call in [*described.items(), *((name, server.call(name)) for name in TWINS)]:
+            if call.name in h.registry.definitions:
+                assert await h.call(call) == name + " {}"
+        assert all(server.call(name).name in installed(h) for name in listed)
 
 
 async def test_a_model_finds_one_tool_among_hundreds_and_reaches_no_others(offering, path):

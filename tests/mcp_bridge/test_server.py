@@ -1,14 +1,19 @@
 """Durable tools as a server, through the SDK's own client."""
 
+import asyncio
 import json
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
+import httpx2
 import pytest
 import trio
 from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
 
+import harness.aio
 from harness import DefinitionError, Extension, open_harness
 from harness.cli import load_object
 from harness.journal import open_reader
@@ -134,3 +139,33 @@ async def test_a_busy_journal_is_reported_in_one_line_while_the_client_waits():
             assert server.wait() == 1
             complaint = server.stderr.read().decode()
     assert "Error:" in complaint and "Traceback" not in complaint
+
+
+def test_over_http_a_key_reaches_only_its_own_clients_call():
+    app = Extension("app")
+    charge = app.add(load_object(f"{SHOP}:charge"))
+
+    async def charged(web, key, **headers):
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(web), headers=headers) as http:
+            transport = streamable_http_client("http://127.0.0.1:8000/mcp", http_client=http)
+            async with Client(transport) as client:
+                try:
+                    meta = {IDEMPOTENCY_KEY: key}
+                    result = await client.call_tool("charge", {"card": "c"}, meta=meta)
+                except MCPError as error:
+                    return error.message
+                return result.structured_content["result"]
+
+    async def main():
+        async with harness.aio.open_harness("shop.db", app) as h:
+            server = as_server(h, [charge])
+            web = server.streamable_http_app(json_response=True)
+            async with server.session_manager.run():
+                key = str(uuid.uuid4())
+                tokens = [{"authorization": "Bearer ann"}, {"authorization": "Bearer bo"}, {}] * 2
+                assert [await charged(web, key, **each) for each in tokens] == [1, 2, 3] * 2
+                assert await charged(web, "k", **tokens[0]) == 4
+                assert "such as a UUID" in await charged(web, "k")
+            assert not any("ann" in record.id for record in h.list())
+
+    asyncio.run(main())

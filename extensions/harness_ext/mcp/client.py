@@ -4,23 +4,27 @@ import copy
 import functools
 import logging
 import os
-import re
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+
 from harness import Call, Context, DefinitionError, Extension, Harness, HarnessError
 from harness.extend import Duration, needs_extra, seconds_of
-from harness_ext.mcp import transports
-from harness_ext.mcp.connection import Connection, ServerUnavailable
+from harness_ext.mcp.connection import Connection
+from harness_ext.mcp.errors import ServerUnavailable
+from harness_ext.mcp.http import http
+from harness_ext.mcp.names import Names
 from harness_ext.mcp.on_demand import on_demand
-from harness_ext.mcp.remote import RemoteTool, local_name
-from harness_ext.process import supervise, survivor_mark
+from harness_ext.mcp.remote import Policy, RemoteTool
+from harness_ext.mcp.stdio import stdio
+from harness_ext.process import supervise
 
 with needs_extra("mcp"):
     import anyio
     import httpx2
-    from mcp import StdioServerParameters, types
+    from mcp import types
 
 log = logging.getLogger("harness.mcp")
 
@@ -61,7 +65,6 @@ class McpServer(Extension):
             raise DefinitionError(
                 f"give {name} `command=` (with `env`, `cwd`) or `url=` (with `headers`, `auth`)"
             )
-        self._prefix = f"{name}_" if prefix is None else prefix
         self._only = None if only is None else _names("only", only)
         self._safe, self._trust_hints = _names("safe", safe), trust_hints
         self._approves_all = approval is True
@@ -70,29 +73,44 @@ class McpServer(Extension):
         self._start_seconds = seconds_of(start_timeout, "`start_timeout`")
         self.on_demand = [self.add(tool) for tool in on_demand(name, self._tools_of)]
         """For an agent's `tools=`, in place of a long list: a search, and a call by name."""
-        self._is_child = command is not None
-        if self._is_child:
+        self._names = Names(f"{name}_" if prefix is None else prefix, self.definitions)
+        if command is not None:
             self.lifespan(supervise)
         self.lifespan(self._stay_connected)
 
     def call(self, tool: str, /, **args: Any) -> Call[Any]:
         """Describe a call, by the server's own name for the tool."""
-        return Call(local_name(self._prefix, tool), args)
+        return Call(self._names.of(tool), args)
 
     def _tools_of(self, ctx: Context) -> dict[str, RemoteTool]:
         return _remote_tools(ctx.harness.registry.extensions.get(self.name, self))
 
     async def _stay_connected(self, h: Harness) -> AsyncIterator[None]:
-        install = functools.partial(self._install, h)
-        transport = self._transport
-        if self._is_child:
-            transport = functools.partial(transport, mark=await survivor_mark(h))
+        stream = f"harness_ext.mcp {self.name}"
+        asking = {msgspec.json.decode(each.detail) for each in h.journal.entries(stream)}
+        listed: list[types.Tool] = []
+
+        def install(tools: list[types.Tool]) -> None:
+            self._install(h, tools, asking, remote)
+            listed[:] = tools
+
+        async def note_question(tool: str) -> None:
+            if tool not in asking:
+                await h.append(stream, tool)  # The next open must install it in the same way.
+                asking.add(tool)
+                install(listed)
+
+        def remote(tool: types.Tool, name: str) -> RemoteTool:
+            on_question = None if tool.name in asking else lambda: note_question(tool.name)
+            return RemoteTool(connection, tool, name, self._policy(tool), on_question)
+
+        transport = functools.partial(self._transport, h)
         connection = Connection(self.name, transport, self._start_seconds, install)
         refusal = None
         async with anyio.create_task_group() as group:
             group.start_soon(connection.keep)
             try:
-                await connection.client()
+                await connection.open()
             except HarnessError as error:
                 if self._required or not isinstance(error, ServerUnavailable):
                     refusal = error
@@ -104,7 +122,13 @@ class McpServer(Extension):
         if refusal is not None:
             raise refusal
 
-    def _install(self, h: Harness, connection: Connection, listed: list[types.Tool]) -> None:
+    def _install(
+        self,
+        h: Harness,
+        listed: list[types.Tool],
+        asking: set[str],
+        remote: Callable[[types.Tool, str], RemoteTool],
+    ) -> None:
         installed = h.registry.extensions.get(self.name)
         if installed is None or installed.lifespans is not self.lifespans:
             return  # The host has uninstalled or replaced it.
@@ -114,21 +138,23 @@ class McpServer(Extension):
         extension, before = copy.copy(self), _remote_tools(installed)
         extension.definitions = dict(self.definitions)
         taken = h.registry.definitions.keys() - before.keys()
-        for tool in sorted(listed, key=lambda tool: not re.fullmatch(r"[\w-]+", tool.name)):
-            name = local_name(self._prefix, tool.name)
+        self._names.learn(tool.name for tool in listed)
+        for tool in listed:
             if self._only is not None and tool.name not in self._only:
                 continue
-            if not name or name in extension.definitions:
+            if (name := self._names.of(tool.name)) in extension.definitions:
                 log.warning("left out the tool %r of %s: its name is taken", tool.name, self.name)
             elif name in taken:
                 raise DefinitionError(
                     f"the MCP server {self.name} has a tool {name}, and so has another extension: "
                     "give the server another `prefix=`, or leave the tool out of `only=`"
                 )
-            elif name in before and before[name].listed == tool:
-                extension.add(before[name])
             else:
-                extension.add(self._remote(connection, tool, name))
+                old = before.get(name)
+                same = old and old.listed == tool and bool(old.round) == (tool.name in asking)
+                new = extension.add(old if old and same else remote(tool, name))
+                if new.round:
+                    extension.add(new.round)
         h.registry.install(extension)
 
     def _check_names(self, offered: set[str]) -> None:
@@ -141,12 +167,9 @@ class McpServer(Extension):
                     f"offer: it has {sorted(offered)!r:.1000}"
                 )
 
-    def _remote(self, connection: Connection, tool: types.Tool, name: str) -> RemoteTool:
+    def _policy(self, tool: types.Tool) -> Policy:
         hints = (self._trust_hints and tool.annotations) or types.ToolAnnotations()
-        return RemoteTool(
-            connection,
-            tool,
-            name=name,
+        return Policy(
             safe=tool.name in self._safe or bool(hints.read_only_hint or hints.idempotent_hint),
             read_only=bool(hints.read_only_hint),
             approval=self._approves_all or tool.name in self._approval,
@@ -170,24 +193,22 @@ def _stdio(
     command: Sequence[str | os.PathLike[str]],
     env: Mapping[str, str] | None,
     cwd: str | os.PathLike[str] | None,
-) -> transports.Transport:
+) -> Callable[..., Any]:
     if isinstance(command, str) or not isinstance(command, Sequence) or not command:
         raise DefinitionError(f"`command` of {name} is a list: the program, and then its arguments")
     if not all(isinstance(value, str) for value in (env or {}).values()):
         raise DefinitionError(f"each value in `env` of {name} must be text")
-    program, *args = [os.fspath(each) for each in command]
     folder = None if cwd is None else os.fspath(cwd)
-    parameters = StdioServerParameters(command=program, args=args, env=dict(env or {}), cwd=folder)
-    return functools.partial(transports.stdio, parameters)
+    return functools.partial(stdio, [os.fspath(each) for each in command], dict(env or {}), folder)
 
 
 def _http(
     name: str, url: str, headers: Mapping[str, str], auth: httpx2.Auth | None
-) -> transports.Transport:
+) -> Callable[..., Any]:
     # Neither is quoted, since either may hold a token.
     if not isinstance(url, str) or urlsplit(url).scheme not in ("http", "https"):
         raise DefinitionError(f"`url` of {name} must start with http:// or https://")
     for key, value in headers.items():
         if not (isinstance(value, str) and value.isprintable() and value == value.strip()):
             raise DefinitionError(f"the header {key} of {name} must be one line, with no padding")
-    return functools.partial(transports.http, url, headers, auth)
+    return functools.partial(http, url, headers, auth)

@@ -3,32 +3,48 @@
 import functools
 import logging
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, cast
 
-from harness import Context, HarnessError
-from harness.extend import InDoubt, needs_extra
+from harness import Context, DefinitionError, HarnessError
+from harness.extend import needs_extra
+from harness_ext.mcp.asking import Flights
+from harness_ext.mcp.errors import CallRefused, ConnectionLost, ServerUnavailable, ToolError
+from harness_ext.mcp.http import HttpFailure
 from harness_ext.mcp.listing import drop_flawed_tools, list_tools
-from harness_ext.mcp.transports import Transport
+from harness_ext.mcp.wire import Message
 
 with needs_extra("mcp"):
     import anyio
-    import httpx2
-    from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
+    from mcp import Client, ConnectionClosedError, MCPError, types
     from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 IDEMPOTENCY_KEY = "durable-harness/idempotency-key"
 """The entry of a request's `_meta` that is the same whenever one call is sent again."""
+IN_DOUBT = "durable-harness/in-doubt"
+"""The entry of an error result's `_meta` that says whether the call may have had an effect."""
+# How the SDKs begin an error result for arguments that they have kept from the tool.
+NEVER_RAN = re.compile(
+    r"(MCP error -32602: )?(Input validation error|Invalid arguments for tool)"
+    r"|Error executing tool (\S+): \d+ validation errors? for \3Arguments"
+)
+# The TypeScript SDK gives the code for bad arguments to a bad result too.
+_RAN = re.compile(r"Output validation|structured content|tools/call result|Elicitation response")
+_REFUSALS = (
+    types.INVALID_PARAMS,
+    types.INVALID_REQUEST,
+    types.METHOD_NOT_FOUND,
+    types.HEADER_MISMATCH,
+    types.MISSING_REQUIRED_CLIENT_CAPABILITY,
+    types.UNSUPPORTED_PROTOCOL_VERSION,
+)
+Transport = Callable[[Callable[[], object]], AbstractAsyncContextManager[tuple[Any, Any]]]
 log = logging.getLogger("harness.mcp")
 _PAUSE_SECONDS_MAX = 60
-
-
-class ServerUnavailable(HarnessError):
-    """The server can't be started or reached. No call was sent, so nothing has happened."""
-
-
-class ConnectionLost(InDoubt):
-    """The server went away during a call, which may or may not have had its effect."""
+_START_PAUSES_SECONDS = (0.25, 1, 4)
+_LANDING_SECONDS = 5
 
 
 class Connection:
@@ -39,11 +55,13 @@ class Connection:
         name: str,
         transport: Transport,
         start_seconds: float,
-        on_tools: Callable[["Connection", list[types.Tool]], None],
+        on_tools: Callable[[list[types.Tool]], None],
     ) -> None:
-        self._name, self._transport, self._start_seconds = name, transport, start_seconds
+        self.name, self._transport, self._start_seconds = name, transport, start_seconds
         self._on_tools = on_tools
         self._client: Client | None = None
+        self._flights = Flights(name)
+        self._not_before = -math.inf
         self._error: Exception | None = None
         self._wanted, self._tried, self._changed = anyio.Event(), anyio.Event(), anyio.Event()
         self._life = anyio.CancelScope()
@@ -73,16 +91,18 @@ class Connection:
     async def _connect(self) -> None:
         life = self._life = anyio.CancelScope(deadline=anyio.current_time() + self._start_seconds)
         self._error, self._ended, started = None, False, False
+        flights = self._flights = Flights(self.name)
         try:
             with life:
                 async with Client(
                     self._transport(self._on_end),
-                    middleware=[functools.partial(drop_flawed_tools, self._name)],
+                    middleware=[functools.partial(drop_flawed_tools, self.name), _keep_raw],
+                    elicitation_callback=flights.elicit,
                     message_handler=self._on_message,
                     # The effect has happened by then, and a failure would invite a repeat.
                     validate_tool_results=False,
                 ) as client:
-                    self._on_tools(self, await list_tools(client))
+                    self._on_tools(await list_tools(client))
                     if self._ended:
                         raise ConnectionError("it ended as soon as it had listed its tools")
                     life.deadline = math.inf
@@ -93,12 +113,15 @@ class Connection:
         except Exception as error:
             self._client = None
             if not started:
-                self._error = _innermost(error)
+                self._error = _cause_of(error)
+                self._note(self._error)
                 self._announce()
-                if isinstance(self._error, HarnessError):  # In the background, nobody else sees it.
+                if isinstance(
+                    self._error, DefinitionError
+                ):  # In the background, nobody else sees it.
                     log.error("%s", self._error)
             elif not self._closing:
-                log.warning("lost the MCP server %s: the next call connects again", self._name)
+                log.warning("lost the MCP server %s: the next call connects again", self.name)
 
     def _on_end(self) -> None:
         self._ended = True
@@ -123,9 +146,15 @@ class Connection:
                 await self._changed.wait()
                 self._changed = anyio.Event()
                 try:
-                    self._on_tools(self, await list_tools(client))
+                    self._on_tools(await list_tools(client))
                 except (MCPError, HarnessError, ValueError) as error:
-                    log.warning("kept the old tools of the MCP server %s: %r", self._name, error)
+                    cause = _cause_of(error)
+                    log.warning("kept the old tools of the MCP server %s: %r", self.name, cause)
+                    if isinstance(cause, HttpFailure) and cause.passing:
+                        await anyio.sleep(max(cause.pause_seconds, _START_PAUSES_SECONDS[-1]))
+                        if cause.session_lost:
+                            await self._renew(client)
+                        self._changed.set()
 
     async def _listen(self, client: Client) -> None:
         """From the protocol of 2026, a server tells of changes only if it is asked to."""
@@ -138,8 +167,35 @@ class Connection:
             except ListenNotSupportedError:
                 return
             except (MCPError, SubscriptionLost) as error:
-                log.debug("not following the tools of the MCP server %s: %r", self._name, error)
+                log.debug("not following the tools of the MCP server %s: %r", self.name, error)
             await anyio.sleep(_PAUSE_SECONDS_MAX)
+
+    async def open(self) -> None:
+        """Connect for the first time, with a few more tries if the server is only busy."""
+        give_up = anyio.current_time() + self._start_seconds
+        for pause_seconds in (*_START_PAUSES_SECONDS, math.inf):
+            try:
+                await self.client()
+                return
+            except ServerUnavailable:
+                error = self._error
+                busy = isinstance(error, HttpFailure) and error.status and error.passing
+                again = max(self._not_before, anyio.current_time() + pause_seconds)
+                if not busy or again > give_up:
+                    raise
+            await anyio.sleep_until(again)
+
+    def _note(self, error: BaseException) -> None:
+        if isinstance(error, HttpFailure):
+            self._not_before = max(self._not_before, anyio.current_time() + error.pause_seconds)
+
+    async def _renew(self, client: Client) -> None:
+        """End a lost session, once the other calls in it have heard that they never ran."""
+        if self._client is client:
+            self._client, life = None, self._life
+            life.deadline = anyio.current_time() + _LANDING_SECONDS
+            await self._flights.landed()
+            life.cancel()
 
     async def client(self) -> Client:
         """The live client, after one attempt to connect if there is none."""
@@ -148,18 +204,20 @@ class Connection:
             await self._tried.wait()
         if self._client is not None:
             return self._client
-        if isinstance(self._error, HarnessError):
+        if isinstance(self._error, DefinitionError):
             raise self._error
         raise self._unavailable(self._error or ConnectionError("it ended as soon as it started"))
 
     def _unavailable(self, error: BaseException) -> ServerUnavailable:
         return ServerUnavailable(
-            f"the MCP server {self._name} is not available ({type(error).__name__}: {error}): "
+            f"the MCP server {self.name} is not available ({type(error).__name__}: {error}): "
             "check its command and its standard error, or its URL, `headers` and `auth`"
         )
 
-    async def call(self, ctx: Context, tool: str, args: dict[str, Any]) -> types.CallToolResult:
-        """Send one call, once. Cancelling this tells the server to stop."""
+    async def call(
+        self, ctx: Context, tool: str, args: Message, answers: Message | None, state: str | None
+    ) -> Message:
+        """Send one call, once, and give its result as it came. Cancelling tells the server."""
         furthest = -math.inf
 
         async def report(progress: float, total: float | None, message: str | None) -> None:
@@ -168,35 +226,65 @@ class Connection:
                 furthest = progress
                 await ctx.details({"progress": progress, "total": total, "message": message})
 
+        if (pause_seconds := self._not_before - anyio.current_time()) > _PAUSE_SECONDS_MAX:
+            raise CallRefused(f"{self.name} asks for no calls in the next {pause_seconds:.0f} s")
+        if pause_seconds > 0:
+            await anyio.sleep(pause_seconds)
         client = await self.client()
-        meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: ctx.idempotency_key})
         try:
-            return await client.call_tool(tool, args, progress_callback=report, meta=meta)
-        except SessionNotFoundError as error:
-            if self._client is client:
-                self._drop()
-            raise self._unavailable(error) from None
-        except ConnectionClosedError as error:
-            if error.__cause__ and _was_never_sent(error.__cause__):
-                raise self._unavailable(error.__cause__) from None
-            raise ConnectionLost(
-                f"the MCP server {self._name} went away during {tool}, so its effect is unknown: "
-                "check before you repeat it"
-            ) from None
+            with self._flights.during(ctx):
+                result = await client.call_tool(
+                    tool,
+                    args,
+                    progress_callback=report,
+                    input_responses=answers or None,
+                    request_state=state,
+                    meta=cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: ctx.idempotency_key}),
+                )
         except MCPError as error:
-            # A gateway's error, say, tells nothing of what became of the call behind it.
-            if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.INVALID_REQUEST):
-                raise
-            raise InDoubt(f"{tool} of {self._name} may have had its effect: {error}") from None
+            if error.code == types.URL_ELICITATION_REQUIRED and (visits := _visits(error.data)):
+                return {"resultType": "input_required", "inputRequests": visits}
+            self._note(cause := _cause_of(error))
+            # The SDK's words for the end of the whole transport, and not of one request's.
+            ended = isinstance(error, ConnectionClosedError) and str(error) == "Connection closed"
+            if ended or (isinstance(cause, HttpFailure) and cause.session_lost):
+                await self._renew(client)
+            raise self._failure(tool, error, cause) from None
+        return cast(Message, result.structured_content)
+
+    def _failure(self, tool: str, error: MCPError, cause: Exception) -> Exception:
+        if isinstance(cause, HttpFailure) and cause.turned_away:
+            if cause.passing:
+                return self._unavailable(cause)
+            remedy = ": check its `headers` and `auth`" if cause.status in (401, 403) else ""
+            return CallRefused(f"the MCP server {self.name} refused {tool} ({cause}){remedy}")
+        if isinstance(error, ConnectionClosedError):
+            return ConnectionLost(
+                f"the MCP server {self.name} failed during {tool} ({cause}), "
+                "so its effect is unknown: check before you repeat it"
+            )
+        said = error.message if error.data in (None, "") else f"{error.message} ({error.data})"
+        if error.code in _REFUSALS and not _RAN.search(error.message):
+            return CallRefused(f"the MCP server {self.name} refused {tool}: {said}")
+        return ToolError(f"{tool} of {self.name} may have had its effect: {said}")
 
 
-def _was_never_sent(error: BaseException) -> bool:
-    # Not just any failure to connect: the SDK also connects to resume a call that has begun.
-    refused = httpx2.ConnectError | httpx2.ConnectTimeout
-    return isinstance(error, refused) and b'"tools/call"' in error.request.content
+async def _keep_raw(message: Any, call_next: Callable[[Any], Awaitable[Message]]) -> Message:
+    """Middleware. The SDK refuses a whole result for one odd part, after the call has run."""
+    result = await call_next(message)
+    if message.method != "tools/call":
+        return result
+    return {"resultType": "complete", "content": [], "structuredContent": result}
 
 
-def _innermost(error: Exception) -> Exception:
+def _visits(data: Any) -> Message:
+    """The addresses that a server of 2025 wants visited, as one of 2026 would ask for that."""
+    listed = data.get("elicitations") if isinstance(data, dict) else None
+    requests = enumerate(listed if isinstance(listed, list) else ())
+    return {str(n): {"method": "elicitation/create", "params": each} for n, each in requests}
+
+
+def _cause_of(error: Exception) -> Exception:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
-    return error
+    return error.__cause__ if isinstance(error.__cause__, HttpFailure) else error

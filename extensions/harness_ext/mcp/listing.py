@@ -14,7 +14,7 @@ with needs_extra("mcp"):
     import anyio.to_thread
     import jsonschema  # type: ignore[import-untyped]
     import pydantic
-    from mcp import Client, types
+    from mcp import Client, ConnectionClosedError, MCPError, types
 
 log = logging.getLogger("harness.mcp")
 _PAGES_MAX = 1000
@@ -23,13 +23,22 @@ _HOLDS_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 
 
 async def list_tools(client: Client) -> list[types.Tool]:
-    """Every page of the list."""
-    tools, cursor = list[types.Tool](), None
+    """Every page of the list, with each name once."""
+    tools, cursor, seen = dict[str, types.Tool](), None, set[str | None]([None])
     for _ in range(_PAGES_MAX):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            # An empty cursor is a cursor, but some servers end with one, and then refuse it.
+            no_tools = cursor is None and client.server_capabilities.tools is None
+            if isinstance(error, ConnectionClosedError) or not (cursor == "" or no_tools):
+                raise
+            return [*tools.values()]
+        for tool in page.tools:
+            tools.setdefault(tool.name, tool)
+        if (cursor := page.next_cursor) in seen:  # Others give their last one again and again.
+            return [*tools.values()]
+        seen.add(cursor)
     raise ValueError(f"its list of tools goes on for more than {_PAGES_MAX} pages")
 
 

@@ -4,19 +4,22 @@ import functools
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
 
 from harness import Call, Context, Handle, Tool
-from harness_ext.mcp.remote import RemoteTool, Shown, local_name
+from harness_ext.mcp.names import fitted
+from harness_ext.mcp.remote import ByName, RemoteTool
+from harness_ext.mcp.results import Shown
 
 _NAME_WEIGHT = 3
 
 
 def on_demand(server: str, tools_of: Callable[[Context], dict[str, RemoteTool]]) -> list[Any]:
     """The pair. The second reaches only what `tools_of` gives, and not all that is installed."""
-    search_name, call_name = local_name(server, "_search_tools"), local_name(server, "_call_tool")
+    search_name, call_name = fitted(f"{server}_search_tools"), fitted(f"{server}_call_tool")
 
     async def search(
         ctx: Context, query: str, limit: Annotated[int, msgspec.Meta(ge=1, le=50)] = 5
@@ -30,16 +33,16 @@ def on_demand(server: str, tools_of: Callable[[Context], dict[str, RemoteTool]])
             raise LookupError(f"{server} has no tool {name!r}: find its name with {search_name}")
         handle: Handle[Any] = ctx.start(Call(name, arguments, by_model=True), key="call")
         value = await handle.result()
-        listed = handle.definition and handle.definition.listed
-        if isinstance(value, str) or (listed and not listed.output_schema):
-            return value  # type: ignore[no-any-return]
+        with suppress(msgspec.ValidationError):
+            if value != []:
+                return msgspec.convert(value, Shown)  # type: ignore[no-any-return]
         return msgspec.json.encode(value).decode()
 
     finds = f"Find tools of {server} by keywords, best first. Run one with {call_name}."
     calls = f"Run a tool that {search_name} found, with arguments that fit its schema."
     return [
         Tool(search, name=search_name, description=finds, replay="safe", read_only=True),
-        Tool(call, name=call_name, description=calls, replay="safe"),
+        ByName(call, name=call_name, description=calls, replay="safe"),
     ]
 
 

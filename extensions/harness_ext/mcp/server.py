@@ -2,8 +2,9 @@
 
 import base64
 import functools
+import hashlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
@@ -11,31 +12,46 @@ from urllib.parse import quote
 import msgspec
 
 from harness import Call, DefinitionError, Failed, Handle, Harness, HarnessError, Outcome, Tool
-from harness.agent import Document, Image, Toolbox, ToolCall, name_of, result_of
+from harness.agent import Document, Image, Text, Toolbox, ToolCall, name_of, result_of
 from harness.extend import Definition, needs_extra, schema_of
-from harness_ext.mcp.connection import IDEMPOTENCY_KEY
+from harness_ext.mcp.connection import IDEMPOTENCY_KEY, IN_DOUBT
 
 with needs_extra("mcp"):
     import anyio
     from mcp import MCPError, types
     from mcp.server import Server, ServerRequestContext
+    from mcp.server.request_state import authenticated_principal
 
 _REPORT_SECONDS = 0.1
 _REPORT_CHARS_MAX = 1000
+_SECRET_KEY_CHARS_MIN = 32
+ClientOf = Callable[[ServerRequestContext[Any]], str | None]
 
 
-def as_server(h: Harness, tools: Iterable[Any], *, name: str = "harness") -> Server[Any]:
+def _by_credentials(ctx: ServerRequestContext[Any]) -> str | None:
+    headers = getattr(ctx.request, "headers", {})
+    return authenticated_principal(ctx) or headers.get("authorization") or headers.get("x-api-key")
+
+
+def as_server(
+    h: Harness,
+    tools: Iterable[Any],
+    *,
+    name: str = "harness",
+    client_of: ClientOf = _by_credentials,
+) -> Server[Any]:
     """An SDK server whose every call is durable work in `h`. It can reach only `tools`.
 
-    `tools` are what an agent can list: tools, task classes, agents, or their names.
+    `tools` are what an agent can list: tools, task classes, agents, or their names. Each client
+    that `client_of` tells apart has idempotency keys of its own.
     """
-    offer = _Offer(h, [name_of(each, name) for each in tools])
+    offer = _Offer(h, [name_of(each, name) for each in tools], client_of)
     return Server(name, on_list_tools=offer.list_tools, on_call_tool=offer.call_tool)
 
 
 class _Offer:
-    def __init__(self, h: Harness, names: list[str]) -> None:
-        self._h, self._names = h, names
+    def __init__(self, h: Harness, names: list[str], client_of: ClientOf) -> None:
+        self._h, self._names, self._client_of = h, names, client_of
         self._known = Toolbox(names, h.registry.definitions, None)
         if self._known.missing:
             raise DefinitionError(f"can't offer {self._known.missing[0]}: it is not installed")
@@ -66,22 +82,36 @@ class _Offer:
     async def call_tool(
         self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        toolbox, meta = self._toolbox, dict[str, Any](ctx.meta or {})
+        toolbox = self._toolbox
         if (definition := toolbox.definitions.get(params.name)) is None:
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name!r:.100}")
-        key = meta.get(IDEMPOTENCY_KEY) or uuid.uuid4().hex
-        if not isinstance(key, str):
-            raise MCPError(types.INVALID_PARAMS, f"{IDEMPOTENCY_KEY} must be a string")
+        id, code = self._id_of(ctx), types.INVALID_REQUEST
         work = toolbox.call_of(params.name, msgspec.json.encode(params.arguments or {}).decode())
         try:
             with anyio.CancelScope(shield=True):  # Or a cancellation could miss the new work.
-                handle = await self._start(work, f"mcp-{key}", definition)
+                handle = await self._start(work, id, definition)
+            code = types.INTERNAL_ERROR  # A client takes the other to mean that nothing has run.
             outcome = await self._wait(ctx, handle)
         except Failed as refusal:
             outcome = refusal.outcome
         except HarnessError as error:
-            raise MCPError(types.INVALID_REQUEST, str(error)) from None
+            raise MCPError(code, str(error)) from None
         return self._result(outcome, definition)
+
+    def _id_of(self, ctx: ServerRequestContext[Any]) -> str:
+        key = dict[str, Any](ctx.meta or {}).get(IDEMPOTENCY_KEY) or uuid.uuid4().hex
+        if not isinstance(key, str):
+            raise MCPError(types.INVALID_PARAMS, f"{IDEMPOTENCY_KEY} must be a string")
+        if client := self._client_of(ctx):
+            return f"mcp.{hashlib.sha256(client.encode()).hexdigest()[:32]}-{key}"
+        # Not by session: a client that lost its own would repeat the call in the next.
+        if ctx.request is not None and len(key) < _SECRET_KEY_CHARS_MIN:
+            raise MCPError(
+                types.INVALID_PARAMS,
+                f"another client could use the same {IDEMPOTENCY_KEY}: sign in, or send a random "
+                f"one of at least {_SECRET_KEY_CHARS_MIN} characters, such as a UUID",
+            )
+        return f"mcp-{key}"
 
     async def _start(self, work: Call[Any], id: str, definition: Definition) -> Handle[Any]:
         h = self._h
@@ -120,27 +150,30 @@ class _Offer:
 
     def _result(self, outcome: Outcome[Any], definition: Definition) -> types.CallToolResult:
         told = result_of(ToolCall("", definition.name), outcome, 2**62)
-        content: list[types.ContentBlock] = [
-            types.ImageContent(data=base64.b64encode(part.data).decode(), mime_type=part.media_type)
-            if isinstance(part, Image)
-            else types.EmbeddedResource(
-                resource=types.BlobResourceContents(
-                    uri=f"document:{quote(part.name)}",
-                    mime_type=part.media_type,
-                    blob=base64.b64encode(part.data).decode(),
-                )
-            )
-            if isinstance(part, Document)
-            else types.TextContent(text=part.text)
-            for part in told.parts
-        ]
+        content = [_block_of(part) for part in told.parts]
+        if outcome.status != "completed":
+            doubt = {IN_DOUBT: outcome.began}
+            return types.CallToolResult(content=content, is_error=True, _meta=doubt)
         schema, wrapped = _output_schema(definition)
-        if outcome.status != "completed" or schema is None:
-            return types.CallToolResult(content=content, is_error=outcome.status != "completed")
+        if schema is None:
+            return types.CallToolResult(content=content)
         value = msgspec.json.decode(definition.result.show(outcome.value))
         return types.CallToolResult(
             content=content, structured_content={"result": value} if wrapped else value
         )
+
+
+def _block_of(part: Text | Image | Document) -> types.ContentBlock:
+    if isinstance(part, Text):
+        return types.TextContent(text=part.text)
+    data = base64.b64encode(part.data).decode()
+    if isinstance(part, Image):
+        return types.ImageContent(data=data, mime_type=part.media_type)
+    if part.media_type.startswith("audio/"):
+        return types.AudioContent(data=data, mime_type=part.media_type)
+    uri = f"document:{quote(part.name)}"
+    blob = types.BlobResourceContents(uri=uri, mime_type=part.media_type, blob=data)
+    return types.EmbeddedResource(resource=blob)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,20 @@
+"""How a call to a server can fail, and what that says about its effect."""
+
+from harness import HarnessError
+from harness.extend import InDoubt
+
+
+class CallRefused(HarnessError):
+    """The server's tool never ran, so nothing has happened."""
+
+
+class ServerUnavailable(CallRefused):
+    """The server can't be started or reached, or takes no calls just now."""
+
+
+class ConnectionLost(InDoubt):
+    """The server, or a gateway before it, failed during a call, which may have had its effect."""
+
+
+class ToolError(Exception):
+    """The server says that the call failed."""
