@@ -1,4 +1,4 @@
-"""The model for the examples: MODEL=anthropic:NAME or openai:NAME, and else a script."""
+"""The model for the examples: MODEL=PROVIDER:NAME, such as openai:gpt-5, and else a script."""
 
 import os
 
@@ -16,5 +16,7 @@ def model_or(script: Model) -> Model:
 
         return OpenAI(name)  # For a local server, set OPENAI_BASE_URL too.
     if provider:
-        raise SystemExit(f"MODEL must be anthropic:NAME or openai:NAME, not {provider}:{name}")
+        from harness_ext.pydantic_ai import PydanticAI
+
+        return PydanticAI(os.environ["MODEL"])
     return script

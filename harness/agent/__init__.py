@@ -29,6 +29,7 @@ from harness.agent.model import (
     Usage,
     UserMessage,
 )
+from harness.agent.prices import cost_of
 from harness.agent.submitting import describe_submission
 from harness.agent.toolbox import Toolbox, agent_of, name_of
 from harness.agent.transcript import (
@@ -82,6 +83,7 @@ __all__ = [
     "around_request",
     "conversation",
     "conversation_of",
+    "cost_of",
     "describe_submission",
     "list_conversations",
     "name_of",

@@ -1,19 +1,24 @@
-"""Both adapters against llama.cpp's server. See README.md."""
+"""The adapters against llama.cpp's server. See README.md."""
 
+import io
 import os
 import signal
 import subprocess
 import sys
 
+import PIL.Image
 import pytest
 
 from harness import open_harness
 from harness.agent import (
     ContextOverflow,
+    Image,
+    InputRejected,
     ModelMessage,
     Request,
     Text,
     ToolResult,
+    ToolSpec,
     UserMessage,
     conversation,
 )
@@ -23,7 +28,7 @@ pytestmark = [
     pytest.mark.skipif(
         not os.environ.get("HARNESS_LOCAL_MODEL"), reason="HARNESS_LOCAL_MODEL is not set"
     ),
-    pytest.mark.parametrize("protocol", ["messages", "chat", "responses"]),
+    pytest.mark.parametrize("protocol", ["messages", "chat", "responses", "pydantic-ai"]),
 ]
 
 
@@ -62,4 +67,18 @@ async def test_a_reply_that_a_kill_cuts_off_is_kept_and_asked_for_again(protocol
 async def test_a_request_longer_than_the_context_is_an_overflow(protocol):
     request = Request("", [UserMessage((Text("tea " * 5000),))])
     with pytest.raises(ContextOverflow):
+        await weather.model_of(protocol).respond(request, lambda piece: None)
+
+
+async def test_a_tool_whose_schema_the_server_cant_convert_fails_no_request(protocol):
+    odd = {"id": {"type": "string", "pattern": "(?=a)\\d+"}, "rows": {"type": "array"}, "any": True}
+    tools = [ToolSpec("find", "Find a row.", {"properties": odd, "anyOf": [{"required": ["id"]}]})]
+    request = Request("", [UserMessage((Text("Call find."),))], tools)
+    assert (await weather.model_of(protocol).respond(request, lambda piece: None)).parts
+
+
+async def test_a_picture_for_a_model_without_eyes_is_rejected_input(protocol):
+    PIL.Image.new("RGB", (8, 8)).save(out := io.BytesIO(), "PNG")
+    request = Request("", [UserMessage((Text("Look."), Image(out.getvalue(), "image/png")))])
+    with pytest.raises(InputRejected):
         await weather.model_of(protocol).respond(request, lambda piece: None)

@@ -20,6 +20,15 @@ def model_of(protocol: str):
         from harness_ext.anthropic import Anthropic
 
         return Anthropic("smol", base_url=url, **given)
+    if protocol == "pydantic-ai":
+        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        from harness_ext.pydantic_ai import PydanticAI
+
+        provider = OpenAIProvider(base_url=url + "/v1", api_key="none")
+        model = OpenAIChatModel("smol", provider=provider)
+        return PydanticAI(model, settings={"temperature": 0, "max_tokens": 80})
     from harness_ext.openai import OpenAI
 
     return OpenAI("smol", base_url=url + "/v1", api=protocol, **given)

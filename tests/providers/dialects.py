@@ -96,6 +96,7 @@ class Messages(Dialect):
         assert json.dumps(body).count('"cache_control"') <= 4
         if thinking := body.get("thinking", {}).get("budget_tokens"):
             assert 1024 <= thinking < body["max_tokens"]
+            assert body.get("tool_choice", {"type": "auto"})["type"] == "auto"
         steps = []
         for number, turn in enumerate(body["messages"]):
             assert turn["content"] and turn["role"] == ("user", "assistant")[number % 2]
@@ -105,7 +106,8 @@ class Messages(Dialect):
                 if "thinking" in block["type"]:
                     before = self.prefix(body, body["messages"][:number])
                     issued = self.issued.get(block.get("signature") or block["data"])
-                    assert issued == (block.get("thinking", ""), before), "invalid signature"
+                    assert issued[0] == block.get("thinking", ""), "invalid signature"
+                    assert thinking or issued[1] == before, "bound to another prefix"
                 kind = {"tool_use": "call", "tool_result": "result"}.get(block["type"], "say")
                 steps.append((kind, block.get("id", block.get("tool_use_id", turn["role"]))))
         check_pairs(steps)
@@ -156,6 +158,7 @@ class Chat(Dialect):
         plain, steps = [], []
         for message in body["messages"]:
             assert message["role"] == "tool" or not plain or message["role"] != plain[-1]["role"]
+            assert message["role"] != "user" or not plain or plain[-1]["role"] != "tool"
             plain.append(message := dict(message))
             if thought := message.pop("reasoning_content", None):
                 assert self.issued.get(thought) == body["model"], "another model's reasoning"
@@ -188,12 +191,19 @@ class Chat(Dialect):
                 deltas += [{"tool_calls": [{"index": index, **each}]} for each in pieces]
         reason = {"end": "stop", "length": "length", "refusal": "content_filter"}[stop]
         events = [*map(self.chunk, deltas), self.chunk({}, reason)]
-        if body["stream_options"]["include_usage"]:
+        if body.get("stream_options", {}).get("include_usage"):
             usage = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
             usage["prompt_tokens_details"] = {"cached_tokens": 60, "cache_write_tokens": 10}
             usage["completion_tokens_details"] = {"reasoning_tokens": 5}
             events.append(self.chunk({}) | {"choices": [], "usage": usage})
         return [*self.checked(events), "[DONE]"]
+
+
+class Compatible(Chat):
+    """Another maker's server, with fields of its own. A test gives its rules."""
+
+    def check(self, body):
+        assert body["messages"]
 
 
 class Responses(Dialect):
@@ -255,5 +265,6 @@ class Responses(Dialect):
         response |= {"output": items, "usage": usage}
         if why := {"length": "max_output_tokens", "refusal": "content_filter"}.get(stop):
             response["incomplete_details"] = {"reason": why}
-        last = "response.incomplete" if why else "response.completed"
+        response["status"] = "incomplete" if why else "completed"
+        last = f"response.{response['status']}"
         return self.checked([*events, {"type": last, "response": response, "sequence_number": 99}])

@@ -25,11 +25,20 @@ class Refuse(NamedTuple):
     headers: dict = {}
 
 
+class Raw(NamedTuple):
+    """A successful answer, byte for byte."""
+
+    data: str | bytes
+    media: str = "text/event-stream"
+
+
 class Provider(ThreadingHTTPServer):
     def __init__(self, dialect):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.dialect, self.url = dialect, f"http://127.0.0.1:{self.server_port}"
         self.script, self.bodies, self.headers, self.flaws = [], [], [], []
+        self.clients, self.paths = [], []
+        self.keeps_alive = False
         self.hung_up = threading.Event()
 
     def model(self, *script, **options):
@@ -59,14 +68,21 @@ class _Handler(BaseHTTPRequestHandler):
         """Stay quiet."""
 
     def do_POST(self):
-        provider, self.close_connection = self.server, True
+        provider = self.server
+        self.close_connection = not provider.keeps_alive
+        provider.clients.append(self.client_address)
+        provider.paths.append(self.path)
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         provider.bodies.append(body)
         provider.headers.append(str(self.headers))
         try:
-            assert self.path == provider.dialect.path
+            assert self.path.partition("?")[0] == provider.dialect.path
             provider.dialect.check(body)
-            if isinstance(step := provider.script.pop(0), Say):
+            # A rule stays in the script, and says what to do with each request.
+            step = (
+                provider.script[0](body) if callable(provider.script[0]) else provider.script.pop(0)
+            )
+            if isinstance(step, Say):
                 events = provider.dialect.events(body, step.parts, step.stop)
         except Exception as flaw:
             provider.flaws.append((flaw, body))
@@ -74,6 +90,12 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             if isinstance(step, Say):
                 self._stream(events[: step.keep] + step.extra, step.then)
+            elif isinstance(step, Raw):
+                data = step.data.encode() if isinstance(step.data, str) else step.data
+                self._head(200, {"content-type": step.media, "content-length": len(data)})
+                self.wfile.write(data)
+            elif step is None:
+                self.close_connection = True
             else:
                 self._refuse(step)
         if isinstance(step, Say) and step.then == "hang":

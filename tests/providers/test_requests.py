@@ -17,35 +17,19 @@ from harness.agent import (
     ContextOverflow,
     ModelError,
     Reasoning,
-    Request,
     Text,
     ToolCall,
     ToolSpec,
     Usage,
-    UserMessage,
 )
 from harness_ext.anthropic import Anthropic
 from harness_ext.openai import OpenAI
+from tests.providers.asking import ask, failure, only
 from tests.providers.dialects import Chat, Messages, Responses
 from tests.providers.server import Refuse, Say
 
 pytestmark = pytest.mark.filterwarnings("error")
 KEY = "sk-test-0123456789abcdef"
-HELLO = [UserMessage((Text("Hello"),))]
-
-
-def only(*dialects):
-    return pytest.mark.parametrize("provider", dialects, indirect=True)
-
-
-async def ask(model, emit=lambda piece: None, **fields):
-    return await model.respond(Request("Be brief.", HELLO, **fields), emit)
-
-
-async def failure(model) -> ModelError:
-    with pytest.raises(ModelError) as caught:
-        await ask(model)
-    return caught.value
 
 
 async def test_a_reply_streams_and_comes_back_whole_with_its_usage(provider):
@@ -274,3 +258,68 @@ def test_defaults_follow_from_the_server():
 def test_wrong_options_are_refused_with_the_remedy(make, message):
     with pytest.raises(DefinitionError, match=message):
         make()
+
+
+@pytest.mark.parametrize("run", [trio.run, lambda main: asyncio.run(main())])
+def test_requests_share_a_connection_which_closes_with_the_loop(provider, run):
+    provider.keeps_alive = True
+    model = provider.model(Say("one"), Refuse(429, headers={"set-cookie": "who=a"}), Say("two"))
+
+    async def main():
+        await ask(model)
+        await failure(model)
+        await ask(provider.model())
+
+    run(main)
+    gc.collect()  # An open socket would warn.
+    assert len(provider.clients) == 3 and len(set(provider.clients)) == 1
+    assert "who=a" not in provider.headers[2]
+
+
+@only(Chat)
+async def test_only_a_reused_connection_that_dies_is_tried_again_at_once(provider):
+    provider.keeps_alive = True
+    model = provider.model(None, Say("one"), None, Say("two"))
+    assert "connection failed" in str(await failure(model))
+    assert [(await ask(model)).text for _ in range(2)] == ["one", "two"]
+
+
+async def test_nothing_from_the_environment_goes_to_a_base_url(provider, monkeypatch):
+    for maker in ("ANTHROPIC", "OPENAI"):
+        monkeypatch.setenv(f"{maker}_CUSTOM_HEADERS", "x-gateway: private")
+        for name in ("ORG_ID", "PROJECT_ID", "AUTH_TOKEN", "API_KEY"):
+            monkeypatch.setenv(f"{maker}_{name}", "private")
+    monkeypatch.setenv("HTTP_PROXY", provider.url)  # A proxy is sent the whole URL as the path.
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    monkeypatch.delenv("no_proxy", raising=False)
+    await ask(provider.model(Say("Hi"), headers={"X-Mine": "yes"}))
+    assert "private" not in provider.headers[0] and "x-mine: yes" in provider.headers[0]
+    assert provider.paths == [provider.dialect.path]
+
+
+@only(Chat)
+async def test_the_environments_server_gets_the_environments_headers(provider, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", provider.url + "/v1/?api-version=1")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "x-gateway: a:b\n")
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+    provider.script.append(Say("Hi"))
+    await ask(OpenAI("m"))
+    assert "x-gateway: a:b" in provider.headers[0] and "organization: org-1" in provider.headers[0]
+    assert provider.paths == ["/v1/chat/completions?api-version=1"]
+
+
+async def test_a_call_can_be_forced(provider):
+    tools = [ToolSpec(name, "", {}) for name in ("price", "answer")]
+    model = provider.model(*[Say("Hi")] * 3)
+    for forced in (False, True, "answer"):
+        await ask(model, tools=tools, force_tool=forced)
+    free, any_tool, named = (body.get("tool_choice") for body in provider.bodies)
+    assert free is None and any_tool in ("required", {"type": "any"})
+    assert named.get("function", named)["name"] == "answer"
+
+
+@only(Messages)
+async def test_no_call_is_forced_on_a_model_that_thinks(provider):
+    model = provider.model(Say("Hi"), options={"thinking": {"type": "adaptive"}})
+    await ask(model, tools=[ToolSpec("answer", "", {})], force_tool="answer")
+    assert "tool_choice" not in provider.bodies[0]

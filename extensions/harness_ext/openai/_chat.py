@@ -1,13 +1,13 @@
-"""The Chat Completions protocol."""
+"""Requests in the Chat Completions protocol."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Literal
-
-import attrs
+from typing import Any
 
 from harness.agent import (
-    Image,
+    Content,
+    Document,
+    Message,
     ModelMessage,
     Part,
     Reasoning,
@@ -15,44 +15,29 @@ from harness.agent import (
     Text,
     ToolCall,
     ToolResult,
-    Usage,
+    UserMessage,
 )
-from harness_ext._http_model import (
-    Json,
-    Piece,
-    Reply,
-    StreamError,
-    count,
-    sendable,
-    text_of,
-    url_of,
-)
+from harness_ext._models.adapter import BETWEEN_RESULTS_AND_INPUT
+from harness_ext._models.events import Json, data_of
+from harness_ext._models.media import url_of
+from harness_ext._models.plans import Quirk
 
-_STOPS: dict[str, Literal["length", "refusal"]] = {"length": "length", "content_filter": "refusal"}
-_REASONING_FIELDS = ("reasoning_content", "reasoning")
+# What Google documents for a call that none of its models made.
+_STAND_IN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-def body_of(request: Request, origin: str) -> Json:
+def body_of(request: Request, origin: str | None, quirks: Collection[Quirk]) -> Json:
     """The fields that hold the conversation."""
-    messages: list[Json] = []
+    opening: list[Json] = []
+    history = request.messages
     if request.instructions.strip():
-        messages.append({"role": "system", "content": request.instructions})
-    # The chat templates of many open models refuse two turns in a row from one side.
-    for spoken, group in groupby(request.messages, lambda each: isinstance(each, ModelMessage)):
-        parts: list[Any] = []
-        for message in group:
-            if not isinstance(message, ToolResult):
-                parts += message.parts
-                continue
-            shown = sendable(message.parts)
-            text = "\n\n".join(part.text for part in shown if isinstance(part, Text))
-            if images := [part for part in shown if isinstance(part, Image)]:
-                text += "\n[The result's pictures are in the next user message.]"
-                parts += [Text(f"[Pictures from the call {message.call_id}]"), *images]
-            messages.append({"role": "tool", "tool_call_id": message.call_id, "content": text})
-        if parts:
-            messages.append(_assistant(parts, origin) if spoken else _user(sendable(parts)))
-    body: Json = {"messages": messages, "stream_options": {"include_usage": True}}
+        if Quirk.NO_SYSTEM_ROLE in quirks:
+            history = [UserMessage((Text(request.instructions),)), *history]
+        else:
+            opening = [{"role": "system", "content": request.instructions}]
+    body: Json = {"messages": [*opening, *_messages(history, origin, quirks)]}
+    if Quirk.NO_EXTRAS not in quirks:
+        body["stream_options"] = {"include_usage": True}
     if request.tools:
         body["tools"] = [
             {
@@ -61,99 +46,78 @@ def body_of(request: Request, origin: str) -> Json:
             }
             for t in request.tools
         ]
+    if forced := request.force_tool:
+        named = {"type": "function", "function": {"name": forced}}
+        # llama.cpp and LM Studio know only the word, which says the same of a single tool.
+        body["tool_choice"] = "required" if forced is True or len(request.tools) == 1 else named
     return body
 
 
-def _user(parts: Sequence[Text | Image]) -> Json:
+def _messages(
+    history: Sequence[Message], origin: str | None, quirks: Collection[Quirk]
+) -> Iterator[Json]:
+    # The chat templates of many open models refuse two turns in a row from one side.
+    for spoken, group in groupby(history, lambda each: isinstance(each, ModelMessage)):
+        parts: list[Any] = []
+        after_results = False
+        for message in group:
+            if not isinstance(message, ToolResult):
+                parts += message.parts
+                continue
+            text = "\n\n".join(part.text for part in message.parts if isinstance(part, Text))
+            if files := [part for part in message.parts if not isinstance(part, Text)]:
+                text += "\n[The result's files are in the next user message.]"
+                parts += [Text(f"[Files from the call {message.call_id}]"), *files]
+            yield {"role": "tool", "tool_call_id": message.call_id, "content": text}
+            after_results = True
+        if parts and after_results:  # Mistral's models take no user turn straight after a result.
+            yield _assistant([Text(BETWEEN_RESULTS_AND_INPUT)], origin, quirks)
+        if parts:
+            yield _assistant(parts, origin, quirks) if spoken else _user(parts)
+
+
+def _user(parts: Sequence[Content]) -> Json:
     texts = [part.text for part in parts if isinstance(part, Text)]
     if len(texts) == len(parts):
         return {"role": "user", "content": "\n\n".join(texts)}
-    content = [
-        {"type": "text", "text": part.text}
-        if isinstance(part, Text)
-        else {"type": "image_url", "image_url": {"url": url_of(part)}}
-        for part in parts
-    ]
-    return {"role": "user", "content": content}
+    return {"role": "user", "content": [_shown(part) for part in parts]}
 
 
-def _assistant(parts: Sequence[Part], origin: str) -> Json:
+def _shown(part: Content) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, Document):
+        return {"type": "file", "file": pdf_fields(part)}
+    return {"type": "image_url", "image_url": {"url": url_of(part)}}
+
+
+def pdf_fields(document: Document) -> Json:
+    """A PDF in either protocol. The API wants a name, and goes by its ending."""
+    name = (document.name or "document").removesuffix(".pdf") + ".pdf"
+    return {"filename": name, "file_data": url_of(document)}
+
+
+def _assistant(parts: Sequence[Part], origin: str | None, quirks: Collection[Quirk]) -> Json:
     text = "\n\n".join(part.text for part in parts if isinstance(part, Text))
     message: Json = {"role": "assistant", "content": text}
     for part in parts:
+        data = data_of(part, origin)
         if isinstance(part, ToolCall):
-            function = {"name": part.name, "arguments": part.arguments}
+            function = {"name": part.name, "arguments": part.arguments, **data.get("function", {})}
             call = {"type": "function", "id": part.id, "function": function}
-            message.setdefault("tool_calls", []).append(call)
-        elif isinstance(part, Reasoning) and part.data and part.data.get("origin") == origin:
-            message[part.data["field"]] = part.text
+            message.setdefault("tool_calls", []).append(call | data.get("fields", {}))
+        elif isinstance(part, Reasoning):
+            message |= data.get("fields", {})
+            if data.get("field") == "content":  # Mistral's form.
+                thought = {"type": "thinking", "thinking": [{"type": "text", "text": part.text}]}
+                message["content"] = [thought] + [{"type": "text", "text": text}] * bool(text)
+            elif data.get("field"):
+                message[data["field"]] = part.text
+    if calls := message.get("tool_calls"):
+        if Quirk.STAND_IN_SIGNATURES in quirks:
+            calls[0].setdefault("extra_content", _STAND_IN_SIGNATURE)
+        if Quirk.NO_EMPTY_CONTENT in quirks:
+            message["content"] = message["content"] or None
+    if Quirk.STAND_IN_REASONING in quirks:
+        message.setdefault("reasoning_content", " ")
     return message
-
-
-@attrs.define
-class _Call:
-    id: str
-    name: str = ""
-    arguments: list[str] = attrs.field(factory=list)
-
-
-class ChatReply(Reply):
-    """The reply is whole once a chunk has given a `finish_reason`."""
-
-    def __init__(self, origin: str) -> None:
-        self._origin = origin
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: list[_Call] = []
-        self._by_index: dict[int | None, _Call] = {}
-        self._field = self._finish = ""
-        self._refused = False
-
-    def take(self, event: Json) -> Iterator[Piece]:
-        for choice in event.get("choices") or ():
-            delta = choice.get("delta") or {}
-            if field := next(filter(delta.get, _REASONING_FIELDS), None):
-                self._field = field
-                self._reasoning.append(text_of(delta[field]))
-                yield Reasoning(delta[field])
-            self._refused |= bool(delta.get("refusal"))
-            if text := text_of(delta.get("content") or delta.get("refusal")):
-                self._text.append(text)
-                yield Text(text)
-            for piece in delta.get("tool_calls") or ():
-                self._add_to_call(piece)
-            self._finish = text_of(choice.get("finish_reason")) or self._finish
-        if counts := event.get("usage"):
-            yield Usage(
-                count(counts, "prompt_tokens"),
-                count(counts, "completion_tokens"),
-                count(counts, "prompt_tokens_details", "cached_tokens"),
-                count(counts, "prompt_tokens_details", "cache_write_tokens"),
-                count(counts, "completion_tokens_details", "reasoning_tokens"),
-            )
-        if self._finish in ("error", "abort"):
-            raise StreamError(f"the server gave up on the reply ({self._finish})")
-
-    def _add_to_call(self, piece: Json) -> None:
-        function = piece.get("function") or {}
-        id, name = text_of(piece.get("id")), text_of(function.get("name"))
-        call = self._by_index.get(piece.get("index"))
-        # Some servers give every call the same index, or none.
-        if call is None or (name and id and call.id and id != call.id):
-            self._calls.append(call := _Call(id))
-            self._by_index[piece.get("index")] = call
-        call.id, call.name = call.id or id, call.name or name
-        call.arguments.append(text_of(function.get("arguments")))
-
-    def whole(self) -> ModelMessage | None:
-        if not self._finish:
-            return None
-        parts: list[Part] = []
-        if self._reasoning:
-            data = {"origin": self._origin, "field": self._field}
-            parts.append(Reasoning("".join(self._reasoning), data))
-        if self._text:
-            parts.append(Text("".join(self._text)))
-        parts += [ToolCall(call.id, call.name, "".join(call.arguments)) for call in self._calls]
-        stop = "refusal" if self._refused else _STOPS.get(self._finish)
-        return ModelMessage(tuple(parts), stop or "end")
