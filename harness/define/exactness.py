@@ -77,7 +77,14 @@ def _model_state(model: Any) -> dict[str, Any]:
     if len(state) != len(cls.__pydantic_fields__):  # A `cached_property` is not state.
         state = {name: item for name, item in state.items() if not hasattr(cls, name)}
     extra, private = model.__pydantic_extra__, model.__pydantic_private__
-    return state | (extra or {}) | (private or {}) if extra or private else state
+    if not (extra or private):
+        return state
+    state = state | (extra or {})
+    for name, item in (private or {}).items():
+        # A lock equals no other lock, so such an object is known by its class and attributes.
+        by_identity = cast(Any, type(item)).__eq__ is object.__eq__
+        state[name] = (type(item), getattr(item, "__dict__", None)) if by_identity else item
+    return state
 
 
 def flaw(value: Any, path: str = "$") -> str | None:

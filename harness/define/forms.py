@@ -1,13 +1,14 @@
 """Reads and writes the values of a shape, with msgspec and pydantic each doing its own parts."""
 
 import dataclasses
+import enum
 import functools
 import operator
 import types
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Any, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
 import attrs
 import msgspec
@@ -117,6 +118,8 @@ def _is_beyond_msgspec(shape: Shape) -> bool:
         return len(objects) > 1 and not all(
             is_struct(cls) and cls.__struct_config__.tag is not None for cls in objects
         )
+    if shape.kind == "literal":
+        return any(isinstance(each, enum.Enum) for each in shape.values)
     return shape.kind == "pydantic" or (shape.kind == "noted" and shape.recursive)
 
 
@@ -206,6 +209,20 @@ class _Pydantic(Form):
 
     def write(self, value: Any, way: int) -> Any:
         return Raw(self._model.show(value) if way == SHOWN else self._model.write(value, way))
+
+
+class _Literal(Form):
+    """One with members of an enum, as tags often are."""
+
+    @functools.cached_property
+    def _by_json(self) -> dict[Any, Any]:
+        return {getattr(each, "value", each): each for each in self.shape.values}
+
+    def outline(self, later: Any) -> Any:
+        return Literal[*self._by_json]
+
+    def read(self, data: Any, strict: bool | None) -> Any:
+        return self._by_json[self._parse(getattr(data, "value", data), strict)]
 
 
 class _Noted(Form):
@@ -340,6 +357,11 @@ class _Union(Form):
     def _tags(self) -> tuple[str, dict[Any, Shape]] | None:
         return self.forms.tags(self.shape)
 
+    def check(self) -> None:
+        super().check()
+        for form in self._members:
+            form.check()
+
     @functools.cached_property
     def _roles(self) -> dict[type, Form]:
         """The forms that take over once the outline has seen a dict, a list, or anything else."""
@@ -347,18 +369,13 @@ class _Union(Form):
         roles: dict[type, Form] = {}
         for form in self._members:
             bare = form.shape.bare
-            if bare.kind == "pydantic":
-                role = (
-                    bare.cls
-                    if bare.cls in (list, dict)
-                    else dict
-                    if hasattr(bare.cls, "model_fields")
-                    else object
-                )
-            elif form.is_native and form.shape not in tagged:
+            if form.is_native and form.shape not in tagged:
                 continue
-            else:
-                role = dict if bare.kind == "dict" or _is_object(bare) else list
+            role: type = object
+            if bare.cls is dict or _is_object(bare) or hasattr(bare.cls, "model_fields"):
+                role = dict
+            elif bare.cls is list or bare.kind in ("items", "tuple", "record"):
+                role = list
             if roles.setdefault(role, form) is not form and not (
                 form.shape in tagged and roles[role].shape in tagged
             ):
@@ -425,6 +442,7 @@ class _Union(Form):
 
 _KINDS: dict[str, type[Form]] = {
     "pydantic": _Pydantic,
+    "literal": _Literal,
     "noted": _Noted,
     "items": _Items,
     "tuple": _Tuple,

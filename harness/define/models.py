@@ -248,6 +248,12 @@ class Model:
         if kind in ("is-instance", "is-subclass", "callable", "generator"):
             what = node["cls"].__qualname__ if kind == "is-instance" else kind
             return f"JSON can't hold the {what}{where}: use plain data, or pass it through `deps`"
+        if kind == "model" and (
+            node["cls"] is pydantic.BaseModel or inspect.isabstract(node["cls"])
+        ):
+            return (
+                f"{node['cls'].__qualname__}{where} is abstract: declare a union of its subclasses"
+            )
         inner: list[tuple[Node, str]] = []
         if kind == "definition-ref":
             inner = [(self._refs[node["schema_ref"]], where)]

@@ -1,5 +1,6 @@
 """JSON Schemas in the shape that model providers and MCP clients accept."""
 
+import contextlib
 import copy
 import inspect
 import itertools
@@ -95,7 +96,7 @@ class _Builder:
         """A schema with holes, which are filled in place."""
         schema: Schema = {}
         members = shape.members
-        if self._forms.of(shape).is_native and not any(each.text for each in shape.reach()):
+        if self._suits_msgspec(shape):
             self._for_msgspec.append((shape.annotation, schema))
         elif shape.kind == "pydantic":
             self._for_pydantic.append((shape, schema))
@@ -109,6 +110,8 @@ class _Builder:
                 for member, option in zip(members, schema["anyOf"], strict=True):
                     if member in tags[1].values() and member.bare.kind == "record":
                         option["required"] = [tags[0]]
+        elif shape.kind == "literal":
+            schema["enum"] = [getattr(each, "value", each) for each in shape.values]
         elif shape.kind == "dict":
             schema = {"type": "object", "additionalProperties": self._outline(members[1])}
         elif shape.kind == "items":
@@ -117,13 +120,19 @@ class _Builder:
             schema = _array([self._outline(each) for each in members], len(members))
         return schema
 
+    def _suits_msgspec(self, shape: Shape) -> bool:
+        """It passes over text in `Annotated`, and fails on a default such as a path."""
+        shapes = list(shape.reach())
+        defaults = [field.default for each in shapes for field in each.fields if field.has_default]
+        try:
+            msgspec.to_builtins(defaults)
+        except TypeError:
+            return False
+        return self._forms.of(shape).is_native and not any(each.text for each in shapes)
+
     def _noted(self, shape: Shape) -> Schema:
         inner = shape.members[0]
-        if (
-            shape.metas
-            and self._forms.of(inner).is_native
-            and not any(s.text for s in inner.reach())
-        ):
+        if shape.metas and self._suits_msgspec(inner):
             self._for_msgspec.append((shape.annotation, schema := {}))
         else:
             schema = self._outline(inner)
@@ -164,10 +173,12 @@ class _Builder:
 
     def _property(self, field: Field) -> Schema:
         schema = self._outline(field.shape)
-        default = field.factory() if field.factory in (list, dict, set) else field.default
-        if default is not msgspec.NODEFAULT and default is not msgspec.UNSET:
-            written = self._forms.of(field.shape).write(default, SHOWN)
-            schema["default"] = msgspec.json.decode(encode(written))
+        is_empty = field.factory in (list, dict, set)
+        if is_empty or field.has_default:
+            default = field.factory() if is_empty else field.default
+            with contextlib.suppress(TypeError):
+                written = self._forms.of(field.shape).write(default, SHOWN)
+                schema["default"] = msgspec.json.decode(encode(written))
         return schema
 
 

@@ -53,6 +53,11 @@ class Field:
     default: Any = msgspec.NODEFAULT
     factory: Any = msgspec.NODEFAULT
 
+    @property
+    def has_default(self) -> bool:
+        """Whether `default` is a value."""
+        return self.default is not msgspec.NODEFAULT and self.default is not msgspec.UNSET
+
 
 @attrs.define(eq=False, repr=False)
 class Shape:
@@ -195,8 +200,6 @@ class _Reader:
         if annotation is Any or annotation is object:
             return Shape("any", annotation)
         if isinstance(annotation, TypeVar):
-            if annotation.__constraints__:
-                return Shape("any", annotation, limited=True)
             return self.read(annotation.__bound__ or Any)
         if hasattr(annotation, "__supertype__"):
             return self.read(annotation.__supertype__)
@@ -218,7 +221,7 @@ class _Reader:
         if origin in (dict, abc.Mapping, abc.MutableMapping):
             key, item = (self.read(each) for each in args or (Any, Any))
             if origin is dict and (
-                key.kind == "pydantic" or (key.cls is str and item.kind == "pydantic")
+                key.bare.kind == "pydantic" or (key.cls is str and item.kind == "pydantic")
             ):
                 return Shape("pydantic", annotation, dict)
             return Shape("dict", annotation, dict, [key, item])

@@ -6,7 +6,6 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import PurePath
 from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
@@ -106,7 +105,9 @@ class Signature:
         else:
             self._positional, self.takes_context = [], True
         self.input: Codec = _Arguments(arguments, name, lambda: self.schema, self._aliases)
-        self.result = Codec(hints.get("return", Any), f"the result of {name}")
+        result = hints.get("return", Any)
+        never = result is typing.NoReturn or result is typing.Never
+        self.result = Codec(None if never else result, f"the result of {name}")
 
     def _parameters(self, layers: list[Any]) -> list[inspect.Parameter]:
         """Those that a caller gives. What a partial has bound is not the caller's to change."""
@@ -140,7 +141,7 @@ class Signature:
             hint, default, factory, alias = read_parameter(hint, default)
             if alias:
                 self._aliases[parameter.name] = alias
-        if factory is None and default is not parameter.empty and _needs_copies(default):
+        if factory is None and type(default).__hash__ is None:  # Calls must not share it.
             factory = functools.partial(copy.deepcopy, default)
         if factory is not None:
             return parameter.name, hint, msgspec.field(default_factory=factory)
@@ -194,11 +195,6 @@ class Signature:
         if self._context_name:
             return self._fn(**{self._context_name: ctx}, **named)
         return self._fn(ctx, **named) if self.takes_context else self._fn(**named)
-
-
-def _needs_copies(default: Any) -> bool:
-    """Whether calls mustn't share this default, or msgspec couldn't put it in a schema."""
-    return type(default).__hash__ is None or isinstance(default, PurePath)
 
 
 def _parameter_texts(docstring: str) -> dict[str, str]:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from datetime import date, timedelta
 from functools import cached_property
@@ -118,6 +119,10 @@ class Open(BaseModel, extra="allow"):
     _seen: int = 0
 
 
+class Locking(BaseModel):
+    _lock = pydantic.PrivateAttr(default_factory=threading.Lock)
+
+
 @pydantic.dataclasses.dataclass
 class Weighed:
     grams: int = Field(gt=0, alias="g")
@@ -171,6 +176,7 @@ def stored(annotation, value):
         (Card | str | int, "card"),
         (Nested, [Wire(), Card()]),
         (list[Card | Wire | Coin | None], [Coin(1), None, Wire()]),
+        (dict[pydantic.PositiveInt, str], {1: "a"}),
         (dict[int, Payment], {1: Wire()}),
         (Camel, Camel(unitCents=1)),
         (Receipt, Receipt.model_validate({"id": "ch", "address": {"city": "Oslo"}, "total": 2})),
@@ -204,6 +210,10 @@ def test_a_generic_model_made_without_its_argument_and_a_cached_property_are_no_
     assert stored(Page[int], Page(items=[1])) == Page[int](items=[1])
     line = Line(cents=1)
     assert line.label == stored(Line, line).label
+
+
+def test_a_private_lock_is_made_anew():
+    assert not stored(Locking, Locking())._lock.locked()
 
 
 def test_outsiders_see_computed_fields_and_never_excluded_ones():
@@ -277,6 +287,7 @@ def test_a_value_that_would_change_is_refused_by_its_field(annotation, value, na
     [
         (Login, r"Login\.password.*deps"),
         (Box[list[SecretStr]], "secret"),
+        (Page[BaseModel], "BaseModel.*abstract"),
         (Live, r"Popen in Live\.process"),
         (Page[Hooked], r"Hooked\.hook"),
         (Found | Twin, "Found and Twin.*Literal"),

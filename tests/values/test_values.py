@@ -21,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import BadValue, DefinitionError
-from harness.extend import Codec, storable
+from harness.extend import Codec, schema_of, storable
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 PARIS = datetime(2030, 7, 1, 12, tzinfo=ZoneInfo("Europe/Paris"))
@@ -85,6 +85,22 @@ class Options(TypedDict):
     depth: int
 
 
+class Way(enum.Enum):
+    CARD = "card"
+    WIRE = "wire"
+
+
+@dataclasses.dataclass
+class Card:
+    way: Literal[Way.CARD] = Way.CARD
+
+
+@dataclasses.dataclass
+class Wire:
+    way: Literal[Way.WIRE] = Way.WIRE
+    slip: Path = Path("slip.pdf")
+
+
 def stored(annotation, value, bytes_max=2**20):
     """What a replay reads, having checked that the first run is given the same."""
     codec = Codec(annotation, "the order")
@@ -107,6 +123,8 @@ def stored(annotation, value, bytes_max=2**20):
         (Point, Point(1, 2)),
         (Options, {"depth": 1}),
         (Colour, Colour.RED),
+        (list[Card | Wire | str], [Wire(), "card", Card()]),
+        (list[Literal[Way.CARD] | None], [Way.CARD, None]),
         (Size, Size.LARGE),
         (Literal["a", "b"], "b"),
         (Path, Path("../x")),
@@ -222,6 +240,14 @@ def test_a_type_that_can_never_be_stored_is_refused_before_there_is_a_value(anno
 def test_a_type_whose_values_would_never_come_back_is_refused_too(annotation, named):
     with pytest.raises(DefinitionError, match=named):
         Codec(annotation, "the order")
+
+
+def test_a_schema_has_tags_and_defaults_as_json():
+    assert schema_of(Wire)["properties"] == {
+        "way": {"type": "string", "enum": ["wire"], "default": "wire"},
+        "slip": {"type": "string", "default": "slip.pdf"},
+    }
+    assert [each["required"] for each in schema_of(Card | Wire)["anyOf"]] == [["way"], ["way"]]
 
 
 def test_a_value_may_become_an_equal_one_of_its_declared_type():

@@ -1,6 +1,7 @@
 """Checked by `mypy --strict`, and never run. Strict mode reports an ignore that isn't needed."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import assert_type
 
 from harness import (
@@ -11,6 +12,7 @@ from harness import (
     Harness,
     Join,
     Limit,
+    NoWait,
     Outcome,
     Receive,
     Retry,
@@ -42,6 +44,28 @@ def weigh(sku: str) -> float:
 @shop.tool(timeout=5, limit=[Limit(20, every=1), 4])
 def label(ctx: Context, sku: str) -> bytes:
     return sku.encode()
+
+
+@shop.tool(
+    retry=Retry(3, delay=timedelta(seconds=1), on=(ConnectionError, TimeoutError)),
+    timeout=timedelta(minutes=1),
+    limit=Limit(2, per=lambda args: args.host),
+    exclusive=lambda args: NoWait(args.host),
+    approval=lambda call: call.args["host"] == "production",
+)
+async def deploy(host: str) -> None: ...
+
+
+class Depot:
+    async def count(self, sku: str) -> int:
+        return 1
+
+    async def __call__(self, ctx: Context, sku: str) -> bool:
+        return True
+
+
+count = shop.tool(Depot().count)
+has = shop.tool(name="has")(Depot())
 
 
 class Packed(Signal):
@@ -79,6 +103,9 @@ async def main() -> None:
     async with open_harness("shop.db", shop) as h:
         assert_type(h, Harness)
         assert_type(await h.call(price("tea")), int)
+        assert_type(await h.call(deploy("staging")), None)
+        assert_type(await h.call(count("tea")), int)
+        assert_type(await h.call(has("tea")), bool)
         assert_type(await h.call(Checkout(["tea"]), id="order-1"), str)
         handle = assert_type(await h.start(Checkout(["tea"])), Handle[str])
         assert_type(await handle.outcome(), Outcome[str])
