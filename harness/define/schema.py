@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from harness.define.forms import SHOWN, Forms, encode, is_array
-from harness.define.shapes import Field, Shape, is_struct, shape_of
+from harness.define.codec.forms import SHOWN, encode
+from harness.define.codec.mixed import Forms, is_array
+from harness.define.codec.shapes import Field, Shape, is_struct, shape_of
 
 Schema = dict[str, Any]
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean"}
@@ -51,7 +52,7 @@ class _Builder:
         for (_, hole), part in zip(self._for_msgspec, parts, strict=True):
             hole.update(part | hole)
         if self._for_pydantic:
-            from harness.define.models import describe
+            from harness.define.codec.models import describe
 
             models = [self._forms.model(each) for each, _ in self._for_pydantic]
             described, named = describe(models, self._shown, "pydantic/{model}")

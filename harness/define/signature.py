@@ -10,9 +10,9 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
+from harness.define.codec.shapes import is_field_info
 from harness.define.context import Context
 from harness.define.errors import DefinitionError
-from harness.define.shapes import is_field_info
 from harness.define.values import Codec
 
 
@@ -136,7 +136,7 @@ class Signature:
         default, factory = parameter.default, None
         notes = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
         if any(map(is_field_info, (default, *notes))):
-            from harness.define.models import read_parameter
+            from harness.define.codec.models import read_parameter
 
             hint, default, factory, alias = read_parameter(hint, default)
             if alias:

@@ -1,6 +1,7 @@
 """Typed values to and from JSON, so that a first run sees what a replay would."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -10,15 +11,16 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from harness.define import exactness
+from harness.define.codec import exactness
+from harness.define.codec.forms import SHOWN, Unsupported, decoding_for, encode, to_builtin
+from harness.define.codec.guards import Guard, is_plain
+from harness.define.codec.mixed import Forms
+from harness.define.codec.repair import repair
+from harness.define.codec.shapes import Shape, is_field_info, is_struct, shape_of
+from harness.define.codec.unread import unread_field
 from harness.define.errors import BadValue, DefinitionError
-from harness.define.forms import SHOWN, Forms, Unsupported, decoding_for, encode, to_builtin
-from harness.define.guards import Guard
 from harness.define.handle import Handle, Host
-from harness.define.repair import repair
 from harness.define.schema import schema_of
-from harness.define.shapes import Shape, is_field_info, is_struct, shape_of
-from harness.define.unread import unread_field
 
 _NO_COPY = object()
 
@@ -147,8 +149,8 @@ class Codec:
 
     def pack(self, value: Any, bytes_max: int, host: Host | None = None) -> tuple[Raw, Any]:
         """The JSON of `value`, and the copy that reading that JSON gives."""
-        data, copy = self._store(value, bytes_max, host)
-        return Raw(data), self._read(data, host, None) if copy is _NO_COPY else copy
+        data, read = self._store(value, bytes_max, host)
+        return Raw(data), self._read(data, host, None) if read is _NO_COPY else read
 
     def dump(self, value: Any, bytes_max: int, host: Host | None = None) -> Raw:
         """The JSON of `value`, checked as by `pack`. It is read back only if that could fail."""
@@ -177,7 +179,9 @@ class Codec:
         given = dict(given) if isinstance(given, Mapping) else given
         value = self._read(given, host, strict)
         packed = self.pack(value, bytes_max, host)
-        if lost := exactness.loss(given, value):
+        # What a client packed comes out as it went in, which is far quicker to see.
+        is_same = is_plain(given) and _is_written_as(given, packed[0])
+        if not is_same and (lost := exactness.loss(given, value)):
             raise BadValue(f"{self.subject}: {lost}")
         return packed
 
@@ -211,10 +215,10 @@ class Codec:
         self, value: Any, way: int, bytes_max: int, host: Host | None
     ) -> tuple[bytes, Any]:
         data = self._write(value, way, bytes_max, True)
-        copy = self._read(data, host, None)
-        if found := exactness.difference(value, copy):
+        read = self._read(data, host, None)
+        if found := exactness.difference(value, read):
             raise self._refusal(found)
-        return data, copy
+        return data, read
 
     def _write(self, value: Any, way: int, bytes_max: int, may_nest: bool) -> bytes:
         try:
@@ -240,6 +244,12 @@ class Codec:
         return BadValue(f"{self.subject} can't be stored: {cause}")
 
 
+def _is_written_as(plain: Any, data: Raw) -> bool:
+    with contextlib.suppress(UnicodeError):
+        return Raw(encode(plain)) == data
+    return False
+
+
 def _is_mutable(cls: Any) -> bool:
     if is_struct(cls) and "__hash__" not in vars(cls):
         return bool(cls.__struct_config__.eq and not cls.__struct_config__.frozen)
@@ -248,9 +258,25 @@ def _is_mutable(cls: Any) -> bool:
 
 def json_to_read(value: Any) -> str:
     """A value as JSON for a reader who doesn't know its type, and so needs its defaults too."""
-    if hasattr(value, "__pydantic_serializer__"):  # msgspec would take it for a plain dataclass.
-        value = _to_show(value)
+    if "pydantic.dataclasses" in sys.modules:
+        value = _shown_by_pydantic(value)
     return msgspec.json.encode(value, enc_hook=_to_show).decode()
+
+
+def _shown_by_pydantic(value: Any) -> Any:
+    """msgspec would take pydantic's dataclasses for plain ones, and show their excluded fields."""
+    if hasattr(value, "__pydantic_serializer__"):
+        return _to_show(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_shown_by_pydantic, value))
+    if isinstance(value, dict):
+        return {key: _shown_by_pydantic(item) for key, item in value.items()}
+    if not isinstance(value, Mapping) and (members := list(exactness.parts(value))):
+        value = copy.copy(value)
+        put: Any = msgspec.structs.force_setattr if is_struct(type(value)) else object.__setattr__
+        for step, item in members:
+            put(value, step.removeprefix("."), _shown_by_pydantic(item))
+    return value
 
 
 def _to_show(value: Any) -> Any:

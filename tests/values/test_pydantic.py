@@ -126,6 +126,7 @@ class Locking(BaseModel):
 @pydantic.dataclasses.dataclass
 class Weighed:
     grams: int = Field(gt=0, alias="g")
+    tare: int = Field(0, exclude=True)
 
 
 @pydantic.dataclasses.dataclass
@@ -189,7 +190,7 @@ def stored(annotation, value):
         (Thread, Thread(replies=[Thread(text="a")])),
         (Strict, Strict(on=date(2030, 1, 1))),
         (Open, Open(more=[1])),
-        (Weighed, Weighed(g=1)),
+        (Weighed, Weighed(g=1, tare=2)),
         (Revealed, Revealed(password="hunter2")),
         (pydantic.RootModel[list[Card]], pydantic.RootModel[list[Card]]([Card()])),
         (pydantic.HttpUrl, pydantic.HttpUrl("https://example.com/a")),
@@ -216,11 +217,50 @@ def test_a_private_lock_is_made_anew():
     assert not stored(Locking, Locking())._lock.locked()
 
 
+def test_a_tag_under_an_alias_is_stored_though_it_was_never_set():
+    one, other = (
+        pydantic.create_model(tag, kind=(TypeAliasType("Kind", Literal[tag]), tag)) for tag in "ab"
+    )
+    assert type(stored(one | other, other())) is other
+
+
+class Versioned(BaseModel):
+    cents: int
+
+    @pydantic.model_serializer
+    def with_version(self):
+        return {"cents": self.cents, "version": 2}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [Versioned(cents=1), Receipt(id="ch", total=2), Line(cents=2, cost=1), Camel(unitCents=1)],
+)
+def test_the_fields_that_a_client_packed_are_taken_as_they_are(value):
+    codec = Codec(Box[type(value)], "the box")
+    sent = json.loads(bytes(codec.dump(Box(value), 1000)))
+    assert codec.pack_named(sent, 1000, None, strict=True, typed=False)[1] == Box(value)
+
+
+def test_keys_that_could_be_names_or_aliases_are_taken_only_from_a_model():
+    codec, keys = Codec(Swapped, "the pair"), {"left": 1, "right": 2}
+    assert codec.convert(keys, strict=False).left == 2
+    with pytest.raises(BadValue, match="two meanings"):
+        codec.convert(keys)
+
+
 def test_outsiders_see_computed_fields_and_never_excluded_ones():
     box = Box(Line(cents=2, cost=1))
     expected = {"item": {"cents": 2, "double": 4}, "spare": []}
     assert json.loads(Codec(Box[Line], "the box").show(box)) == expected
     assert json.loads(json_to_read(box)) == expected
+    weighed = Weighed(g=1, tare=2)
+    nested = {"tree": Tree(weighed), "box": Box(weighed)}
+    assert json.loads(json_to_read(nested)) == {
+        "tree": {"card": {"g": 1}, "children": []},
+        "box": {"item": {"g": 1}, "spare": []},
+    }
+    assert nested["tree"].card is nested["box"].item is weighed
 
 
 class Patch(BaseModel):

@@ -1,13 +1,22 @@
 """Argument and result types flow through `call` and `start`."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 
 
-def test_mypy_strict_infers_results_and_rejects_wrong_arguments():
-    command = [sys.executable, "-m", "mypy", "--strict", HERE / "typed_app.py"]
-    checked = subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True)
+@pytest.mark.parametrize(
+    "checker", [("mypy", "--strict"), ("pyright", "--pythonpath", sys.executable)]
+)
+def test_results_are_inferred_and_wrong_arguments_rejected(checker):
+    command = [sys.executable, "-m", *checker, HERE / "typed_app.py"]
+    offline = os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
+    checked = subprocess.run(
+        command, cwd=HERE.parents[1], env=offline, capture_output=True, text=True
+    )
     assert checked.returncode == 0, checked.stdout + checked.stderr

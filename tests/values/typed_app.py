@@ -1,4 +1,4 @@
-"""Checked by `mypy --strict`, and never run. Strict mode reports an ignore that isn't needed."""
+"""Checked by mypy and pyright, and never run. Strict mypy reports an ignore that isn't needed."""
 
 from collections.abc import Sequence
 from datetime import timedelta

@@ -15,8 +15,8 @@ from uuid import UUID
 
 import attrs
 
+from harness.define.codec.shapes import Shape, is_struct, is_typed_dict
 from harness.define.handle import Handle
-from harness.define.shapes import Shape, is_struct, is_typed_dict
 
 # Decoders refuse integers of more than 4,300 characters.
 _INT_BITS_MAX = 14_000

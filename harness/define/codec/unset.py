@@ -7,11 +7,11 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticUndefined
 
-from harness.define.exactness import difference
-from harness.define.shapes import SCALARS
+from harness.define.codec.exactness import difference
+from harness.define.codec.shapes import SCALARS, shape_of
 
 _SCALARS = frozenset(SCALARS)
 _CONTAINERS = (list, dict, tuple, set, frozenset, typing.Union, types.UnionType)
@@ -31,25 +31,13 @@ def _unset(value: Any, kept: list[bool]) -> dict[Any, Any]:
     """The tree of fields to exclude. `kept` grows if an unset field has to be written."""
     cls: Any = type(value)
     found: dict[Any, Any] = {}
-    if cls is list or cls is tuple or cls is dict:
-        if all(map(_is_inert, set(map(type, value.values() if cls is dict else value)))):
-            return {}
-        for key, item in value.items() if cls is dict else enumerate(value):
-            if key == "__all__" or type(key) not in (int, str):  # No tree can name such a key.
-                kept.append(True)
-            elif inner := _unset(item, kept):
-                found[key] = inner
-    elif _is_inert(cls):
-        return {}
-    elif not isinstance(value, BaseModel):
-        kept.append(True)
-    elif cls.__pydantic_root_model__:
-        return _unset(value.root, kept)  # type: ignore[attr-defined]
-    else:
-        defaults, deep = _plan(cls)
+    if plan := _plan(cls):
+        defaults, deep = plan
         members, given = value.__dict__, value.__pydantic_fields_set__
-        for name in defaults.keys() - given:
-            default, item = defaults[name], members.get(name)
+        for name, default in defaults:
+            if name in given:
+                continue
+            item = members.get(name)
             if default is not _KEPT and (item is default or not difference(item, default)):
                 found[name] = True
             else:
@@ -59,23 +47,41 @@ def _unset(value: Any, kept: list[bool]) -> dict[Any, Any]:
                 found[name] = inner
         if value.__pydantic_extra__:
             kept.append(True)
+    elif cls is list or cls is tuple or cls is dict:
+        if all(map(_is_inert, set(map(type, value.values() if cls is dict else value)))):
+            return found
+        for key, item in value.items() if cls is dict else enumerate(value):
+            if type(key) is not int and (type(key) is not str or key == "__all__"):
+                kept.append(True)  # No tree can name such a key.
+            elif inner := _unset(item, kept):
+                found[key] = inner
+    elif issubclass(cls, RootModel):
+        return _unset(value.root, kept)
+    elif not _is_inert(cls):
+        kept.append(True)
     return found
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(cls: type[BaseModel]) -> tuple[dict[str, Any], list[str]]:
-    """The default that reading gives each field, and the fields that may hold unset ones."""
-    defaults = {}
+def _plan(cls: Any) -> tuple[list[tuple[str, Any]], list[str]] | None:
+    """The default that reading gives each field of a model, and the fields that hold others."""
+    if not issubclass(cls, BaseModel) or issubclass(cls, RootModel) or _is_inert(cls):
+        return None
+    defaults = []
     for name, field in cls.model_fields.items():
         default = field.default
-        if field.default_factory in (list, dict, set):
+        if field.default_factory in (list, dict, set):  # Another may give something else next time.
             default = field.get_default(call_default_factory=True)
-        # A factory may give something else next time, and a Literal may be a union's tag.
-        is_tag = get_origin(field.annotation) is Literal
-        defaults[name] = _KEPT if default is PydanticUndefined or is_tag else default
-    return defaults, [
-        name for name, f in cls.model_fields.items() if not _holds_none(f.annotation, ())
-    ]
+        is_kept = default is PydanticUndefined or _may_be_tag(field.annotation)
+        defaults.append((name, _KEPT if is_kept else default))
+    return defaults, [name for name, f in cls.model_fields.items() if not _holds_none(f.annotation)]
+
+
+def _may_be_tag(hint: Any) -> bool:
+    try:
+        return shape_of(hint).bare.kind == "literal"
+    except (TypeError, NameError):  # Only pydantic can read it.
+        return True
 
 
 def _holds_none(hint: Any, within: tuple[type, ...] = ()) -> bool:

@@ -1,65 +1,24 @@
-"""Reads and writes the values of a shape, with msgspec and pydantic each doing its own parts."""
+"""Forms for what msgspec can't handle whole: it reads an outline, and members read the rest."""
 
 import dataclasses
 import enum
 import functools
 import operator
 import types
-from collections.abc import Callable
-from contextvars import ContextVar
-from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import attrs
 import msgspec
 from msgspec import Raw
 
-from harness.define.guards import is_plain
-from harness.define.handle import Handle, Host
-from harness.define.shapes import Shape, is_struct, is_typed_dict, tags_of
+from harness.define.codec.forms import SHOWN, Form, Misfit, encode
+from harness.define.codec.guards import is_plain
+from harness.define.codec.shapes import Shape, is_struct, is_typed_dict, tags_of
 
 if TYPE_CHECKING:
-    from harness.define.models import Model
+    from harness.define.codec.models import Model
 
-decoding_for: ContextVar[Host] = ContextVar("decoding_for")
-SHOWN = -1
-"""The way of writing that is for outsiders. The ways from 0 are for the journal."""
 _ABSENT = object()
-
-
-class Unsupported(TypeError):
-    """Its argument is an object that JSON has no form for."""
-
-
-class Misfit(ValueError):
-    """Input that its type refuses, at `path`."""
-
-    def __init__(self, text: str, path: str = "") -> None:
-        self.text, self.path = text, path
-
-    def __str__(self) -> str:
-        return f"{self.text} - at `${self.path}`" if self.path else self.text
-
-
-def to_builtin(value: Any) -> Any:
-    """What stands in JSON for the few classes that msgspec doesn't know."""
-    if isinstance(value, Handle):
-        return value.id
-    if isinstance(value, PurePath | str):
-        return str.__str__(value) if isinstance(value, str) else str(value)
-    raise Unsupported(value)
-
-
-def _from_builtin(annotation: Any, value: Any) -> Any:
-    cls = get_origin(annotation) or annotation
-    if isinstance(value, cls):
-        return value
-    if not isinstance(value, str):
-        raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
-    return Handle(value, decoding_for.get()) if cls is Handle else cls(value)
-
-
-encode = msgspec.json.Encoder(enc_hook=to_builtin).encode
 
 
 class Forms:
@@ -72,12 +31,12 @@ class Forms:
     def model(self, shape: Shape) -> "Model":
         """pydantic's view of a shape that is its own."""
         if shape not in self._models:
-            from harness.define.models import Model
+            from harness.define.codec.models import Model
 
             self._models[shape] = Model(shape.annotation)
         return self._models[shape]
 
-    def of(self, shape: Shape) -> "Form":
+    def of(self, shape: Shape) -> Form:
         """The form of a shape."""
         if shape not in self._made:
             kind = _KINDS[shape.kind] if any(map(_is_beyond_msgspec, shape.reach())) else Form
@@ -123,72 +82,6 @@ def _is_beyond_msgspec(shape: Shape) -> bool:
     return shape.kind == "pydantic" or (shape.kind == "noted" and shape.recursive)
 
 
-class Form:
-    """A shape that msgspec handles whole. Its subclasses hand their members to other forms.
-
-    `read` takes JSON if `strict` is None, and otherwise JSON-like data. `write` gives what
-    `encode` takes, and leaves alone a value of another type, which its copy will then betray.
-    """
-
-    def __init__(self, shape: Shape, forms: Forms) -> None:
-        self.shape, self.forms = shape, forms
-        self.is_native = type(self) is Form
-
-    def outline(self, later: Any) -> Any:
-        """The type that msgspec reads, with `later` in the place of what it leaves to others."""
-        return self.shape.annotation
-
-    def check(self) -> None:
-        """Raise TypeError if nothing could be read."""
-        _ = self.decode
-
-    @functools.cached_property
-    def decode(self) -> Callable[[Any], Any]:
-        """Reads JSON as the outline."""
-        return msgspec.json.Decoder(self.outline(Raw), dec_hook=_from_builtin).decode
-
-    @functools.cached_property
-    def _loose(self) -> Any:
-        return self.outline(Any)
-
-    def _parse(self, data: Any, strict: bool | None) -> Any:
-        if strict is None:
-            return self.decode(data)
-        return msgspec.convert(
-            data, self._loose, strict=strict, str_keys=True, dec_hook=_from_builtin
-        )
-
-    def read(self, data: Any, strict: bool | None) -> Any:
-        """The value that `data` stands for."""
-        return self._parse(data, strict)
-
-    def write(self, value: Any, way: int) -> Any:
-        """What to encode for `value`."""
-        return value
-
-    @functools.cached_property
-    def _members(self) -> list["Form"]:
-        shapes = self.shape.members or [field.shape for field in self.shape.fields]
-        return [self.forms.of(each) for each in shapes]
-
-    def _slot(self, later: Any) -> Any:
-        return self.shape.annotation if self.is_native else later
-
-    def _finish(self, item: Any, strict: bool | None, step: str | int) -> Any:
-        """Read a member that the outline left for later."""
-        if self.is_native:
-            return item
-        try:
-            return self.read(item, strict)
-        except msgspec.ValidationError as error:
-            text, _, path = str(error).partition(" - at `$")
-            misfit = Misfit(text, path.removesuffix("`"))
-        except Misfit as error:
-            misfit = error
-        misfit.path = (f"[{step}]" if isinstance(step, int) else step) + misfit.path
-        raise misfit
-
-
 class _Pydantic(Form):
     @functools.cached_property
     def _model(self) -> "Model":
@@ -201,7 +94,7 @@ class _Pydantic(Form):
         try:
             if strict is None:
                 return self._model.load(bytes(data))
-            return self._model.convert(data, encode(data) if is_plain(data) else None)
+            return self._model.convert(data, encode(data) if is_plain(data) else None, not strict)
         except ValueError as error:
             if found := self._model.complaint(error):
                 raise Misfit(*found) from None
@@ -246,7 +139,7 @@ class _Items(Form):
         return list[later]
 
     def read(self, data: Any, strict: bool | None) -> Any:
-        finish, items = self._members[0]._finish, enumerate(self._parse(data, strict))
+        finish, items = self._members[0].finish, enumerate(self._parse(data, strict))
         return self.shape.cls([finish(item, strict, index) for index, item in items])
 
     def write(self, value: Any, way: int) -> Any:
@@ -258,11 +151,11 @@ class _Items(Form):
 
 class _Tuple(Form):
     def outline(self, later: Any) -> Any:
-        return tuple[*(each._slot(later) for each in self._members)]  # type: ignore[misc]
+        return tuple[*(each.slot(later) for each in self._members)]  # type: ignore[misc]
 
     def read(self, data: Any, strict: bool | None) -> Any:
         pairs = enumerate(zip(self._members, self._parse(data, strict), strict=True))
-        return tuple(form._finish(item, strict, index) for index, (form, item) in pairs)
+        return tuple(form.finish(item, strict, index) for index, (form, item) in pairs)
 
     def write(self, value: Any, way: int) -> Any:
         if not isinstance(value, list | tuple) or len(value) != len(self._members):
@@ -277,7 +170,7 @@ class _Dict(Form):
         return types.GenericAlias(dict, (self.shape.members[0].annotation, later))
 
     def read(self, data: Any, strict: bool | None) -> Any:
-        finish, pairs = self._members[1]._finish, self._parse(data, strict).items()
+        finish, pairs = self._members[1].finish, self._parse(data, strict).items()
         return {key: finish(item, strict, "[...]") for key, item in pairs}
 
     def write(self, value: Any, way: int) -> Any:
@@ -306,7 +199,7 @@ class _Record(Form):
         return msgspec.defstruct(
             self._cls.__name__,
             [
-                (f"f{n}", form._slot(later), msgspec.NODEFAULT if field.required else _ABSENT)
+                (f"f{n}", form.slot(later), msgspec.NODEFAULT if field.required else _ABSENT)
                 for n, (field, form) in pairs
             ],
             rename={f"f{n}": field.key for n, (field, _) in pairs},
@@ -323,7 +216,7 @@ class _Record(Form):
         items = msgspec.structs.astuple(self._parse(data, strict))
         for (name, key, form), item in zip(self._fields, items, strict=True):
             if item is not _ABSENT:
-                named[name] = item if form is None else form._finish(item, strict, "." + key)
+                named[name] = item if form is None else form.finish(item, strict, "." + key)
         if self._config or self._is_dict or self._is_array:
             return cls(**named)
         # As in msgspec, `__init__` is skipped: it may not take every field, or may convert again.

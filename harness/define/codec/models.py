@@ -15,8 +15,8 @@ import pydantic_core
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from harness.define.shapes import Field, Shape, tags_of
-from harness.define.unset import leaving_out_unset
+from harness.define.codec.shapes import Field, Shape, tags_of
+from harness.define.codec.unset import leaving_out_unset
 
 Node = dict[str, Any]
 """One node of pydantic's core schema."""
@@ -127,8 +127,14 @@ class Model:
         """Read what `write` wrote."""
         return self.adapter.validator.validate_json(data, **self._reading)  # type: ignore[arg-type]
 
-    def convert(self, data: Any, as_json: bytes | None) -> Any:
+    def convert(self, data: Any, as_json: bytes | None, by_model: bool) -> Any:
         """Read input. A strict model takes dates and the like as text only from JSON."""
+        if not self._reading.get("by_alias", True) and as_json is not None and not by_model:
+            # This may be input, by alias, or what a client or a migration had stored, by name.
+            raise ValueError(
+                "one field's alias is another's name, so its keys have two meanings: "
+                "use `alias=` in place of `validation_alias=`"
+            )
         reading: Any = self._reading and {"by_name": True}
         if as_json is None:
             return self.adapter.validate_python(data, **reading)
@@ -248,12 +254,9 @@ class Model:
         if kind in ("is-instance", "is-subclass", "callable", "generator"):
             what = node["cls"].__qualname__ if kind == "is-instance" else kind
             return f"JSON can't hold the {what}{where}: use plain data, or pass it through `deps`"
-        if kind == "model" and (
-            node["cls"] is pydantic.BaseModel or inspect.isabstract(node["cls"])
-        ):
-            return (
-                f"{node['cls'].__qualname__}{where} is abstract: declare a union of its subclasses"
-            )
+        cls = node.get("cls")
+        if kind == "model" and cls and (cls is pydantic.BaseModel or inspect.isabstract(cls)):
+            return f"{cls.__qualname__}{where} is abstract: declare a union of its subclasses"
         inner: list[tuple[Node, str]] = []
         if kind == "definition-ref":
             inner = [(self._refs[node["schema_ref"]], where)]
