@@ -5,6 +5,7 @@ import json
 import logging
 import threading
 
+import pydantic
 import pytest
 import trio
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -19,6 +20,7 @@ from harness import (
     Done,
     Extension,
     Failed,
+    JournalError,
     Receive,
     Retry,
     Signal,
@@ -27,9 +29,9 @@ from harness import (
     open_harness,
     phase,
 )
-from harness.agent import Agent, ModelError, Price, Usage
+from harness.agent import Agent, Image, ModelError, Price, Usage
 from harness.testing import ScriptedModel
-from harness_ext.otel import Telemetry, trace_metadata
+from harness_ext.otel import Telemetry, recorder, trace_metadata
 
 shop = Extension("shop")
 
@@ -134,8 +136,9 @@ async def test_work_that_a_restart_cuts_in_two_has_one_trace_and_one_span_each(p
 async def chat(process, **options):
     app = Extension("app")
     calls = [price("secret tea"), refuse("secret card")]
-    lines = [Usage(100, 20, cache_read_tokens=60), *calls], "A secret answer."
+    lines = [Usage(100, 20, cache_read_tokens=60, cache_write_tokens=5), *calls], "A secret answer."
     model = ScriptedModel(*lines, price=Price(input=1, output=5))
+    model.provider = "aws"
     clerk = app.add(Agent("clerk", model=model, instructions="Be secret.", tools=[price, refuse]))
     async with process.open(app, **options) as h:
         await h.call(clerk("A secret question?", conversation="chat-1"))
@@ -158,6 +161,8 @@ async def test_an_agent_follows_the_genai_conventions_and_shows_no_content(proce
         "gen_ai.usage.input_tokens": 100,
         "gen_ai.usage.output_tokens": 20,
         "gen_ai.usage.cache_read.input_tokens": 60,
+        "gen_ai.usage.cache_write.input_tokens": 5,
+        "gen_ai.provider.name": "aws.bedrock",
         "gen_ai.response.finish_reasons": ("tool_call",),
         "harness.cost.usd": 0.0002,
     }
@@ -179,6 +184,49 @@ async def test_content_is_there_when_it_is_asked_for(process):
     assert asked[1]["parts"][0]["arguments"] == {"sku": "secret tea"}
     (answer,) = json.loads(last.attributes["gen_ai.output.messages"])
     assert answer["parts"] == [{"type": "text", "content": "A secret answer."}]
+
+
+class Account(pydantic.BaseModel):
+    name: str
+    pin: str = pydantic.Field(exclude=True)
+
+
+async def test_content_has_no_pictures_or_excluded_fields_and_is_bounded(process):
+    app, picture = Extension("app"), Image(b"secret", "image/png")
+
+    @app.tool
+    async def look(account: Account) -> Image:
+        return picture
+
+    @app.tool
+    async def dump() -> list[str]:
+        return ["x" * 50_000] * 20
+
+    clerk = app.add(Agent("clerk", model=ScriptedModel(*[dump()] * 6, "Seen."), tools=[dump]))
+    async with process.open(app, content=True) as h:
+        await h.call(look(Account(name="Ann", pin="secret")))
+        await h.call(clerk([picture]))
+    said = [str(value) for span in process.spans for value in span.attributes.values()]
+    assert not any("secret" in each or "c2VjcmV0" in each for each in said)
+    assert '{"account":{"name":"Ann"}}' in said and max(map(len, said)) < 70_000
+    last = json.loads(process.named("chat scripted")[-1].attributes["gen_ai.input.messages"])
+    assert last[-1]["parts"][0]["response"].endswith("more characters]")
+
+
+async def test_tracing_goes_on_after_a_failed_read(process, monkeypatch):
+    record_news = recorder.Recorder._record_news
+
+    def fail_once(self, journal):
+        monkeypatch.setattr(recorder.Recorder, "_record_news", record_news)
+        raise JournalError("the connection dropped")
+
+    monkeypatch.setattr(recorder.Recorder, "_record_news", fail_once)
+    monkeypatch.setattr(recorder, "_PAUSE_SECONDS", 0)
+    async with process.open() as h:
+        await h.call(price("tea"))
+        while not process.named("execute_tool price"):
+            await trio.sleep(0.01)
+    assert len(process.named("execute_tool price")) == 1
 
 
 async def test_each_failed_attempt_at_a_request_has_a_span(process):

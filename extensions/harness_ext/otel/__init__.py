@@ -1,4 +1,4 @@
-"""OpenTelemetry: a span for each task, call and model request, in one trace across restarts."""
+"""OpenTelemetry: spans that join into one trace across restarts, and metrics."""
 
 from harness_ext.otel.logs import add_task_ids_to_logs
 from harness_ext.otel.telemetry import Telemetry, trace_metadata

@@ -1,39 +1,49 @@
 """Names and attributes, after the GenAI semantic conventions. `content` adds what was said."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
-from harness.agent import (
-    Document,
-    Exchange,
-    Image,
-    Message,
-    ModelMessage,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-    conversation_of,
-)
+from harness.agent import Exchange, ModelMessage, Usage, conversation_of
+from harness.extend import Definition
 from harness.journal import Event, Record
+from harness_ext.otel.content import as_json, of_messages, of_value
 
 Attributes = dict[str, Any]
-_FINISHES = {"end": "stop", "refusal": "content_filter"}
+_FINISHES = {"end": "stop", "refusal": "content_filter", "cut_off": "error"}
+# Those that the conventions spell otherwise than genai-prices or Pydantic AI.
+_PROVIDERS = {
+    "aws": "aws.bedrock",
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "google": "gcp.gen_ai",
+    "google-cloud": "gcp.vertex_ai",
+    "google-gla": "gcp.gemini",
+    "google-vertex": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "moonshotai": "moonshot_ai",
+    "x-ai": "x_ai",
+    "xai": "x_ai",
+}
+TOKENS = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cache_read.input_tokens": "cache_read_tokens",
+    "cache_write.input_tokens": "cache_write_tokens",
+    "reasoning.output_tokens": "reasoning_tokens",
+}
 MILESTONES = ("phase", "waiting", "retry", "signal", "abort", "held", "blocked", "recovered")
 # The others can quote an exception or a value.
 _PLAIN_DETAILS = ("phase", "waiting", "abort", "held")
 
 
-def of_work(record: Record, content: bool) -> tuple[str, Attributes]:
-    """The span of ended work."""
+def of_work(record: Record, shown_by: Definition | None) -> tuple[str, Attributes]:
+    """The span of ended work. It has content only if there is a definition to read that with."""
     ending = record.ending
     about: Attributes = {
         "harness.task.id": record.id,
         "harness.task.status": record.status,
         "harness.task.attempts": record.attempt,
         "harness.task.abort_reason": record.abort_reason,
+        "harness.task.in_doubt": record.in_doubt or None,
         "error.type": ending and ending.code,
     }
     operation, given, returned = str(record.kind), "harness.task.input", "harness.task.result"
@@ -48,12 +58,12 @@ def of_work(record: Record, content: bool) -> tuple[str, Attributes]:
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": record.id,
         }
-    if content and record.has_code:
+    if shown_by is not None and record.has_code:
         # A hook may have changed a call's arguments, perhaps to take something out of them.
         changed = record.kind == "tool" and bytes(record.state) != b"null"
-        about[given] = bytes(record.state if changed else record.input).decode()
+        about[given] = of_value(shown_by.input, record.state if changed else record.input)
         if ending and ending.status == "completed":
-            about[returned] = bytes(ending.value).decode()
+            about[returned] = of_value(shown_by.result, ending.value)
     name = operation if record.name == operation else f"{operation} {record.name}"
     return name, _present(about)
 
@@ -67,69 +77,51 @@ def of_event(event: Event, content: bool) -> Attributes | None:
     return {"harness.detail": event.detail.partition(":")[0]} if event.kind == "recovered" else {}
 
 
+def of_model(exchange: Exchange) -> Attributes:
+    """What a request's span and its metrics share."""
+    provider = exchange.model.provider or "unknown"
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+        "gen_ai.request.model": exchange.model.name,
+    }
+
+
 def of_request(exchange: Exchange) -> Attributes:
     """What is known of a model request before it is sent."""
     about = {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": exchange.model.provider or "unknown",
-        "gen_ai.request.model": exchange.model.name,
         "gen_ai.request.max_tokens": exchange.request.output_tokens_max,
         "gen_ai.agent.name": exchange.agent,
         "gen_ai.conversation.id": exchange.conversation,
     }
-    return _present(about)
+    return of_model(exchange) | _present(about)
+
+
+def tokens_of(usage: Usage) -> dict[str, int]:
+    """The counts that aren't zero, by the ends of their names."""
+    return {name: count for name, field in TOKENS.items() if (count := getattr(usage, field))}
 
 
 def of_reply(exchange: Exchange, reply: ModelMessage | None, content: bool) -> Attributes:
     """What is known once a request has ended, with or without a reply."""
-    usage, request, nanodollars = exchange.usage, exchange.request, exchange.nanodollars
-    about: Attributes = {
-        "gen_ai.usage.input_tokens": usage.input_tokens,
-        "gen_ai.usage.output_tokens": usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens or None,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens or None,
-        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
-        "harness.cost.usd": None if nanodollars is None else nanodollars / 1e9,
-    }
+    request, nanodollars = exchange.request, exchange.nanodollars
+    about: Attributes = {f"gen_ai.usage.{k}": n for k, n in tokens_of(exchange.usage).items()}
+    about["harness.cost.usd"] = None if nanodollars is None else nanodollars / 1e9
     if content:
-        instructions = [Text(request.instructions)] if request.instructions else []
-        about["gen_ai.system_instructions"] = _json(map(_part, instructions))
-        about["gen_ai.input.messages"] = _json(map(_message, request.messages))
-    if reply is not None:
+        instructions = [{"type": "text", "content": request.instructions}]
+        tools = [{"type": "function", "name": tool.name} for tool in request.tools]
+        about["gen_ai.system_instructions"] = (
+            as_json(instructions) if request.instructions else None
+        )
+        about["gen_ai.tool.definitions"] = as_json(tools) if tools else None
+        about["gen_ai.input.messages"] = of_messages(request.messages)
+    if isinstance(reply, ModelMessage):
         finish = _FINISHES.get(reply.stop, reply.stop)
         finish = "tool_call" if finish == "stop" and reply.calls else finish
         about["gen_ai.response.finish_reasons"] = [finish]
-        if content:
-            about["gen_ai.output.messages"] = _json([_message(reply) | {"finish_reason": finish}])
+        about["gen_ai.output.messages"] = of_messages([reply]) if content else None
     return of_request(exchange) | _present(about)
 
 
 def _present(about: Attributes) -> Attributes:
     return {key: value for key, value in about.items() if value is not None}
-
-
-def _json(items: Iterable[object]) -> str:
-    return msgspec.json.encode(list(items)).decode()
-
-
-def _message(message: Message) -> Attributes:
-    if isinstance(message, ToolResult):
-        part = {"type": "tool_call_response", "id": message.call_id, "response": message.text}
-        return {"role": "tool", "parts": [part]}
-    role = "assistant" if isinstance(message, ModelMessage) else "user"
-    return {"role": role, "parts": [_part(part) for part in message.parts]}
-
-
-def _part(part: Text | Image | Document | Reasoning | ToolCall) -> Attributes:
-    match part:
-        case ToolCall():
-            try:
-                arguments = msgspec.json.decode(part.arguments)
-            except (msgspec.DecodeError, RecursionError):
-                arguments = part.arguments
-            return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": arguments}
-        case Image():  # Its bytes would be sent again with every later request.
-            return {"type": "image", "mime_type": part.media_type}
-        case Document():
-            return {"type": "document", "mime_type": part.media_type}
-    return {"type": "text" if isinstance(part, Text) else "reasoning", "content": part.text}

@@ -1,12 +1,11 @@
 """Follows one journal, and makes a span of all work that ends in it."""
 
-import functools
 import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
 
-from harness import Context, Harness
+from harness import Context, Harness, JournalError
 from harness.extend import needs_extra
 from harness.journal import Reader, Record
 from harness_ext.otel import conventions
@@ -23,6 +22,8 @@ _ROOTS_KEPT = 10_000
 _EVENTS_MAX = 128  # The SDK's default limit for one span.
 _GATHER_SECONDS = 0.1  # A hop to the thread for each commit would cost more than the spans.
 _ENDINGS_KEPT = 10_000
+_EVENTFUL_KEPT = 100_000
+_PAUSE_SECONDS = 1.0
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def harmless() -> Iterator[None]:
     try:
         yield
     except Exception:
-        log.exception("a span was lost")
+        log.exception("some telemetry was lost")
 
 
 class Recorder:
@@ -46,6 +47,7 @@ class Recorder:
         self._opened_seq = self._cursor
         self._eventful: set[str] = set()
         self._recent: OrderedDict[str, Trace] = OrderedDict()
+        self._journal: Reader | None = None
         self._thread = anyio.CapacityLimiter(1)
 
     def trace_of(self, ctx: Context) -> Trace:
@@ -63,20 +65,36 @@ class Recorder:
             self._recent.popitem(last=False)
         return found
 
-    async def follow(self, journal: Reader) -> None:
+    async def follow(self) -> None:
         """Catch up soon after every commit."""
-        with harmless():
-            while True:
+        while True:
+            pause_seconds = _PAUSE_SECONDS  # After a failed read, the spans are still there.
+            with harmless():
                 async with aclosing(self._h.watch(self._cursor)) as events:
                     if await anext(events, None) is None:
                         return
                 await anyio.sleep(_GATHER_SECONDS)
-                await self.catch_up(journal)
+                await self.catch_up()
+                pause_seconds = 0
+            await anyio.sleep(pause_seconds)
 
-    async def catch_up(self, journal: Reader) -> None:
-        """Record all that is committed. `journal` is a reader that only this uses."""
-        record = functools.partial(self._record_news, journal)
-        await anyio.to_thread.run_sync(record, limiter=self._thread)
+    async def catch_up(self) -> None:
+        """Record all that is committed."""
+        await anyio.to_thread.run_sync(self._read_news, limiter=self._thread)
+
+    def close(self) -> None:
+        """Let go of the journal."""
+        if self._journal is not None:
+            self._journal.close()
+            self._journal = None
+
+    def _read_news(self) -> None:
+        try:
+            self._journal = self._journal or self._h.journal.reopen()
+            self._record_news(self._journal)
+        except JournalError:
+            self.close()  # A connection to a server may have dropped.
+            raise
 
     def _record_news(self, journal: Reader) -> None:
         while True:
@@ -98,9 +116,13 @@ class Recorder:
                         self._record(journal, traces[root.id], record)
             self._eventful -= ended.keys()
             self._cursor = page[-1].seq
+            if len(self._eventful) > _EVENTFUL_KEPT:  # Parked tasks must take no memory.
+                self._eventful, self._opened_seq = set(), self._cursor
 
     def _record(self, journal: Reader, within: Trace, record: Record) -> None:
-        span = self._traces.start(within, record, *conventions.of_work(record, self._content))
+        shown = self._content and within.flags.sampled
+        definition = self._h.registry.definitions.get(record.name) if shown else None
+        span = self._traces.start(within, record, *conventions.of_work(record, definition))
         if not span.is_recording():
             return
         # Most calls just begin and end, and reading their histories would double the cost.

@@ -1,20 +1,24 @@
-"""The extension that traces a harness."""
+"""The extension that traces and measures a harness."""
 
 import functools
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, closing, nullcontext
 
 from harness import Context, DefinitionError, Extension, Harness
 from harness.agent import Exchange, ModelMessage, around_request
 from harness.extend import needs_extra
 from harness_ext.otel import conventions
 from harness_ext.otel.logs import add_task_ids_to_logs
+from harness_ext.otel.metrics import Metrics, metrics_of
 from harness_ext.otel.recorder import Recorder, harmless
 from harness_ext.otel.traces import W3C
 
 with needs_extra("otel"):
     import anyio
-    from opentelemetry import context, trace
+    from opentelemetry import context, metrics, trace
+    from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.trace import Tracer
 
 log = logging.getLogger("harness.otel")
@@ -28,41 +32,58 @@ def trace_metadata() -> dict[str, str]:
 
 
 class Telemetry(Extension):
-    """Pass it to `open_harness`. Spans go to `provider`, which is by default the global one.
+    """Pass it to `open_harness`. Spans go to `provider`, and metrics to `meter_provider`.
 
-    Only with `content` do they hold arguments, results, messages and the text of errors.
+    Each is by default the global one. Only with `content` do spans hold arguments, results,
+    messages and the text of errors.
     """
 
     def __init__(
-        self, provider: trace.TracerProvider | None = None, *, content: bool = False
+        self,
+        provider: trace.TracerProvider | None = None,
+        *,
+        meter_provider: metrics.MeterProvider | None = None,
+        content: bool = False,
     ) -> None:
         super().__init__("otel")
         if not isinstance(provider, trace.TracerProvider | None):
             raise DefinitionError(f"Telemetry takes a TracerProvider, not {provider!r}")
+        if not isinstance(meter_provider, metrics.MeterProvider | None):
+            raise DefinitionError(f"`meter_provider` is a MeterProvider, not {meter_provider!r}")
         if not isinstance(content, bool):  # "false", from a setting, would turn it on.
             raise DefinitionError(f"`content` must be True or False, not {content!r}")
         self._provider, self._content = provider, content
         self._recorders: dict[Harness, Recorder] = {}
+        self._meter_provider = meter_provider
+        self._metrics: Metrics | None = None
         add_task_ids_to_logs()
         self.lifespan(self._record)
         self.around(self._make_current)
         around_request(self)(self._trace_request)
+        around_request(self)(self._measure_request)
 
     async def _record(self, h: Harness) -> AsyncIterator[None]:
         tracer = trace.get_tracer("harness", tracer_provider=self._provider)
-        if not isinstance(tracer, Tracer):
+        meters = self._meter_provider or metrics.get_meter_provider()
+        if self._meter_provider or isinstance(meters, MeterProvider):
+            self._metrics = metrics_of(meters)
+        elif not isinstance(tracer, Tracer):
             log.warning("nothing is traced: set the SDK's TracerProvider before `open_harness`")
-            yield
-            return
+        with self._metrics.watching(h) if self._metrics else nullcontext():
+            async with self._tracing(h, tracer) if isinstance(tracer, Tracer) else nullcontext():
+                yield
+
+    @asynccontextmanager
+    async def _tracing(self, h: Harness, tracer: Tracer) -> AsyncIterator[None]:
         recorder = self._recorders[h] = Recorder(h, tracer, self._content)
         try:
-            with h.journal.reopen() as journal:
+            with closing(recorder):
                 async with anyio.create_task_group() as group:
-                    group.start_soon(recorder.follow, journal)
+                    group.start_soon(recorder.follow)
                     yield
                     group.cancel_scope.cancel()
                 with harmless():
-                    await recorder.catch_up(journal)
+                    await recorder.catch_up()
         finally:
             del self._recorders[h]
 
@@ -75,6 +96,20 @@ class Telemetry(Extension):
             yield
         finally:
             context.detach(token)
+
+    async def _measure_request(
+        self, ctx: Context, exchange: Exchange, send: Callable[[], Awaitable[ModelMessage]]
+    ) -> ModelMessage:
+        began, failure = time.monotonic(), None
+        try:
+            return await send()
+        except BaseException as error:
+            failure = type(error).__name__
+            raise
+        finally:
+            if self._metrics is not None:
+                with harmless():
+                    self._metrics.note_request(exchange, time.monotonic() - began, failure)
 
     async def _trace_request(
         self, ctx: Context, exchange: Exchange, send: Callable[[], Awaitable[ModelMessage]]
