@@ -53,9 +53,10 @@ async def test_the_pause_that_a_server_asks_for_is_kept(path):
     with on_http(first("tools/call", *pauses)) as (url, methods):
         async with open_harness(path, server := McpServer("s", url=url)) as h:
             began = time.monotonic()
-            with pytest.raises(Failed, match="asks for no calls in the next"):
+            with pytest.raises(Failed, match=r"CallRefused.*asks for a pause of \d{10} s"):
                 await h.call(server.call("say"))
             assert time.monotonic() - began >= 0.2 and methods.count("tools/call") == 2
+            assert await h.call(server.call("say")) == "fine"
 
 
 @pytest.mark.parametrize(

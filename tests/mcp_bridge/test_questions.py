@@ -15,9 +15,10 @@ async def questions(h, count=1):
 
 
 async def test_an_unsafe_calls_question_survives_a_restart_and_it_runs_once(tmp_path):
-    desk = McpServer("desk", command=[*SERVER, tmp_path])
+    desk = McpServer("desk", command=[*SERVER, tmp_path], approval=["shred"])
     async with open_harness(tmp_path / "j.db", desk) as h:
         await h.start(desk.call("shred", file="a"), id="a")
+        await h.answer((await questions(h))[0].id, True)
         (question,) = await questions(h)
         assert question.prompt == "desk asks: Shred a?"
     # The new server can't read the state that the old one sealed, so the call starts over.
@@ -29,7 +30,8 @@ async def test_an_unsafe_calls_question_survives_a_restart_and_it_runs_once(tmp_
         assert await (await h.handle("a")).result() == "3 passes"
 
         declined = await h.start(desk.call("shred", file="b"))
-        await h.answer((await questions(h))[0].id, False)
+        for answer in (True, False):  # The host's approval, and then the server's question.
+            await h.answer((await questions(h))[0].id, answer)
         assert await declined.result() == "decline"
     assert calls_in(tmp_path) == ["a"]
 

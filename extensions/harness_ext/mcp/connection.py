@@ -186,7 +186,7 @@ class Connection:
             await anyio.sleep_until(again)
 
     def _note(self, error: BaseException) -> None:
-        if isinstance(error, HttpFailure):
+        if isinstance(error, HttpFailure) and error.passing:
             self._not_before = max(self._not_before, anyio.current_time() + error.pause_seconds)
 
     async def _renew(self, client: Client) -> None:
@@ -226,9 +226,7 @@ class Connection:
                 furthest = progress
                 await ctx.details({"progress": progress, "total": total, "message": message})
 
-        if (pause_seconds := self._not_before - anyio.current_time()) > _PAUSE_SECONDS_MAX:
-            raise CallRefused(f"{self.name} asks for no calls in the next {pause_seconds:.0f} s")
-        if pause_seconds > 0:
+        if (pause_seconds := self._not_before - anyio.current_time()) > 0:
             await anyio.sleep(pause_seconds)
         client = await self.client()
         try:

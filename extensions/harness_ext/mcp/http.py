@@ -19,6 +19,7 @@ with needs_extra("mcp"):
     from mcp.client.auth import OAuthFlowError
     from mcp.client.streamable_http import streamable_http_client
 
+_PAUSE_SECONDS_MAX = 60
 _SESSION = "mcp-session-id"
 # The specification says 404, but servers built on the SDKs' examples say 400, in these words.
 _SESSION_LOST = re.compile(rb"session|not initialized", re.IGNORECASE)
@@ -36,7 +37,8 @@ class HttpFailure(httpx2.RequestError):
         super().__init__(words if status is None else f"HTTP {status} {words}".strip())
         self.status, self.pause_seconds, self.session_lost = status, pause_seconds, session_lost
         self.turned_away = status is None or session_lost or status in _TURNED_AWAY
-        self.passing = status in (None, 408, 429) or session_lost or not self.turned_away
+        soon = status in (None, 408, 429) or session_lost or not self.turned_away
+        self.passing = soon and pause_seconds <= _PAUSE_SECONDS_MAX
 
 
 @asynccontextmanager
@@ -82,8 +84,7 @@ class _Client(httpx2.AsyncClient):
             return _remade(response, stream=_Events(response), kind="text/event-stream")
         if head.id is None or head.method is None or response.is_redirect:
             return response
-        async with aclosing(response):
-            body = await response.aread()
+        body = await _body_of(response)
         replies = [each for each in messages_in(body) if "method" not in each]
         # The SDK takes any error in reply to its first question as a sign of an older server.
         if response.is_error and head.method != "server/discover":
@@ -93,6 +94,16 @@ class _Client(httpx2.AsyncClient):
         nonsense = b"HTTP %d %b" % (response.status_code, body[:1000])
         reply = reply_to(head.id, ours[0]) if ours else unreadable(head.id, nonsense)
         return _remade(response, content=msgspec.json.encode(reply), kind="application/json")
+
+
+async def _body_of(response: httpx2.Response) -> bytes:
+    body = bytearray()
+    async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > MESSAGE_BYTES_MAX:
+                return b"a body of over %d bytes" % MESSAGE_BYTES_MAX
+    return bytes(body)
 
 
 def _remade(response: httpx2.Response, kind: str, **body: Any) -> httpx2.Response:
@@ -115,7 +126,10 @@ def _raise_failure(response: httpx2.Response, body: bytes, error: Any) -> None:
     words = str(given.get("message") or body[:2000].decode(errors="replace"))
     # It says what is wrong with a token, or which scope is missing.
     words += " " + response.headers.get("www-authenticate", "")
-    raise HttpFailure(status, " ".join(words.split())[:500], _pause_seconds(response), lost)
+    words = " ".join(words.split())[:500]
+    if (pause_seconds := _pause_seconds(response)) > 0:
+        words += f"; it asks for a pause of {pause_seconds:.0f} s"
+    raise HttpFailure(status, words.removeprefix("; "), pause_seconds, lost)
 
 
 def _pause_seconds(response: httpx2.Response) -> float:

@@ -20,6 +20,7 @@ with needs_extra("mcp"):
     from mcp import types
 
 _ROUNDS_MAX = 50
+_STATE_REFUSED = re.compile(r"CallRefused.*request.?state", re.IGNORECASE)
 _MESSAGE_CHARS_KEPT = 1000  # A longer one may be cut, so it goes to the output too.
 
 
@@ -129,9 +130,7 @@ class RemoteTool(Tool[..., Any]):
             try:
                 reply = await ctx.call(self.round(args, answers, state), key=f"round-{number}")
             except Failed as failure:
-                if state is None or not re.match(
-                    r"CallRefused.*request.?state", failure.message, re.I
-                ):
+                if state is None or not _STATE_REFUSED.match(failure.message):
                     raise
                 # It has expired, or went with the server's process. The answers still stand.
                 asker, reply = Asker(ctx, self._connection.name), None

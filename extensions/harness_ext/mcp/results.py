@@ -45,8 +45,11 @@ class Result:
 
     def beside(self) -> list[Part]:
         """The parts that are no mere copy of the structured value, or of something in it."""
-        known = set(map(_canonical, _nodes(self.structured)))
-        return [p for p in self.parts if not isinstance(p, Text) or known.isdisjoint(_spellings(p))]
+        spelled = [(part, _spellings(part)) for part in self.parts]
+        known = {_canonical(self.structured)}
+        if any(known.isdisjoint(spellings) for _, spellings in spelled):
+            known = set(map(_canonical, _nodes(self.structured)))
+        return [part for part, spellings in spelled if known.isdisjoint(spellings)]
 
     def _structured_text(self) -> str:
         text = msgspec.json.encode(self.structured).decode()

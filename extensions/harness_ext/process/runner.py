@@ -19,7 +19,7 @@ from anyio.abc import ByteSendStream, Process
 from harness import BadValue, Context, HarnessError
 from harness.extend import Duration, seconds_of
 from harness_ext.process.child import Argv, CannotStart, child
-from harness_ext.process.ledger import GRACE_SECONDS
+from harness_ext.process.ledger import GRACE_SECONDS, ledger_of
 from harness_ext.process.output import BackstopWarning, Excerpt, JsonLines, ProcessEvent, Summary
 from harness_ext.process.secrets import Redactor, child_environment
 
@@ -57,6 +57,7 @@ async def stream_process(
     that fails or runs out of time gives a summary too. One that can't begin raises `CannotStart`.
     """
     try:
+        ledger_of(ctx.harness)
         environment, redactor = child_environment(env, grant)
         limits = _Limits(timeout, idle_timeout, warning_ratio, heartbeat)
         grace_seconds = seconds_of(grace, "`grace`")
