@@ -5,14 +5,20 @@ import uuid
 
 import pytest
 
+from tests.postgres.relay import Relay
 from tests.postgres.server import Server, find_programs
+
+
+def require(program, what):
+    if program is None:
+        give_up = pytest.fail if os.environ.get("HARNESS_REQUIRE_SERVERS") == "1" else pytest.skip
+        give_up(f"{what} isn't installed, so it isn't tested")
+    return program
 
 
 @pytest.fixture(scope="session")
 def server():
-    if find_programs() is None:
-        give_up = pytest.fail if os.environ.get("HARNESS_REQUIRE_SERVERS") == "1" else pytest.skip
-        give_up("PostgreSQL isn't installed, so its store isn't tested")
+    require(find_programs(), "PostgreSQL")
     with Server() as running:
         yield running
 
@@ -27,3 +33,9 @@ def database(server):
 def url(server):
     """The URL of a journal that doesn't exist yet, in a database that has others."""
     return f"{server.url('postgres')}?journal={uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def relay(server):
+    with Relay(server) as running:
+        yield running

@@ -1,4 +1,4 @@
-"""A network between a client and the test's server, which can lose a reply or be cut."""
+"""A network between a client and the test's server, which can lose a reply, stall or be cut."""
 
 import select
 import socket
@@ -18,6 +18,11 @@ class Relay:
         self.lose_reply_to = None
         """Bytes of a request. The server gets it and answers, and then the connection breaks."""
         self.requests = 0
+        self.requests_max = float("inf")
+        """It is cut once it has passed on this many."""
+        self.stalls_on = None
+        """Bytes of a request. A connection that carries it stays open, and passes nothing more."""
+        self.has_stalled = False
         self._stopped = False
 
     def __enter__(self):
@@ -40,7 +45,7 @@ class Relay:
         return url.replace(self.server.url(""), self.server.url("", self.folder))
 
     def _run(self):
-        peers, clients, doomed = {}, set(), set()
+        peers, clients, doomed, stalled = {}, set(), set(), set()
 
         def hang_up(end):
             other = peers.pop(end)
@@ -57,7 +62,13 @@ class Relay:
                     clients.add(client)
                 elif end in peers:
                     with suppress(OSError):
-                        if (data := end.recv(2**16)) and not self.is_cut and end not in doomed:
+                        data = end.recv(2**16)
+                        if data and (end in stalled or (self.stalls_on and self.stalls_on in data)):
+                            stalled.add(end)
+                            self.has_stalled = True
+                            continue
+                        cut = self.is_cut or self.requests >= self.requests_max
+                        if data and not cut and end not in doomed:
                             self.requests += end in clients
                             if end in clients and self.lose_reply_to and self.lose_reply_to in data:
                                 self.lose_reply_to = None

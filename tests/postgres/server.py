@@ -1,9 +1,10 @@
-"""A real PostgreSQL server in a temporary folder, reached only through a socket there."""
+"""A real PostgreSQL server in a temporary folder, reached through a socket there or on loopback."""
 
 import glob
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -23,15 +24,29 @@ def find_programs() -> Path | None:
     return Path(found).resolve().parent if found else None
 
 
-class Server:
-    """Runs for the length of a `with`. Without `durable`, it never waits for the disk."""
+def free_port() -> int:
+    """A loopback port that nothing is listening on."""
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
 
-    def __init__(self, *, durable: bool = False) -> None:
+
+class Server:
+    """Runs for the length of a `with`. Without `durable`, it never waits for the disk.
+
+    With `tls`, it also has a loopback `port` that only takes TLS. With `standby_of`, it follows
+    that server.
+    """
+
+    def __init__(
+        self, *, durable: bool = False, tls: bool = False, standby_of: "Server | None" = None
+    ) -> None:
         programs = find_programs()
         if programs is None:
             raise SystemExit("PostgreSQL isn't installed: install it, and put initdb on the PATH")
         self.programs = programs
         self.durable = durable
+        self.port = free_port() if tls else 5432
+        self._tls, self._primary = tls, standby_of
 
     def __enter__(self) -> "Server":
         # A socket's path must be short, and PostgreSQL refuses to run as root.
@@ -40,18 +55,35 @@ class Server:
         self._user = "nobody" if os.geteuid() == 0 else None
         if self._user:
             shutil.chown(self.folder, self._user)
-        initdb = self._spawn("initdb", "-U", "harness", "-E", "UTF8", "--no-locale", "--no-sync")
-        if initdb.wait():
-            raise RuntimeError((self.folder / "log").read_text())
+        if self._primary:
+            source = "-d", self._primary.url("postgres")
+            self._do("pg_basebackup", *source, "--write-recovery-conf", "-c", "fast", "--no-sync")
+        else:
+            self._do("initdb", "-U", "harness", "-E", "UTF8", "--no-locale", "--no-sync")
         (self.folder / "data/pg_hba.conf").write_text(
-            "local all harness trust\nlocal all all scram-sha-256\n"
+            "local all,replication harness trust\nlocal all all scram-sha-256\n"
+            "hostssl all harness 127.0.0.1/32 trust\n"
         )
+        if self._tls:
+            self._make_certificate()
         self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
         shutil.rmtree(self.folder)
+
+    def _do(self, program: str, *arguments: str) -> None:
+        if self._spawn(program, *arguments).wait():
+            raise RuntimeError((self.folder / "log").read_text())
+
+    def _make_certificate(self) -> None:
+        command = (
+            "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=db"
+            " -addext subjectAltName=IP:127.0.0.1 -keyout server.key -out server.crt"
+        )
+        data = self.folder / "data"
+        subprocess.run(command.split(), cwd=data, user=self._user, check=True, capture_output=True)
 
     def _spawn(self, program: str, *arguments: str) -> subprocess.Popen[bytes]:
         with (self.folder / "log").open("a") as log:
@@ -62,8 +94,9 @@ class Server:
 
     def start(self) -> None:
         """Start it, and wait until it takes connections."""
-        fsync = [] if self.durable else ["-F"]
-        self._process = self._spawn("postgres", "-k", str(self.folder), "-h", "", *fsync)
+        options = ["-k", str(self.folder), "-p", str(self.port)]
+        options += ["-h", "127.0.0.1", "-l"] if self._tls else ["-h", ""]
+        self._process = self._spawn("postgres", *options, *([] if self.durable else ["-F"]))
         while self._process.poll() is None:
             with suppress(psycopg.OperationalError):
                 psycopg.connect(self.url("postgres")).close()
@@ -78,7 +111,8 @@ class Server:
 
     def url(self, database: str, folder: Path | None = None) -> str:
         """A database's URL, with a password that no output may show."""
-        return f"postgresql://harness:{PASSWORD}@{quote(str(folder or self.folder), '')}/{database}"
+        host = quote(str(folder or self.folder), "") + (f":{self.port}" if self._tls else "")
+        return f"postgresql://harness:{PASSWORD}@{host}/{database}"
 
     def create_database(self, options: str = "") -> str:
         """Make an empty database, and give its URL."""

@@ -10,15 +10,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from harness import JournalBusy, JournalError
-from harness.journal import Batch, Event, Queued, Record, open_inbox, open_reader, open_store
+from harness.journal import Batch, Event, Queued, Record, Store, open_inbox, open_reader, open_store
 from harness.rules.records import Ending
 
 AWKWARD = "'\"\\ ? $1 %s _ \n é 🫖 \\u0000"
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def location(request, tmp_path):
-    return tmp_path / "j.db" if request.param == "sqlite" else request.getfixturevalue("url")
 
 
 @pytest.fixture
@@ -242,3 +237,25 @@ def test_a_nul_in_a_name_does_not_fail_the_commit(store):
     commit(store, odd, events=[Event(1, 1, "a", "started", odd.name), entry(2, detail=AWKWARD)])
     assert list(store.records(name=odd.name)) == [odd]
     assert store.events(stream="log") == [entry(2, detail=AWKWARD)]
+
+
+def test_a_reader_that_is_opened_early_finds_the_journal_once_it_is_there(location):
+    with open_reader(location, missing_ok=True) as reader:
+        assert reader.poll(lambda journal: "there") is None
+        with open_store(location) as store:
+            assert reader.poll(lambda journal: "there") == "there"
+            commit(store, record(1, "a"))
+        assert reader.poll(lambda journal: journal.record("a"), 0) == record(1, "a")
+
+
+def test_a_backlog_of_large_commands_comes_in_lots_that_fit_in_memory(location):
+    sent = [letter * (Store.COMMAND_BYTES_AT_ONCE // 2) for letter in "ab"] + ["c", "d"]
+    with closing(open_inbox(location)) as inbox:
+        for command in sent:
+            inbox.put(command)
+    lots = []
+    with open_store(location) as store:
+        while lot := store.commands():
+            lots.append([command[0] for _, command in lot])
+            store.drop_commands([number for number, _ in lot])
+    assert lots == [["a", "b"], ["c", "d"]]

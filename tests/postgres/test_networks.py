@@ -1,0 +1,214 @@
+"""Stalled connections, a failover, TLS and a pooler."""
+
+import os
+import select
+import shutil
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import psycopg
+import pytest
+
+from harness import Extension, JournalError, connect
+from harness.journal import Batch, Queued, open_inbox, open_reader, open_store
+from harness_ext.postgres import commits, delete_journal
+from tests.postgres.fixtures import require
+from tests.postgres.server import Server, execute
+from tests.postgres.test_ownership import write, written
+from tests.postgres.test_workers import Go, Wait, shop, state_is, wait, whose, working
+from tests.stores.test_conformance import commit, entry, ids, record
+
+pytestmark = pytest.mark.timeout(90)
+
+
+def test_a_commit_on_a_stalled_connection_is_sent_again_on_another(url, relay, caplog):
+    with open_store(relay.through(f"{url}&lease=1")) as store, ThreadPoolExecutor() as thread:
+        relay.stalls_on = b"harness.commit"
+        writing = thread.submit(write, store, 1)
+        while not relay.has_stalled:
+            time.sleep(0.01)
+        relay.stalls_on = None
+        writing.result()
+        assert written(store) == ["entry"] and "no answer in 1 s" in caplog.text
+
+
+def test_an_owner_whose_commits_all_stall_loses_its_lease(url, relay):
+    with open_store(relay.through(f"{url}&lease=0.5")) as old, ThreadPoolExecutor() as thread:
+        relay.stalls_on = b"harness.commit"
+        writing = thread.submit(write, old, 1, "old")
+        with open_reader(url) as reader:
+            while reader.has_runner():
+                time.sleep(0.05)
+        with open_store(url) as new:
+            relay.stalls_on = None
+            with pytest.raises(JournalError, match="no longer this runner's"):
+                writing.result()
+            assert written(new) == []
+
+
+@pytest.mark.parametrize(
+    ("patience", "timeout", "error"), [(600, 0.1, TimeoutError), (0.1, 600, JournalError)]
+)
+def test_a_client_waits_for_the_shorter_of_its_timeout_and_patience(
+    url, relay, patience, timeout, error
+):
+    with connect(relay.through(f"{url}&patience={patience}")) as client:
+        started = client.start(whose())
+        relay.stalls_on = b"harness.events"
+        with pytest.raises(error, match="no answer"):
+            started.result(timeout)
+
+
+def test_a_read_that_is_cut_off_in_its_snapshot_starts_again(url, relay):
+    with open_store(url) as store, open_reader(relay.through(url)) as reader:
+        write(store, 1)
+        relay.lose_reply_to = b"harness.events"
+        assert reader.poll(written) == ["entry"] and relay.lose_reply_to is None
+
+
+def test_each_outage_gets_its_own_patience(url, relay):
+    with open_store(url), open_reader(relay.through(f"{url}&patience=0.3")) as reader:
+        relay.is_cut = True
+        with pytest.raises(JournalError, match="can't reach"):
+            reader.latest()
+        relay.is_cut, relay.lose_reply_to = False, b"harness.events"
+        assert reader.latest() == []
+
+
+def test_a_reader_follows_the_name_of_a_journal_that_is_deleted_and_made_again(url):
+    with open_reader(url, missing_ok=True) as reader:
+        for text in ("first", "second"):
+            with open_store(url) as store:
+                write(store, 1, text)
+            assert reader.poll(written) == [text]
+            delete_journal(url)
+            assert reader.poll(written) is None
+
+
+def test_a_commit_in_many_parts_is_stored_whole_and_once(url, relay, monkeypatch):
+    monkeypatch.setattr(commits, "PART_BYTES_MAX", 500)
+    records = [record(n, str(n)) for n in range(2, 20)]
+    signals = [Queued(n, "2", "Go", None, "{}") for n in range(20)]
+    with open_store(relay.through(url)) as store:
+        commit(store, record(1, "2"), events=[entry(1)])
+        relay.lose_reply_to = b"COMMIT\0"
+        changes = {"forgotten": ["2"], "signals": signals, "consumed": list(range(19))}
+        commit(store, *records, events=[entry(n) for n in range(2, 20)], **changes)
+        assert relay.lose_reply_to is None and store.commits > 10
+        assert (list(store.records()), store.signals()) == (records[::-1], signals[19:])
+        store.stage(Batch(forgotten=["2"], events=[entry(n) for n in range(30, 18, -1)]))
+        with pytest.raises(JournalError, match="duplicate key"):
+            store.commit()
+        assert len(store.events()) == 19 and "2" in ids(store.records())
+
+
+async def test_a_worker_whose_loop_is_stuck_loses_its_journal(url, caplog):
+    ext, url, rivals = Extension("stuck"), f"{url}&lease=0.5", []
+
+    @ext.tool
+    async def block() -> None:
+        with open_reader(url) as reader, ThreadPoolExecutor() as thread:
+            while reader.has_runner():
+                time.sleep(0.05)
+            rivals.append(thread.submit(open_store, f"{url}&application_name=rival").result())
+        rivals[0].close()
+
+    with connect(url) as client:
+        async with working(url, ext):
+            assert (await wait(client.start(block()).outcome)).code == "interrupted"
+    assert len(rivals) == 1 and "no longer this runner's" in caplog.text
+
+
+def test_a_runner_and_a_client_find_the_new_primary_over_tls(server, tmp_path):
+    with Server(tls=True) as first, Server(tls=True, standby_of=first) as second:
+        roots = [(each.folder / "data/server.crt").read_text() for each in (first, second)]
+        (trusted := tmp_path / "root.crt").write_text("".join(roots))
+
+        def url_of(*servers):
+            hosts = ",".join(f"127.0.0.1:{each.port}" for each in servers)
+            return (
+                f"postgresql://harness@{hosts}/postgres?sslmode=verify-full&sslrootcert={trusted}"
+            )
+
+        execute(first.url("postgres"), "ALTER SYSTEM SET synchronous_standby_names = '*'")
+        execute(first.url("postgres"), "SELECT pg_reload_conf()")
+        in_step = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
+        while not execute(first.url("postgres"), in_step):
+            time.sleep(0.02)
+        url = url_of(second, first)  # The standby comes first.
+        with open_store(url) as store, closing(open_inbox(url)) as inbox:
+            write(store, 1, "before")
+            with open_reader(url_of(second), missing_ok=True) as replica:
+                while replica.poll(written) != ["before"]:
+                    time.sleep(0.02)
+            with pytest.raises(JournalError, match="read-only"):
+                open_store(url_of(second) + "&patience=0")
+            first.stop()
+            promotion = threading.Timer(
+                0.2, execute, (second.url("postgres"), "SELECT pg_promote()")
+            )
+            promotion.start()
+            write(store, 2, "during")
+            promotion.join()
+            inbox.put("after")
+            assert select.select([store.doorbell], [], [], 30)[0]
+            assert (written(store), store.commands()[0][1]) == (["before", "during"], "after")
+
+
+def test_a_connection_that_no_longer_takes_writes_is_replaced(database):
+    with open_store(database) as store:
+        store._database.run(lambda each: each.execute("SET default_transaction_read_only = on"))
+        write(store, 1)
+        assert written(store) == ["entry"]
+
+
+@pytest.fixture
+def pooled(server, database):
+    """The database's URL through PgBouncer, which forgets a session after each transaction."""
+    program = require(shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer"), "PgBouncer")
+    name, user = database.rpartition("/")[2], "nobody" if os.geteuid() == 0 else None
+    (folder := server.folder / name).mkdir()
+    if user:
+        shutil.chown(folder, user)
+    (folder / "pooler.ini").write_text(
+        f"[databases]\n* = host={server.folder} user=harness\n"
+        f"[pgbouncer]\nunix_socket_dir = {folder}\nlisten_port = 5432\nauth_type = any\n"
+        "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+    )
+    with subprocess.Popen([program, "-q", "pooler.ini"], cwd=folder, user=user) as pooler:
+        try:
+            while pooler.poll() is None:
+                with suppress(psycopg.OperationalError):
+                    execute(server.url(name, folder), "SELECT 1")
+                    break
+                time.sleep(0.02)
+            yield server.url(name, folder)
+        finally:
+            pooler.kill()
+
+
+async def test_a_fleet_works_through_a_pooler_and_leaves_its_sessions_clean(pooled, database):
+    name, url = database.rpartition("/")[2], f"{pooled}?journal=shop&lease=600"
+    for setting in ("synchronous_commit = off", "default_transaction_isolation = serializable"):
+        execute(database, f"ALTER DATABASE {name} SET {setting}")
+    others = "SELECT pg_terminate_backend(pid, 9999) FROM pg_stat_activity WHERE datname = %s"
+    execute(database, others + " AND pid != pg_backend_pid()", (name,))
+    with connect(url) as client:
+        order = client.start(Wait(), id="order")
+        column = "synced text DEFAULT current_setting('synchronous_commit')"
+        execute(database, f"ALTER TABLE harness.events ADD {column}")
+        async with working(url, shop):
+            await state_is(url, "waiting")
+        async with working(url, shop, linger=600):
+            # With so long a lease, it is no renewal that tells the owner of these.
+            for _ in range(10):
+                await wait(client.start(whose()).result)
+            client.send("order", Go("packed"))
+            assert await wait(order.result) == "packed"
+    assert execute(database, "SELECT DISTINCT synced FROM harness.events") == [("on",)]
+    left = """SELECT current_setting('enable_seqscan'), count(*),
+        (SELECT count(*) FROM pg_prepared_statements) FROM pg_listening_channels()"""
+    assert {execute(pooled, left)[0] for _ in range(3)} == {("on", 0, 0)}
