@@ -67,7 +67,7 @@ class SqliteStore(Store):
             self._reader = self._connect(vfs)
         opened.enter_context(locking.marked_in_use(path))
         self._write = self._writer.cursor()
-        ends = ["wal", "shm", *([] if locking.FOLLOWS_THE_FILE else ["lock"])]
+        ends = ["wal", *([] if locking.FOLLOWS_THE_FILE else ["lock"]), "shm"]
         held = os.fstat(self._descriptor)
         self._files = [(self.name, (held.st_ino, held.st_dev))]
         self._files += [(f"{path}-{end}", identity(beside(path, end)) or (0, 0)) for end in ends]
@@ -184,8 +184,11 @@ class SqliteStore(Store):
         self.confirm()  # Or work would be acknowledged that the next runner here won't find.
 
     def confirm(self) -> None:
+        self._check_in_place(self._files[:-1])  # No commit is lost with the WAL's index.
+
+    def _check_in_place(self, files: list[tuple[str, tuple[int, int]]]) -> None:
         try:
-            for file, held in self._files:
+            for file, held in files:
                 if identity(file) != held:
                     raise self._displaced(file)
         except OSError as error:
@@ -207,7 +210,7 @@ class SqliteStore(Store):
         return not os.fstat(self._descriptor).st_nlink
 
     def commands(self) -> list[tuple[int, str]]:
-        self.confirm()
+        self._check_in_place(self._files)
         self._bell.quieten()
         if self._inbox is None and not beside(self.path, "inbox").exists():
             return []

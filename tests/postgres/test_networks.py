@@ -147,9 +147,8 @@ def test_a_runner_and_a_client_find_the_new_primary_over_tls(server, tmp_path):
             with pytest.raises(JournalError, match="read-only"):
                 open_store(url_of(second) + "&patience=0")
             first.stop()
-            promotion = threading.Timer(
-                0.2, execute, (second.url("postgres"), "SELECT pg_promote()")
-            )
+            promote = second.url("postgres"), "SELECT pg_promote()"
+            promotion = threading.Timer(0.2, execute, promote)
             promotion.start()
             write(store, 2, "during")
             promotion.join()

@@ -115,7 +115,9 @@ def test_a_runner_that_lost_its_files_leaves_those_of_the_next_alone(store, path
 @pytest.mark.parametrize("end", ["wal", "shm"])
 def test_a_runner_stops_with_nothing_lost_if_sqlites_own_files_go(store, path, end):
     beside(path, end).unlink()
-    assert_stopped(store, f"j.db-{end} was moved or deleted")
+    with pytest.raises(JournalError, match=f"j.db-{end} was moved or deleted"):
+        store.commands() if end == "shm" else store.confirm()
+    store.close()
     assert stored(path)[0] == "acknowledged"
 
 

@@ -78,7 +78,7 @@ def send(connection: Connection, part: Part, *fence: Any) -> bool:
     given = *fence, *(_spell_nuls(each.decode()) or None for each in encoded)
     usual = connection.silence_seconds
     connection.silence_seconds += size / _BYTES_STORED_EACH_SECOND
-    stored = connection.execute(_COMMIT, given).fetchall() == [(True,)]
+    stored = connection.call(_COMMIT, given) == [(True,)]
     connection.silence_seconds = usual
     return stored
 

@@ -1,11 +1,12 @@
 """One connection, on which no wait is endless and nothing depends on the session.
 
 A pooler in transaction mode gives each transaction another session. So settings are made in the
-transaction that needs them, in the same message as its statement, and nothing is prepared.
+transaction that needs them, in the same message as its statement.
 """
 
+import functools
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
@@ -78,6 +79,14 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         cursor.set_result(-1)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
+    def call(self, sql: str, given: Sequence[Any]) -> Rows:
+        """Run a statement whose values, `$1` and so on, are too long or private for its text."""
+        self.prepare_threshold = None if self.is_pooled else 0
+        try:
+            return self.execute(sql, given).fetchall()
+        finally:
+            self.prepare_threshold = None
+
     def read(self, sql: str, *values: Any) -> Rows:
         """Make one query on the primary, as a transaction of its own."""
         return self.rows(f"SET TRANSACTION {_ON_PRIMARY}; {_PLANS}; {sql}", *values)
@@ -103,6 +112,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
             with suppress(psycopg.Error):  # What was read is right all the same.
                 self.execute("ROLLBACK")
 
+    @functools.cached_property
     def is_pooled(self) -> bool:
         """Whether a pooler stands in between. It gives a client a made-up process id."""
         return self.rows("SELECT pg_backend_pid()") != [(self.info.backend_pid,)]

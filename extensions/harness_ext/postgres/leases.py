@@ -165,7 +165,7 @@ class Keeper:
                 with closing(connection):
                     connection.silence_seconds = silence_seconds
                     # A pooler would lend the listening session to other clients.
-                    if not (pooled := connection.is_pooled()):
+                    if not (pooled := connection.is_pooled):
                         connection.execute("LISTEN harness")
                     while not self._stopped.is_set():
                         self._renew(connection)

@@ -135,7 +135,7 @@ class PostgresInbox:
         sql = f"SELECT harness.put($1, $2, $3) FROM {DURABLE}"
         given = (self._journal, command, self._database.server.lease_seconds)
         # After a lost reply it is stored twice, and the runner knows the second by its uid.
-        self._database.run(lambda connection: connection.execute(sql, given), seconds)
+        self._database.run(lambda connection: connection.call(sql, given), seconds)
 
     def pending(self) -> list[tuple[int, str]]:
         """The commands that no runner has dropped yet, oldest first."""
