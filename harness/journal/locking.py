@@ -38,8 +38,9 @@ def opened(path: Path, flags: int) -> Iterator[int]:
         if descriptor in _descriptors:  # In a forked child it is closed already.
             _descriptors.remove(descriptor)
             # A child that is between its fork and its exec would keep the lock for a moment.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            _try_lock(descriptor, fcntl.F_UNLCK, (0, 0))
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                _try_lock(descriptor, fcntl.F_UNLCK, (0, 0))
             os.close(descriptor)
 
 
@@ -92,7 +93,10 @@ def may_change(descriptor: int) -> bool:
 def unchanging(path: Path) -> Iterator[bool]:
     """Keep a runner that starts from writing to the file. False if one has started already."""
     with opened(path, os.O_RDONLY) as descriptor:
-        yield _try_lock(descriptor, fcntl.F_RDLCK, _UNCHANGING)
+        held = True
+        with suppress(OSError):  # Where there are no locks, there can be no runner either.
+            held = _try_lock(descriptor, fcntl.F_RDLCK, _UNCHANGING)
+        yield held
 
 
 @contextmanager

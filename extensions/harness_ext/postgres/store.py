@@ -1,5 +1,6 @@
 """The runner's side of a journal in PostgreSQL: fenced commits, commands, and letting go."""
 
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -61,6 +62,7 @@ class PostgresStore(PostgresReader, Store):
         self._seconds = database.server.lease_seconds
         self._staged: list[commits.Part] = []
         self._release_once = threading.Lock()
+        self._pid = os.getpid()
         database.keeper.keep(lease)
 
     def migrate(self) -> None:
@@ -164,7 +166,8 @@ class PostgresStore(PostgresReader, Store):
         With `passed`, this owner couldn't run all of it, so the others are offered it first.
         False means that the server wasn't told, so the lease has to run out.
         """
-        if not self._release_once.acquire(blocking=False):
+        # In a forked child, the journal is still the parent's.
+        if self._pid != os.getpid() or not self._release_once.acquire(blocking=False):
             return True
         self._database.keeper.drop(self.lease)
         given = (self.id, self.lease.epoch, self._seconds, due_seconds, passed)
