@@ -9,6 +9,7 @@ import attrs
 from harness import BadValue, Call, Context, Extension, Outcome, Task, Tool
 from harness.define.task import TaskDefinition, definition_of
 from harness.define.tool import Work
+from harness.testing import loops, verdict
 from harness.testing.simulation import simulate
 
 
@@ -29,11 +30,13 @@ async def run_alone(
     fakes: Mapping[Any, Any] | None = None,
     deps: Any = None,
     metadata: Mapping[str, Any] | None = None,
+    real_time: bool = False,
 ) -> Ran:
     """Run a call, or one phase of a task, on a real `Context` and a temporary journal.
 
     `given` is the signal or outcomes that `phase` takes. `fakes` maps each tool that the code calls
-    to its result, to an exception, or to a function of its arguments.
+    to its result, to an exception, or to a function of its arguments. On asyncio, time is virtual
+    unless `real_time` is set. On trio the test's own clock applies.
     """
     extension, calls, steps = Extension("alone"), list[Call[Any]](), list[tuple[str, Any]]()
     for tool, fake in (fakes or {}).items():
@@ -42,10 +45,11 @@ async def run_alone(
         extension.add(_one_phase(definition_of(work), phase, given, steps))
     elif work.tool is not None:
         extension.add(work.tool)
-    async with simulate() as simulation:
+    async with simulate(real_time=real_time or loops.running() == "trio") as simulation:
         h = await simulation.open(extension, deps=deps)
         handle = await h.start(work, id="alone", metadata=metadata)
         await simulation.until(lambda: steps or handle.ended)
+        verdict.check_loop(h.journal.records())
         if not steps:
             return Ran(await handle.outcome(), None, None, calls)
         await h.idle()

@@ -1,7 +1,7 @@
 """Virtual time and a seeded order for a running asyncio loop.
 
 asyncio has no switch for either. But each pass of its loop asks the selector to wait, so this
-stands in for the selector. It also reads the private `_ready` and `_scheduled` of the loop.
+stands in for the selector. It also uses private parts of the loop, such as `_ready`.
 """
 
 import asyncio
@@ -30,7 +30,8 @@ class AsyncioClock:
     def __init__(self, loop: Any, seed: int, real_time: bool) -> None:
         self.after_step: list[Callable[[], None]] = []
         self.in_lull: list[Callable[[], object]] = []
-        self.own_descriptors: set[int] = set()
+        self.on_new_task: list[Callable[[asyncio.Task[Any]], None]] = []
+        self.own_descriptors: set[int] = {loop._ssock.fileno()}
         self._loop = loop
         self._selector: selectors.BaseSelector = loop._selector
         self._random = random.Random(seed) if seed else None
@@ -39,13 +40,19 @@ class AsyncioClock:
         self._real_began = time.monotonic()
         self._threads_at_work = 0
         self._earlier_threads = set(threading.enumerate())
-        self._earlier_descriptors = set(self._selector.get_map())
         self._check = asyncio.Handle(self._after_step, (), loop, contextvars.copy_context())
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Be the loop's clock for the length of a block."""
-        loop, run_in_executor = self._loop, self._loop.run_in_executor
+        loop = self._loop
+        run_in_executor, create_task = loop.run_in_executor, loop.create_task
+
+        def noted(*args: Any, **options: Any) -> Any:
+            task = create_task(*args, **options)
+            for fn in self.on_new_task:
+                fn(task)
+            return task
 
         def counted(*args: Any) -> Any:
             future = run_in_executor(*args)
@@ -54,11 +61,11 @@ class AsyncioClock:
             return future
 
         loop._selector, loop.time, loop.run_in_executor = self, self.time, counted
-        loop.harness_clock = self
+        loop.create_task, loop.harness_clock = noted, self
         try:
             yield
         finally:
-            del loop.run_in_executor, loop.harness_clock
+            del loop.run_in_executor, loop.create_task, loop.harness_clock
             # The loop may go on to other tests, and its time must not go back.
             ahead = self.time() - time.monotonic()
             loop._selector, loop.time = self._selector, lambda: time.monotonic() + ahead
@@ -94,9 +101,9 @@ class AsyncioClock:
 
     def _patience(self, seconds_to_timer: float) -> float:
         """The real seconds to wait for the world outside the loop, ahead of a jump."""
-        descriptors = set(self._selector.get_map()) - self._earlier_descriptors
+        descriptors = set(self._selector.get_map()) - self.own_descriptors
         threads = set(threading.enumerate()) - self._earlier_threads
-        may_answer = descriptors - self.own_descriptors or any(
+        may_answer = descriptors or any(
             not thread.name.startswith(_KNOWN_THREADS) for thread in threads
         )
         return max(

@@ -3,11 +3,12 @@
 import asyncio
 import functools
 import math
-import threading
+import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
+import anyio
 import trio
 import trio.testing
 
@@ -133,20 +134,6 @@ def way_in() -> Callable[[Callable[[], object]], None]:
     return call_soon
 
 
-@contextmanager
-def out_of_patience(seconds: float, then: Callable[[], object]) -> Iterator[None]:
-    """Call `then` if the block takes this much real time, whatever the loop's clock says."""
-    left = False
-    timer = threading.Timer(seconds, functools.partial(way_in(), lambda: left or then()))
-    timer.name, timer.daemon = "harness patience", True
-    timer.start()
-    try:
-        yield
-    finally:
-        left = True
-        timer.cancel()
-
-
 class _AfterEachStep(trio.abc.Instrument):
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
@@ -169,6 +156,26 @@ def after_each_step(check: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         undo()
+
+
+@contextmanager
+def ending_strays(belongs: Callable[[], bool]) -> Iterator[None]:
+    """At the block's end, cancel the loose asyncio tasks that were made while `belongs()` held."""
+    if running() == "trio" or (clock := _asyncio_clock()) is None:
+        yield
+        return
+    made: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+    clock.on_new_task.append(note := lambda task: made.add(task) if belongs() else None)
+    try:
+        yield
+    finally:
+        clock.on_new_task.remove(note)
+        if left := [task for task in made if not task.done()]:
+            # Cancelling a task of an anyio group would cancel that whole group.
+            owned = {info.id for info in anyio.get_running_tasks() if info.parent_id}
+            for task in left:
+                if id(task) not in owned:
+                    task.cancel()
 
 
 async def all_waiting() -> None:

@@ -1,5 +1,7 @@
 """Says where a process stopped, in the author's words."""
 
+from collections.abc import Iterable
+
 from harness.journal import Batch, Event, Reader, Record
 from harness.rules.records import OPENED, RUNS
 from harness.testing.life import Moment
@@ -73,7 +75,12 @@ def _other_words(batch: Batch) -> tuple[str, str]:
 
 def tree(journal: Reader) -> str:
     """The stored work as indented lines, each below the work that started it."""
-    records = {record.id: record for record in journal.records()}
+    return tree_of(journal.records())
+
+
+def tree_of(work: Iterable[Record]) -> str:
+    """`tree`, of records that have been read."""
+    records = {record.id: record for record in work}
 
     def place(record: Record) -> list[int]:
         return [*(place(records[record.parent]) if record.parent else ()), record.seq]

@@ -1,4 +1,4 @@
-"""Which event loop the kit uses where a test doesn't say. The pytest plugin sets it."""
+"""What the kit shares with its pytest plugin, which loads nothing else until a test needs it."""
 
 from typing import Literal, cast, get_args
 
@@ -7,6 +7,9 @@ from harness import HarnessError
 EventLoop = Literal["trio", "asyncio"]
 
 event_loop: EventLoop = "trio"
+"""The loop of a test that names none."""
+points_tried = 0
+"""How often sweeps have stopped a process since the plugin last looked."""
 
 
 def chosen(name: str | None, subject: str = "`event_loop`") -> EventLoop:

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import anyio.abc
@@ -18,6 +18,7 @@ from harness.journal.sqlite import SqliteStore
 from harness.testing import loops, report
 from harness.testing.disk import Disk
 from harness.testing.life import Life, Mode, Moment, current_life
+from harness.testing.patience import out_of_patience
 
 
 class Simulation:
@@ -26,6 +27,8 @@ class Simulation:
     def __init__(self, location: Location, disk: Disk, nursery: anyio.abc.TaskGroup) -> None:
         self.location = location
         self.disk = disk
+        self.uses_disk = True
+        """Whether writes pass through `disk`, which is slower, and only a power cut needs."""
         self.nursery = nursery
         self.life: Life | None = None
         self.at_moment: Callable[[Moment], None] = lambda moment: None
@@ -135,7 +138,7 @@ class Simulation:
                 # A thread can make it true with no step of any task, so look now and then too.
                 give_up = time.monotonic() + patience
                 while not settled.is_set():
-                    with anyio.CancelScope() as scope, loops.out_of_patience(0.1, scope.cancel):
+                    with anyio.CancelScope() as scope, out_of_patience(0.1, scope.cancel):
                         await settled.wait()
                     check(last=time.monotonic() > give_up)
         if errors:
@@ -154,14 +157,16 @@ class Simulation:
         sync = options.get("sync", "full")
         if backend_of(self.location):
             store = open_store(self.location, sync)
-        else:
+        elif self.uses_disk:
             store = SqliteStore(path_of(self.location), sync, vfs=self.disk.name)
+        else:
+            store = SqliteStore(path_of(self.location), cast(Any, "off"))
         life = self.life = Life(store, self.disk, lambda moment: self.at_moment(moment))
         self._gone = anyio.Event()
         opener = open_harness if loops.running() == "trio" else aio.open_harness
         token = current_life.set(life)
         try:
-            with life.process_scope:
+            with loops.ending_strays(lambda: current_life.get() is life), life.process_scope:
                 async with opener(life, *extensions, **{"clock": self.now, **options}) as h:
                     self._harness = h
                     with life.host_scope:
@@ -183,10 +188,17 @@ class Simulation:
 
 
 @asynccontextmanager
-async def simulate(location: Location | None = None) -> AsyncIterator[Simulation]:
-    """A `Simulation` on the journal at `location`, or on a new one that is removed afterwards."""
+async def simulate(
+    location: Location | None = None, *, real_time: bool = False
+) -> AsyncIterator[Simulation]:
+    """A `Simulation` on the journal at `location`, or on a new one that is removed afterwards.
+
+    The running loop is in virtual time meanwhile. With `real_time` it keeps the clock that it has.
+    """
     __tracebackhide__ = True
     with ExitStack() as stack:
+        if not real_time:
+            stack.enter_context(loops.virtual_time())
         if location is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="harness-"))
             location = Path(folder, "journal.db")

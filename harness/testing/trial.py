@@ -1,5 +1,6 @@
 """One run of a test, in which the process is stopped at chosen moments."""
 
+import functools
 import os
 import signal
 import textwrap
@@ -7,18 +8,20 @@ import threading
 import traceback
 import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import anyio
 import attrs
 import msgspec
 
-from harness import Extension, Harness, Outcome
+from harness import Extension, Failed, Harness, Outcome
 from harness.define.tool import Work
-from harness.journal import Reader
+from harness.journal import Reader, Record
 from harness.rules.recovery import Recovery
-from harness.testing import loops, report
+from harness.testing import loops, report, verdict
 from harness.testing.life import Life, Mode, Moment
+from harness.testing.patience import out_of_patience
+from harness.testing.settings import EventLoop
 from harness.testing.simulation import Simulation, simulate
 
 T = TypeVar("T")
@@ -36,11 +39,15 @@ class Setup:
     patience: float
     real_time: bool
     seed: int
+    event_loop: EventLoop | None
+    upgrade_to: Sequence[Extension] | None
 
     def run(self, main: Callable[[], Awaitable[T]]) -> T:
         """Run `main` in a new event loop."""
         __tracebackhide__ = True
-        return loops.run_virtual(main, seed=self.seed, real_time=self.real_time)
+        return loops.run_virtual(
+            main, event_loop=self.event_loop, seed=self.seed, real_time=self.real_time
+        )
 
 
 class Trial:
@@ -51,12 +58,25 @@ class Trial:
     """
 
     def __init__(
-        self, simulation: Simulation, setup: Setup, mode: Mode | None, points: Sequence[int]
+        self,
+        simulation: Simulation,
+        setup: Setup,
+        mode: Mode | None,
+        points: Sequence[int],
+        pretend: Outcome[Any] | None = None,
     ) -> None:
         self.mode = mode
         self.stops: list[str] = []
         self.recoveries: list[Recovery] = []
         self.moments = 0
+        self.records: dict[str, Record] = {}
+        """All work, as the last process that wasn't stopped left it."""
+        self.raised = False
+        """Whether `drive` raised `Failed`, which the test then had to catch."""
+        self.covers_next_point = False
+        self._pretend = pretend
+        self._blocked: list[Record] = []
+        self._give_up: Callable[[], None] = lambda: None
         self._simulation, self._setup, self._points = simulation, setup, points
         self._runs = 0
         self._last_words = -1
@@ -67,15 +87,22 @@ class Trial:
         """Queries on what is stored."""
         return self._simulation.journal
 
+    @property
+    def upgraded(self) -> bool:
+        """Whether the code of `upgrade_to` has taken over."""
+        return self._setup.upgrade_to is not None and bool(self.stops)
+
     async def run(
         self, work: Work[T], *, id: str | None = None, metadata: Mapping[str, Any] | None = None
     ) -> Outcome[T]:
         """Start work, attach to it again after each restart, and give its final outcome."""
         __tracebackhide__ = True
         self._runs += 1
+        id = id or f"run-{self._runs}"
 
         async def main(h: Harness) -> Outcome[T]:
-            handle = await h.start(work, id=id or f"run-{self._runs}", metadata=metadata)
+            handle = await h.handle(id) if self.upgraded else None
+            handle = handle or await h.start(work, id=id, metadata=metadata)
             return await handle.outcome()
 
         return await self.drive(main)
@@ -86,23 +113,38 @@ class Trial:
         Extensions and options of `open_harness` take the place of the decorator's, for this call.
         """
         __tracebackhide__ = True
-        opening = extensions or self._setup.extensions, self._setup.options | options
-        results: list[T] = []
+        options = self._setup.options | options
+        results: list[Any] = []
 
         async def host(h: Harness) -> None:
             __tracebackhide__ = True
             self.recoveries.append(h.recovery)
-            results.append(await main(h))
+            if self.upgraded:
+                verdict.check_unblocked(h.live())
+            try:
+                results.append(await main(h))
+            except Failed:
+                self.raised = True
+                raise
+            finally:
+                if len(self.stops) == stops:
+                    self.records |= {record.id: record for record in h.journal.records()}
 
         while True:
             stops = len(self.stops)
+            usual = self._setup.upgrade_to if self.upgraded else self._setup.extensions
+            opening = extensions or usual or (), options
             if self.mode == "kill" and self._last_words < 0 and self._next_point():
-                self._live_in_a_child(lambda: self._live(main, *opening))
+                self._live_in_a_child(functools.partial(self._live, main, *opening))
             if len(self.stops) == stops:
                 await self._live(host, *opening)
             if len(self.stops) == stops:
-                return results[-1]
+                break
             self._simulation.jump(self._setup.downtime)
+        verdict.check_loop(self.records.values())
+        result = results[-1]
+        failed = isinstance(result, Outcome) and result.status != "completed"
+        return cast(T, self._pretend if failed and self._pretend else result)
 
     async def _live(
         self, main: Main[object], extensions: Sequence[Extension], options: dict[str, Any]
@@ -115,8 +157,10 @@ class Trial:
             if simulation.life is not None:
                 simulation.life.stop("crash")
 
-        with anyio.CancelScope() as scope, loops.out_of_patience(setup.patience, give_up):
+        self._give_up = give_up
+        with anyio.CancelScope() as scope, out_of_patience(setup.patience, give_up):
             await simulation.live(main, extensions, options)
+        verdict.check_unblocked(self._blocked)
         if scope.cancel_called:
             raise AssertionError(
                 f"this was still waiting after {setup.patience} real seconds: send what it waits "
@@ -130,11 +174,21 @@ class Trial:
         life, point = self._simulation.life, self._next_point()
         if life is None or life.stopped_by:
             return
+        if self.upgraded and moment.side == "after" and not isinstance(moment.of, str):
+            # Fields that the new code can't read show only when their work is next due.
+            written = moment.of.inserted | moment.of.updated
+            self._blocked = [record for record in written.values() if record.blocked]
+            if self._blocked:
+                life.on_loop(self._give_up)
+                return
         if self.mode == "kill" and self._last_words < 0 and point:
             return  # The child that went this way has counted these.
         self.moments += 1
         if self.moments == point:
             self._stop(life, report.describe(moment))
+            # A close lets a commit finish, so it is the same on either side of one.
+            ahead_of_commit = moment.side == "before" and not isinstance(moment.of, str)
+            self.covers_next_point = self.mode == "close" and ahead_of_commit
         elif self.mode == "close" and self.moments + 1 == point:
             # A close can't get in ahead of a commit that is under way, so it comes in the lull.
             life.on_loop(
@@ -150,6 +204,7 @@ class Trial:
 
     def _stop(self, life: Life, where: str) -> None:
         assert self.mode is not None
+        self.covers_next_point = False
         stored = textwrap.indent(report.tree(life), "    ")
         self.stops.append(f"{_NAMES[self.mode]} {where}.\n  Stored by then:\n{stored}")
         if self.mode == "kill":

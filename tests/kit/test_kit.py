@@ -1,6 +1,8 @@
 """The testing kit finds what it should, and says where."""
 
+import asyncio
 import os
+import time
 
 import pytest
 import trio
@@ -21,6 +23,7 @@ from harness.agent import ModelError, ModelMessage, Request, Text, ToolCall, Too
 from harness.testing import ScriptedModel, effect, every_crash, run_alone
 
 app, done = Extension("app"), []
+both_loops = pytest.mark.parametrize("event_loop", ["trio", "asyncio"])
 
 
 class Go(Signal):
@@ -97,10 +100,11 @@ def test_a_failure_names_the_earliest_point_which_can_be_run_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("twice", [False, True])
-def test_each_side_of_each_commit_is_tried(twice):
+@both_loops
+def test_each_side_of_each_commit_is_tried(twice, event_loop):
     stops = []
 
-    @every_crash(app, modes=["crash"], twice=twice)
+    @every_crash(app, modes=["crash"], twice=twice, event_loop=event_loop)
     async def sweep(trial):
         assert (await trial.run(Count(3))).value == 0
         stops.append(len(trial.stops))
@@ -110,29 +114,36 @@ def test_each_side_of_each_commit_is_tried(twice):
     assert stops.count(1) >= 2 * 6 and (stops.count(2) > 50) == twice
 
 
-def test_a_power_cut_loses_what_only_a_full_sync_keeps():
+@both_loops
+def test_a_power_cut_loses_what_only_a_full_sync_keeps(event_loop):
     async def posted_once(trial):
         done.clear()
         await trial.run(post())
         assert len(done) <= 1
 
-    every_crash(app, modes=["power"])(posted_once)()
-    every_crash(app, modes=["crash"], sync="normal")(posted_once)()
-    assert "A power cut" in failure_of(posted_once, modes=["power"], sync="normal")
+    every_crash(app, modes=["power"], event_loop=event_loop)(posted_once)()
+    every_crash(app, modes=["crash"], event_loop=event_loop, sync="normal")(posted_once)()
+    assert "A power cut" in failure_of(
+        posted_once, modes=["power"], event_loop=event_loop, sync="normal"
+    )
 
 
-def test_a_real_process_is_killed(tmp_path):
+@both_loops
+def test_a_real_process_is_killed(tmp_path, event_loop):
     async def charged_once_in_a_file(trial):
         (file := tmp_path / "effects").write_text("")
         await trial.run(charge(str(file)))
         assert file.read_text() == "x"
 
     before = os.getpid()
-    assert "A SIGKILL after `charge` began" in failure_of(charged_once_in_a_file, modes=["kill"])
+    assert "A SIGKILL after `charge` began" in failure_of(
+        charged_once_in_a_file, modes=["kill"], event_loop=event_loop
+    )
     assert os.getpid() == before
 
 
-def test_a_dead_process_has_no_effects_as_it_unwinds():
+@both_loops
+def test_a_dead_process_has_no_effects_as_it_unwinds(event_loop):
     lock, locks = Extension("lock"), []
     acquire, release = effect(lambda: locks.append(1)), effect(lambda: locks.pop())
 
@@ -144,7 +155,7 @@ def test_a_dead_process_has_no_effects_as_it_unwinds():
         finally:
             release()
 
-    @every_crash(lock)
+    @every_crash(lock, event_loop=event_loop)
     async def never_left_locked(trial):
         locks.clear()
         await trial.run(hold())
@@ -174,15 +185,54 @@ def test_the_order_of_concurrent_tasks_follows_the_seed():
     assert order_with(1) == order_with(1) != order_with(2)
 
 
-def test_a_test_that_hangs_or_runs_nothing_fails():
+@both_loops
+def test_a_test_that_hangs_or_runs_nothing_fails(event_loop):
     async def forgets_the_signal(trial):
         await trial.run(Order())
 
     async def does_nothing(trial): ...
 
-    assert "still waiting" in failure_of(forgets_the_signal, patience=0.3)
+    assert "still waiting" in failure_of(forgets_the_signal, patience=0.3, event_loop=event_loop)
     with pytest.raises(HarnessError, match="ran no work"):
         every_crash(app)(does_nothing)()
+
+
+def test_a_loose_asyncio_task_dies_with_its_process():
+    loose, sent = Extension("loose"), []
+
+    async def send():
+        await asyncio.sleep(60)
+        sent.append(1)
+
+    @loose.tool(replay="safe")
+    async def shielded(ctx: Context) -> None:
+        await asyncio.shield(asyncio.gather(send(), ctx.details("sending")))
+
+    @every_crash(loose, event_loop="asyncio", modes=["crash"])
+    async def sweep(trial):
+        sent.clear()
+        await trial.run(shielded())
+        await asyncio.sleep(3600)
+        assert len(sent) == 1 or "before its result was stored" in trial.stops[0]
+
+    sweep()
+
+
+def test_run_alone_on_asyncio_skips_time_and_gives_the_loop_back():
+    @Extension("slow").tool
+    async def slow() -> int:
+        await asyncio.sleep(86400)
+        return 1
+
+    async def main():
+        began = asyncio.get_running_loop().time()
+        assert (await run_alone(slow())).outcome.value == 1
+        assert asyncio.get_running_loop().time() >= began + 86400
+        began = time.monotonic()
+        await asyncio.sleep(0.01)
+        assert time.monotonic() - began > 0.005
+
+    asyncio.run(main())
 
 
 async def test_a_simulation_stops_just_when_something_holds(harness_sim):
