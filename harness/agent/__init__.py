@@ -1,11 +1,27 @@
 """Durable agents: conversations with a model, on the kernel's tasks and streams."""
 
 from harness.agent.agent import Agent
-from harness.agent.background import Background
+from harness.agent.background import Background, delegate_of
 from harness.agent.budget import Budget
 from harness.agent.calls import result_of
 from harness.agent.conversations import Answer, Conversation, Submission, conversation
-from harness.agent.entries import Began, Delta, Ended, Item, Setback, Spend, Summary
+from harness.agent.entries import (
+    Added,
+    Began,
+    Delta,
+    Ended,
+    Item,
+    Offer,
+    Retracted,
+    Sent,
+    SetAside,
+    Setback,
+    Settings,
+    Shortened,
+    Spend,
+    State,
+    Summary,
+)
 from harness.agent.exchange import Exchange, Send, around_request
 from harness.agent.model import (
     Content,
@@ -30,8 +46,9 @@ from harness.agent.model import (
     UserMessage,
 )
 from harness.agent.prices import cost_of
+from harness.agent.state import change_state, read_state
 from harness.agent.submitting import describe_submission
-from harness.agent.toolbox import Toolbox, agent_of, name_of
+from harness.agent.toolbox import Handoff, Toolbox, agent_of, handoff_to, name_of
 from harness.agent.transcript import (
     Spent,
     Transcript,
@@ -41,6 +58,7 @@ from harness.agent.transcript import (
 )
 
 __all__ = [
+    "Added",
     "Agent",
     "Answer",
     "Background",
@@ -54,6 +72,7 @@ __all__ = [
     "Emit",
     "Ended",
     "Exchange",
+    "Handoff",
     "Image",
     "InputRejected",
     "Item",
@@ -61,14 +80,21 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelMessage",
+    "Offer",
     "Part",
     "Price",
     "Reasoning",
     "Request",
+    "Retracted",
     "Send",
+    "Sent",
+    "SetAside",
     "Setback",
+    "Settings",
+    "Shortened",
     "Spend",
     "Spent",
+    "State",
     "Submission",
     "Summary",
     "Text",
@@ -81,12 +107,16 @@ __all__ = [
     "UserMessage",
     "agent_of",
     "around_request",
+    "change_state",
     "conversation",
     "conversation_of",
     "cost_of",
+    "delegate_of",
     "describe_submission",
+    "handoff_to",
     "list_conversations",
     "name_of",
     "read_conversation",
+    "read_state",
     "result_of",
 ]

@@ -1,7 +1,9 @@
 """An agent: a model, its instructions and its tools, declared as one kind of task."""
 
+import inspect
+import logging
 import types
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
 import msgspec
@@ -11,8 +13,9 @@ from harness.agent.budget import Budget
 from harness.agent.model import Content, Model, Text
 from harness.agent.prices import require_price
 from harness.agent.run import Run, WhenBusy, exclusive_key
-from harness.agent.toolbox import Toolbox, name_of
-from harness.define.definition import Limits
+from harness.agent.toolbox import Toolbox, names_of
+from harness.define.context import Context
+from harness.define.definition import Definition, Limits
 from harness.define.errors import BadValue, DefinitionError
 from harness.define.extension import Extension
 from harness.define.policies import Retry
@@ -22,13 +25,16 @@ from harness.define.values import Codec
 
 T = TypeVar("T")
 Prompt = str | Content | Sequence[str | Content]
+Models = Model | Sequence[Model]
+OfContext = Callable[[Context], T | Awaitable[T]]
+_TOOLBOXES_KEPT = 256
 
 
 class AgentOptions(TypedDict, total=False):
     """The options of `Agent`."""
 
-    instructions: str
-    tools: Iterable[Any]
+    instructions: str | OfContext[str]
+    tools: Iterable[Any] | OfContext[Iterable[Any]]
     description: str
     budget: Budget | None
     turns_max: int
@@ -42,27 +48,38 @@ class AgentOptions(TypedDict, total=False):
 class Agent(Generic[T]):
     """Add it to an extension with `ext.add`. Calling it describes one run, which is work.
 
-    With `answer=`, a run's result is a value of that type, and not text.
+    With `answer=`, a run's result is a value of that type, and not text. Of several models,
+    each is the fallback for those before it.
     """
 
     @overload
     def __init__(
-        self: "Agent[str]", name: str, *, model: Model, **options: Unpack[AgentOptions]
+        self: "Agent[str]", name: str, *, model: Models, **options: Unpack[AgentOptions]
     ) -> None: ...
     @overload
     def __init__(
-        self, name: str, *, model: Model, answer: type[T], **options: Unpack[AgentOptions]
+        self, name: str, *, model: Models, answer: type[T], **options: Unpack[AgentOptions]
     ) -> None: ...
     def __init__(
-        self, name: str, *, model: Model, answer: Any = str, **options: Unpack[AgentOptions]
+        self, name: str, *, model: Models, answer: Any = str, **options: Unpack[AgentOptions]
     ) -> None:
         if unknown := sorted(options.keys() - AgentOptions.__optional_keys__):
             known = ", ".join(AgentOptions.__annotations__)
             raise DefinitionError(f"{name} has the unknown option {unknown[0]!r}: use {known}")
-        self.name, self.model, self.answer = name, model, answer
+        models = tuple(model) if isinstance(model, list | tuple) else (model,)
+        if not models or not all(isinstance(each, Model) for each in models):
+            raise DefinitionError(f"`model` of {name} must be a Model or a list, not {model!r}")
+        self.name, self.answer = name, answer
+        self.model: Model = models[0]
+        self.fallbacks: tuple[Model, ...] = models[1:]
+        self.description = options.get("description", "")
         self.instructions = options.get("instructions", "")
-        self.tools = tuple(dict.fromkeys(name_of(each, name) for each in options.get("tools", ())))
-        """The names of its tools."""
+        tools = options.get("tools", ())
+        chosen = callable(tools) and not isinstance(tools, Definition | Agent | type)
+        self.choose_tools = tools if chosen else None
+        """The function that gives its tools, if one does."""
+        self.tools = () if chosen else names_of(tools, name)
+        """The names of its tools, unless a function gives them."""
         self.budget = options.get("budget")
         self.turns_max = options.get("turns_max", 100)
         self.retry = options.get("retry", Retry(8, delay=1, delay_max=60))
@@ -83,12 +100,19 @@ class Agent(Generic[T]):
             exclusive=exclusive_key,
             limit=options.get("limit"),
         )
-        self._definition.description = options.get("description", f"Give a task to {name}.")
+        self._definition.description = self.description or f"Give a task to {name}."
         self._definition.result = Codec(answer | None, f"the answer of {name}")
 
+    @property
+    def models(self) -> tuple[Model, ...]:
+        """Its model, and then the fallbacks."""
+        return (self.model, *self.fallbacks)
+
     def _check(self) -> None:
-        if not isinstance(self.model, Model):
-            raise DefinitionError(f"`model` of {self.name} must be a Model, not {self.model!r}")
+        if not isinstance(self.instructions, str):
+            _check_function(self.instructions, f"`instructions` of {self.name} must be text")
+        if self.choose_tools is not None:
+            _check_function(self.choose_tools, f"`tools` of {self.name} must be a list")
         if self.on_restart not in ("resume", "stop"):
             raise DefinitionError(f"`on_restart` of {self.name} must be 'resume' or 'stop'")
         if not isinstance(self.turns_max, int) or self.turns_max < 1:
@@ -96,11 +120,12 @@ class Agent(Generic[T]):
         self.check_budget(self.budget)
 
     def check_budget(self, budget: Budget | None) -> None:
-        """Refuse a budget that couldn't be kept to with this agent's model."""
+        """Refuse a budget that couldn't be kept to with this agent's models."""
         if not isinstance(budget, Budget | None):
             raise DefinitionError(f"a budget is a `Budget(usd=, tokens=)`, not {budget!r}")
         if budget is not None and budget.usd is not None:
-            require_price(self.model)
+            for model in self.models:
+                require_price(model)
 
     def declare(self, extension: Extension) -> None:
         """Called by `Extension.add`."""
@@ -108,7 +133,7 @@ class Agent(Generic[T]):
         extension.lifespan(self._after_recovery)
 
     async def _after_recovery(self, h: Any) -> AsyncIterator[None]:
-        await restarts.follow_up(h, self.name, holds=self.on_restart == "stop")
+        await restarts.follow_up(h, self)
         yield
 
     def __call__(
@@ -130,9 +155,23 @@ class Agent(Generic[T]):
         """The tools with these names, as they are installed now."""
         found = self._toolboxes.get((names, answer))
         if found is None or found.source is not registry.definitions:
-            found = Toolbox(names, registry.definitions, answer)
+            if len(self._toolboxes) >= _TOOLBOXES_KEPT:
+                self._toolboxes.clear()
+            found = Toolbox(names, registry.definitions, answer, handoffs=True)
             self._toolboxes[names, answer] = found
+            if found.missing:
+                logging.getLogger("harness").warning(
+                    "%s lists tools that aren't installed, so its model isn't offered them: %s",
+                    *(self.name, ", ".join(found.missing)),
+                )
         return found
 
     def __repr__(self) -> str:
         return f"<agent {self.name}>"
+
+
+def _check_function(fn: Any, otherwise: str) -> None:
+    try:
+        inspect.signature(fn).bind("ctx")
+    except (TypeError, ValueError):
+        raise DefinitionError(f"{otherwise} or a function of (ctx), not {fn!r}") from None

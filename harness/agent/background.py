@@ -3,12 +3,20 @@
 from typing import Any
 
 from harness.agent.agent import Agent
+from harness.agent.toolbox import agent_of
 from harness.agent.transcript import runs_above
 from harness.define.context import Context
+from harness.define.definition import Definition
 from harness.define.errors import DefinitionError
 from harness.define.extension import Extension
 from harness.define.tool import Call, Tool
 from harness.define.values import json_to_read
+
+
+def delegate_of(definition: Definition | None) -> Agent[Any] | None:
+    """The agent that some work runs: as one of its runs, or as a part of its `Background`."""
+    background = getattr(getattr(definition, "fn", None), "__self__", None)
+    return background.agent if isinstance(background, Background) else agent_of(definition)
 
 
 class Background:
@@ -19,7 +27,7 @@ class Background:
 
     def __init__(self, agent: Agent[Any]) -> None:
         self.name = f"start_{agent.name}"
-        self._agent = agent
+        self.agent = agent
         about = f"Give a task to {agent.name}, in the background. Its report comes later."
         self._start: Tool[..., str] = Tool(
             self._begin, name=self.name, replay="safe", description=about
@@ -35,18 +43,20 @@ class Background:
 
     async def _begin(self, ctx: Context, prompt: str) -> str:
         await ctx.flush()
-        if (starter := next(runs_above(ctx.harness, ctx.id), None)) is None:
+        if (starter := next(runs_above(ctx.harness.journal, ctx.id), None)) is None:
             raise DefinitionError(f"{self.name} reports to a conversation, so call it inside one")
         work = self._follow(prompt, starter.run.name, starter.conversation)
         return f"Started as {ctx.start(work, background=True).id}."
 
     async def _report(self, ctx: Context, prompt: str, agent: str, conversation: str) -> None:
-        outcome = await ctx.start(self._agent(prompt)).outcome()
+        outcome = await ctx.start(self.agent(prompt)).outcome()
         text = outcome.value if outcome.status == "completed" else f"It failed: {outcome.message}"
         text = text if isinstance(text, str) else json_to_read(text)
-        report = f"[Report from {self._agent.name}, started as {ctx.id}]\n{text}"
+        report = f"[Report from {self.agent.name}, started as {ctx.id}]\n{text}"
         work: Call[Any] = Call(agent, {"prompt": report, "conversation": conversation})
-        if all(each.conversation == conversation for each in runs_above(ctx.harness, ctx.id)):
+        if all(
+            each.conversation == conversation for each in runs_above(ctx.harness.journal, ctx.id)
+        ):
             # As a root, or each round of delegation would be nested in the one before.
             await ctx.harness.start(work, id=f"report {ctx.idempotency_key}", metadata=ctx.metadata)
         else:  # It stays below the other conversations, whose budgets cover it.

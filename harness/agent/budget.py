@@ -1,10 +1,15 @@
-"""Caps on what a conversation spends."""
+"""Caps on what a conversation spends, and its account against them."""
 
 import math
+from collections import deque
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from harness.agent.prices import NANO
 from harness.define.errors import DefinitionError
+
+Unit = Literal["tokens", "nanodollars"]
 
 
 class Budget(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -20,3 +25,26 @@ class Budget(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise DefinitionError(
                 f"`tokens` of Budget must be a whole number from 0, not {self.tokens!r}"
             )
+
+
+class Account:
+    """What a conversation has spent, and what requests in flight may yet spend, in each unit."""
+
+    def __init__(self) -> None:
+        self.spent: dict[Unit, int] = {"tokens": 0, "nanodollars": 0}
+        self.reserved: dict[Unit, int] = {"tokens": 0, "nanodollars": 0}
+        self.waiters: deque[Any] = deque()  # The requests that wait for others' reservations.
+
+    def add(self, line: Any) -> None:
+        """Count a `Spend`."""
+        self.spent["tokens"] += line.usage.tokens
+        self.spent["nanodollars"] += line.nanodollars or 0
+
+    def left(self, budget: Budget | None) -> dict[Unit, int]:
+        """What each cap has left, which is negative once it is exceeded."""
+        left: dict[Unit, int] = {}
+        if budget is not None and budget.tokens is not None:
+            left["tokens"] = budget.tokens - self.spent["tokens"]
+        if budget is not None and budget.usd is not None:
+            left["nanodollars"] = round(budget.usd * NANO) - self.spent["nanodollars"]
+        return left

@@ -23,6 +23,8 @@ from harness.define.values import json_to_read, storable
 
 # What every provider accepts.
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+ANSWER = "final_answer"
+_LEFT_OUT = re.compile(r"\n\[([\d,]{1,20}) characters left out\]\n")
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _QUOTED_CHARS_MAX = 500
 _OUTPUT_CHARS_MAX = 4000
@@ -35,7 +37,10 @@ def clip(text: str, chars_max: int) -> str:
         return text
     half = chars_max // 2
     cut = len(text) - 2 * half
-    return f"{text[:half]}\n[{cut:,} characters left out]\n{text[half + cut :]}"
+    # What is clipped a second time still says how much of the first text is missing.
+    earlier = _LEFT_OUT.finditer(text, half, half + cut)
+    missing = cut + sum(int("0" + each[1].replace(",", "")) - len(each[0]) for each in earlier)
+    return f"{text[:half]}\n[{missing:,} characters left out]\n{text[half + cut :]}"
 
 
 def mend(
@@ -50,11 +55,11 @@ def mend(
                 parts.append(replace(part, text=storable(part.text)))
         elif isinstance(part, Reasoning):
             parts.append(Reasoning(storable(part.text), part.data))
-        else:
+        elif reply.stop != "refusal":  # What a model wrote before it refused is not to be acted on.
             id, numbers = part.id, count(len(taken) + len(arguments) + 1)
             while id in taken or id in arguments or not _CALL_ID.fullmatch(id):
                 id = f"call_{next(numbers)}"
-            text = storable(part.arguments).strip() or "{}"
+            text = _as_object(storable(part.arguments).strip())
             cut_off = reply.stop != "end" and part is reply.parts[-1]
             arguments[id] = found = _arguments(text, cut_off)
             name = part.name if TOOL_NAME.fullmatch(part.name) else "invalid_name"
@@ -62,6 +67,14 @@ def mend(
             given_id = "" if id == part.id else storable(part.id)
             parts.append(ToolCall(id, name, text, part.data, given_id))
     return ModelMessage(tuple(parts), reply.stop, model), arguments
+
+
+def _as_object(text: str) -> str:
+    """Models also send nothing or null for no arguments, and their JSON inside a string."""
+    if text.startswith('"'):
+        with suppress(msgspec.DecodeError):
+            text = storable(msgspec.json.decode(text, type=str)).strip()
+    return "{}" if text in ("", "null") else text
 
 
 def _arguments(text: str, cut_off: bool) -> dict[str, Any] | str:
@@ -73,17 +86,19 @@ def _arguments(text: str, cut_off: bool) -> dict[str, Any] | str:
         return f"its arguments are not a JSON object ({error}): {clip(text, _QUOTED_CHARS_MAX)}"
 
 
+def plain_result(call: ToolCall, text: str, error: str | None = None) -> ToolResult:
+    """A result in the harness's own words."""
+    return ToolResult((Text(text),), call.id, call.name, error)
+
+
 def refusal(call: ToolCall, code: str, why: str) -> ToolResult:
     """The result of a call that was never started."""
-    return ToolResult((Text(f"Error: the call was not run: {why}"),), call.id, call.name, code)
+    return plain_result(call, f"Error: the call was not run: {why}", code)
 
 
 def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResult:
     """What the model is told of a call that has ended."""
     value = outcome.value
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        with suppress(msgspec.ValidationError):  # Parts, from a tool whose result has no type.
-            value = msgspec.convert(value, list[Content])
     parts: list[Content]
     if outcome.status != "completed":
         parts = [Text(_failure(outcome))]
@@ -91,10 +106,10 @@ def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResu
         parts = [Text(value)]
     elif isinstance(value, Content):
         parts = [value]
-    elif value and isinstance(value, list | tuple) and all(isinstance(v, Content) for v in value):
-        parts = list(value)
+    elif contents := _contents(value):
+        parts = contents
     elif value is None:
-        parts = []
+        parts = [Text(outcome.output)]
     else:
         parts = [Text(json_to_read(value))]
     shown = tuple(
@@ -104,6 +119,19 @@ def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResu
     )
     shown = shown or (Text("Done, with no output."),)
     return ToolResult(shown, call.id, call.name, outcome.code, outcome.id)
+
+
+def _contents(value: Any) -> list[Content]:
+    """The parts that a list consists of, if it does. Without a declared type they are dicts."""
+    if not isinstance(value, list | tuple):
+        return []
+    if all(isinstance(each, Content) for each in value):
+        return list(value)
+    try:
+        parts = msgspec.convert(value, list[Content])
+    except msgspec.ValidationError:
+        return []
+    return parts if msgspec.to_builtins(parts) == value else []  # Or other keys would be lost.
 
 
 def _failure(outcome: Outcome[Any]) -> str:

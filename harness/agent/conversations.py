@@ -1,19 +1,36 @@
 """What a host does with a conversation."""
 
+import uuid
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping
 from contextlib import aclosing
+from difflib import get_close_matches
 from typing import Any, Generic, Literal, TypeVar
 
 import attrs
+from msgspec import UNSET, UnsetType
 
+from harness.agent import importing
 from harness.agent.agent import Agent, Prompt
 from harness.agent.budget import Budget
-from harness.agent.entries import INDEX, Forked, Item, Settings, Why, item_of, stream_of
-from harness.agent.log import logs_of
+from harness.agent.entries import (
+    INDEX,
+    Added,
+    Delta,
+    Forked,
+    Item,
+    Offer,
+    Settings,
+    Why,
+    item_of,
+    stream_of,
+)
+from harness.agent.log import Log, logs_of
 from harness.agent.model import Message
+from harness.agent.offer import withdraw_calls
 from harness.agent.run import WhenBusy, ended_of
+from harness.agent.state import entry_of, value_of, wait_for_holder
 from harness.agent.submitting import check_conversation_id, describe_submission
-from harness.agent.toolbox import agent_of, name_of
+from harness.agent.toolbox import Toolbox, agent_of, names_of
 from harness.agent.transcript import Transcript, conversation_of, read_conversation
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
@@ -21,6 +38,7 @@ from harness.rules import keys
 from harness.runtime.harness import Harness
 
 T = TypeVar("T")
+S = TypeVar("S")
 
 
 @attrs.frozen
@@ -112,34 +130,86 @@ class Conversation(Generic[T]):
             await submission.wait()
         return len(submissions)
 
-    async def compact(self, keep: int = 0) -> None:
+    async def add(self, *messages: str | Message, id: str | None = None) -> None:
+        """Add history or notes without a turn. The model sees them from its next request on.
+
+        Text is a note. The same `id` again adds nothing.
+        """
+        h, log = self._h, self._log()
+        added = Added(uuid.uuid4().hex if id is None else id, importing.checked(messages))
+        keys.checked(added.id, "the id of added messages", h.bounds.key_chars_max)
+        if log.began is None and not log.added:
+            await h.append(INDEX, self.id)
+        if added.id not in log.added:
+            await log.add_from_host(h, added)
+
+    async def compact(self, keep: int = 0, *, metadata: Mapping[str, Any] | None = None) -> None:
         """In its turn, have the model sum up all but the last `keep` messages."""
-        await self._h.call(self.agent.chore(self.id, "compact", keep))
+        await self._h.call(self.agent.chore(self.id, "compact", keep), metadata=metadata)
 
     async def reset(self) -> None:
-        """In its turn, make the model start afresh. The transcript and the spend are kept."""
+        """In its turn, make the model start afresh. The transcript, state and spend are kept."""
         await self._h.call(self.agent.chore(self.id, "reset"))
 
     async def configure(
         self,
         *,
-        agent: Agent[Any] | None = None,
-        instructions: str | None = None,
-        tools: Iterable[Any] | None = None,
+        agent: Agent[Any] | UnsetType | None = UNSET,
+        instructions: str | UnsetType | None = UNSET,
+        tools: Iterable[Any] | UnsetType | None = UNSET,
+        budget: Budget | UnsetType | None = UNSET,
     ) -> None:
-        """From the next request on, use another agent's model, instructions and tools, or these."""
-        if agent is not None:
-            _check_installed(self._h, agent)
-        names = None if tools is None else tuple(name_of(each, self.id) for each in tools)
-        await self._change(Settings(agent.name if agent else None, instructions, names))
+        """Override what the agent's code says, from the next request on. None clears an override.
+
+        `agent` hands the conversation to that agent, with its model, instructions and tools.
+        """
+        h, given = self._h, dict[str, Any]()
+        if agent is not UNSET:
+            if agent is not None:
+                _check_installed(h, agent)
+                agent.check_budget(self._log().budget if budget is UNSET else budget)
+            given = {"agent": agent and agent.name, "instructions": None, "tools": None}
+        if instructions is not UNSET:
+            if not isinstance(instructions, str | None):
+                raise DefinitionError("`instructions` are stored, so give a function to `Agent`")
+            given["instructions"] = instructions
+        if tools is not UNSET:
+            given["tools"] = None if tools is None else self._installed(tools)
+        if budget is not UNSET:
+            self.agent.check_budget(budget)
+            given["budget"] = budget
+        cleared: Any = tuple(name for name, value in given.items() if value is None)
+        await (log := self._log()).add_from_host(h, Settings(**given, cleared=cleared))
+        if "tools" in given:
+            await withdraw_calls(h, log, reruns=False)
+
+    def _installed(self, tools: Iterable[Any]) -> tuple[str, ...]:
+        names, definitions = names_of(tools, self.id), self._h.registry.definitions
+        toolbox = Toolbox(names, definitions, None, handoffs=True)
+        for name in toolbox.missing:
+            near = "".join(f" Is it {each}?" for each in get_close_matches(name, definitions, 1))
+            raise DefinitionError(f"{self.id} can't be given {name}, which isn't installed.{near}")
+        return names_of([toolbox.definitions.get(name, name) for name in names], self.id)
 
     async def set_budget(self, budget: Budget | None) -> None:
         """Replace the caps, or lift them with None. What has been spent still counts."""
-        self.agent.check_budget(budget)
-        await self._change(Settings(budget=budget or Budget()))
+        await self.configure(budget=Budget() if budget is None else budget)
 
-    async def _change(self, settings: Settings) -> None:
-        await logs_of(self._h).load(self._h, self.id).add_from_host(self._h, settings)
+    def state(self, cls: type[S]) -> S:
+        """A copy of the conversation's state of this class."""
+        (states := self._log().states).catch_up(self._h.journal)
+        return value_of(states.values, cls)
+
+    async def set_state(self, value: object) -> None:
+        """Replace the state of this value's class, once no call is changing the state."""
+        h, log = self._h, self._log()
+        entry = entry_of(h, value)
+        await wait_for_holder(h, log)
+        log.states.expect_changes(h.journal)
+        await h.append(log.stream, entry)
+
+    def _log(self) -> Log:
+        return logs_of(self._h).load(self._h, self.id)
 
     async def fork(self, id: str, *, at: int | None = None) -> "Conversation[T]":
         """A new conversation that shares this one's history up to the cursor `at`, or all of it."""
@@ -174,9 +244,16 @@ class Conversation(Generic[T]):
         events = self._h.watch(after, stream=stream_of(self.id))
 
         async def items() -> AsyncGenerator[Item, None]:
+            log = None
             async with aclosing(events):
                 async for event in events:
-                    yield item_of(event)
+                    if isinstance(entry := (item := item_of(event)).entry, Delta):
+                        log = log or self._log()
+                        if entry.request in log.retracted:
+                            continue
+                    # Watchers are often browsers, which have no business with the instructions.
+                    if not isinstance(entry, Offer):
+                        yield item
 
         return items()
 

@@ -1,6 +1,6 @@
 """What a conversation's stream holds beside its messages."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -19,10 +19,15 @@ Why = Literal[
     "turn_limit",
     "length",
     "refusal",
+    "blocked",
+    "rejected",
+    "no_answer",
     "overflow",
     "model_error",
     "error",
 ]
+SetbackKind = Literal["error", "overflow", "cut_off", "no_summary"]
+Setting = Literal["agent", "instructions", "tools", "budget"]
 
 
 class _Entry(Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -50,6 +55,40 @@ class Delta(_Entry, frozen=True, gc=False):
 
     text: str
     reasoning: bool = False
+    request: int = 0
+
+
+class Retracted(_Entry, frozen=True):
+    """A hook replaced or blocked the reply that was streaming: stop showing its text."""
+
+    request: int
+
+
+class Offer(_Entry, frozen=True):
+    """What is new, beside the conversation's messages, in the next request. None is no change.
+
+    `tools` has the digest of each tool's stored description. `written` is what a function gave as
+    the instructions, if a hook changed that, and `added` has the messages that hooks put in.
+    """
+
+    instructions: str | None = None
+    written: str | None = None
+    tools: dict[str, str] | None = None
+    added: tuple[str, ...] = ()
+
+
+class Waiting(_Entry, frozen=True):
+    """The next request waits for others to end. It won't be sent before its `Sent` is durable."""
+
+
+class Sent(_Entry, frozen=True, gc=False):
+    """A request was sent, with this many messages and an estimated `input_tokens`."""
+
+    agent: str
+    model: str
+    messages: int
+    input_tokens: int
+    for_summary: bool = False
 
 
 class Spend(_Entry, frozen=True):
@@ -70,7 +109,7 @@ class Spend(_Entry, frozen=True):
 class Setback(_Entry, frozen=True):
     """A request ended without a reply that counts."""
 
-    kind: Literal["error", "overflow", "cut_off"]
+    kind: SetbackKind
     message: str
 
 
@@ -81,13 +120,57 @@ class Summary(_Entry, frozen=True):
     replaces: int
 
 
+class SetAside(_Entry, frozen=True):
+    """The model no longer sees the messages at `positions`, or with `only_files` their files.
+
+    With `ends`, nothing is left for the run to answer, and it ends that way.
+    """
+
+    why: Why
+    positions: tuple[int, ...]
+    only_files: bool = False
+    ends: Ended | None = None
+
+
+class Shortened(_Entry, frozen=True):
+    """The model sees only the head and tail of the results at `positions`."""
+
+    positions: tuple[int, ...]
+    chars_max: int
+
+
+class Added(_Entry, frozen=True):
+    """The host added messages without a turn."""
+
+    id: str
+    messages: tuple[Message, ...]
+
+
+class Taken(_Entry, frozen=True):
+    """From here on, the model sees the `Added` messages with these ids."""
+
+    ids: tuple[str, ...]
+
+
+class State(_Entry, frozen=True):
+    """The conversation's new state of the class with this name, as plain data."""
+
+    name: str
+    value: Any
+
+
 class Settings(_Entry, frozen=True):
-    """Changes by the host, which win over the agent's code. None leaves a setting as it is."""
+    """Changes that win over the agent's code: the host's, or with `by_model` a model's handoff.
+
+    None leaves a setting as it is, unless it is among those that are `cleared`.
+    """
 
     agent: str | None = None
     instructions: str | None = None
     tools: tuple[str, ...] | None = None
     budget: Budget | None = None
+    cleared: tuple[Setting, ...] = ()
+    by_model: bool = False
 
 
 class Steering(_Entry, frozen=True):
@@ -104,6 +187,7 @@ class Lost(_Entry, frozen=True):
     name: str
     model: str
     told: bool = False
+    arguments: str = ""
 
 
 class Forked(_Entry, frozen=True):
@@ -113,7 +197,9 @@ class Forked(_Entry, frozen=True):
     at: int
 
 
-Entry = Message | Began | Ended | Delta | Spend | Setback | Summary | Settings | Steering | Lost
+_OfRequests = Offer | Waiting | Sent | Delta | Retracted | Spend | Setback
+_OfHistory = Summary | SetAside | Shortened | Added | Taken
+Entry = Message | Began | Ended | _OfRequests | _OfHistory | State | Settings | Steering | Lost
 _decode = msgspec.json.Decoder(Entry | Forked).decode
 
 # The stream that names each conversation, in the order of their first runs.
@@ -123,6 +209,11 @@ INDEX = "chats"
 def stream_of(conversation: str) -> str:
     """The name of a conversation's stream."""
     return "chat/" + conversation
+
+
+def stream_of_tool(digest: str) -> str:
+    """The name of the stream that holds a tool's description, once for all conversations."""
+    return "chats/tool/" + digest
 
 
 class Item(Struct, frozen=True):

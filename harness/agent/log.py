@@ -4,72 +4,48 @@ A run keeps nothing in its own fields. It adds each entry here and to the next c
 decides what to do from this state alone, so a rerun picks up wherever the stored entries stop.
 """
 
-from collections.abc import Iterator, Sequence
 from itertools import count
+from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from harness.agent.budget import Budget
+from harness.agent.budget import Account, Budget
+from harness.agent.calls import ANSWER
 from harness.agent.entries import (
+    Added,
     Began,
     Delta,
     Ended,
     Entry,
     Forked,
     Lost,
+    Offer,
+    Retracted,
+    Sent,
+    SetAside,
     Setback,
     Settings,
+    Shortened,
     Spend,
+    State,
     Steering,
     Summary,
+    Taken,
+    Waiting,
+    item_of,
     stream_of,
 )
-from harness.agent.model import (
-    Content,
-    Document,
-    Image,
-    Message,
-    ModelMessage,
-    Text,
-    ToolCall,
-    ToolResult,
-    Usage,
-    UserMessage,
-)
-from harness.agent.prices import NANO
+from harness.agent.history import History
+from harness.agent.model import Message, ModelMessage, ToolCall, ToolResult, Usage, UserMessage
 from harness.agent.transcript import items_of, merged
 from harness.define.context import Context
 from harness.define.errors import HarnessError
+from harness.journal import Reader
 
-CHARS_PER_TOKEN = 4
-_IMAGE_TOKENS = 1500
 _IDLE_BYTES_KEPT = 8 * 2**20
 _LOG_BYTES = 4096
 _RUNS_BETWEEN_TRIMS = 32
 _NO_USAGE = Usage()
-
-
-def estimate(message: Message) -> int:
-    """Roughly how many tokens a message takes."""
-    tokens = 4
-    for part in message.parts:
-        if isinstance(part, Image | Document):
-            tokens += _IMAGE_TOKENS
-        else:
-            text = part.arguments if isinstance(part, ToolCall) else part.text
-            tokens += len(text) // CHARS_PER_TOKEN
-    return tokens
-
-
-def note(text: str) -> UserMessage:
-    """A message from the harness to the model."""
-    return UserMessage((Text(text),), note=True)
-
-
-def user_message(prompt: str | Sequence[Content]) -> UserMessage:
-    """A person's input, without the blank parts that providers refuse."""
-    parts = [Text(prompt)] if isinstance(prompt, str) else prompt
-    return UserMessage(tuple(p for p in parts if not isinstance(p, Text) or p.text.strip()))
 
 
 class Log:
@@ -79,19 +55,24 @@ class Log:
         self.id = id
         self.stream = stream_of(id)
         self._logs = logs
-        self.messages: list[Message] = []  # What the model sees. Only a summary makes a new list.
-        self.message_tokens = 0  # An estimate of those.
-        self.size_tokens = 0  # The same, raised to what the provider last reported.
-        self.image_bytes = 0
+        self.history = History()
         self.settings = Settings()
-        self.tokens = self.nanodollars = self.replies = 0
+        self.states = States(self.stream)
+        self.account = Account()
+        self.offered = Offered()
+        self.replies = self.requests = 0
         self.call_ids: set[str] = set()
+        self.retracted: set[int] = set()  # The requests whose streamed text is not to be served.
+        self.added: dict[str, tuple[Message, ...]] = {}  # By id, and empty once they are taken.
+        self.untaken: list[str] = []
         self.lost: dict[str, Lost] = {}
         self.steered: dict[str, str] = {}  # The run that each steering submission has joined.
         self.began: Began | None = None
+        self.last_unanswered: str | None = None  # The last run, if it ended without an answer.
         self.open: dict[str, ToolCall] = {}  # Calls with no result yet, by their keys.
         self._calls: list[ToolCall] = []
         self.results: dict[str, ToolResult] = {}
+        self._changes = 0
         self._reset_run(None)
         self._reset_request()
 
@@ -100,26 +81,28 @@ class Log:
         self.steering: list[str] = []
         self.reply: ModelMessage | None = None  # The last one, unless input has come since.
         self.fragment: ModelMessage | None = None
-        self.turns = self.errors = self.overflows = 0
-        self.overflowed = self.summarized = False
+        self.ending: Ended | None = None  # How the run must end, now that its input is set aside.
+        self.turns = self.errors = 0
+        self.misses = 0  # Replies in a row that tried to answer, or did nothing.
+        self.summaries = 0  # Since the last reply.
+        self.failed_summaries = 0
+        self.overflow: str | None = None  # What the provider said, until room has been made.
 
     def _reset_request(self) -> None:
-        self.requesting = self.counted = False
+        self.requesting = self.counted = self.waiting = False
+        self.sent: Sent | None = None
         self.streamed: list[Delta] = []
         self.usage = _NO_USAGE
         self.cost = 0
 
     @property
+    def revision(self) -> int:
+        """Goes up with whatever a function that writes the instructions may depend on."""
+        return self._changes + self.states.changes
+
+    @property
     def budget(self) -> Budget | None:
         return self.settings.budget or (self.began.budget if self.began else None)
-
-    def left(self) -> Iterator[tuple[str, int]]:
-        """What each cap has left, which is negative once it is exceeded."""
-        if budget := self.budget:
-            if budget.tokens is not None:
-                yield "tokens", budget.tokens - self.tokens
-            if budget.usd is not None:
-                yield "nanodollars", round(budget.usd * NANO) - self.nanodollars
 
     def add(self, ctx: Context, entry: Entry, *, at_once: bool = True) -> None:
         """Store an entry from running code."""
@@ -144,6 +127,8 @@ class Log:
         match entry:
             case Spend():
                 self._spend(entry)
+            case Sent():
+                self._sent(entry)
             case ModelMessage():
                 self._reply(entry)
             case ToolResult():
@@ -153,24 +138,41 @@ class Log:
                 self.streamed.append(entry)
             case UserMessage():
                 self.reply = self.fragment = None
-                self._show(entry)
+                self.history.show(entry, self.run)
             case Began():
                 self._reset_run(task)
                 self.began = entry
+                self._changes += 1
             case Ended():
-                if self.fragment is not None:
-                    self._show(self.fragment)  # The person saw it, and may refer to it.
-                self._reset_run(None)
-                self._reset_request()
+                self._ended(entry)
+            case Offer():
+                self.offered.apply(entry)
+            case Waiting():
+                self.waiting = True
+            case Retracted():
+                self.retracted.add(entry.request)
+                self.streamed = []
             case Setback():
                 self._reset_request()
                 self.errors += entry.kind == "error"
-                self.overflows += entry.kind == "overflow"
-                self.overflowed |= entry.kind == "overflow"
-            case Summary():
-                self._summarize(entry)
+                self.failed_summaries += entry.kind == "no_summary"
+                self.overflow = entry.message if entry.kind == "overflow" else self.overflow
+            case Summary() | SetAside() | Shortened():
+                self._edit(entry)
+            case Added() if entry.id not in self.added:
+                self.added[entry.id] = entry.messages
+                self.untaken.append(entry.id)
+            case Taken():
+                for id in entry.ids:
+                    self.history.show_from_host(self.added[id])
+                    self.added[id] = ()
+                self.untaken = [id for id in self.untaken if self.added[id]]
+            case State():
+                self.states.apply(entry)
             case Settings():
                 self.settings = merged(self.settings, entry)
+                self.history.measured = None
+                self._changes += 1
             case Steering(taken=False):
                 self.steering.append(entry.submission)
             case Steering():
@@ -179,22 +181,22 @@ class Log:
             case Lost():
                 self.lost[entry.task] = entry
 
-    def _show(self, message: Message) -> None:
-        self.messages.append(message)
-        self.size_tokens += (tokens := estimate(message))
-        self.message_tokens += tokens
-        if tokens > _IMAGE_TOKENS:
-            self.image_bytes += sum(
-                len(p.data) for p in message.parts if isinstance(p, Image | Document)
-            )
+    def _sent(self, sent: Sent) -> None:
+        self.requests += 1
+        self.sent, self.requesting, self.waiting = sent, True, False
+        if not sent.for_summary:
+            self.history.unvetted = 0
+            self.offered.sent_at = self.revision
 
     def _spend(self, line: Spend) -> None:
-        self.tokens += line.usage.tokens
-        self.nanodollars += line.nanodollars or 0
+        self.account.add(line)
         if line.tool is None:
             self.requesting = self.counted = True
             self.usage += line.usage
             self.cost += line.nanodollars or 0
+            for_summary = self.sent is not None and self.sent.for_summary
+            if line.usage.input_tokens and not line.estimated and not for_summary:
+                self.history.measured = self.usage.input_tokens - self.history.tokens
 
     def _reply(self, reply: ModelMessage) -> None:
         if reply.stop == "cut_off":
@@ -202,15 +204,20 @@ class Log:
             self.streamed = []
             return
         self.reply, self.fragment, self._calls, self.results = reply, None, reply.calls, {}
+        before = self.history.tokens
         if self._calls or reply.text:
-            self._show(reply)
-        self.size_tokens = max(self.size_tokens, self.usage.tokens)
+            self.history.show(reply, self.run)
+        if reply.stop != "refusal":
+            self.history.accept(self.usage.output_tokens - (self.history.tokens - before))
         for number, call in zip(count(len(self.call_ids) + 1), self._calls):
             self.open[f"call-{number}"] = call
             self.call_ids.add(call.id)
+        self.offered.answered_at = self.offered.sent_at
         self.replies += 1
         self.turns += 1
-        self.errors = self.overflows = 0
+        self.misses = self.misses + 1 if all(c.name == ANSWER for c in self._calls) else 0
+        self.errors = self.summaries = 0
+        self.overflow = None
         self._reset_request()
 
     def _result(self, result: ToolResult) -> None:
@@ -218,18 +225,77 @@ class Log:
         if len(self.results) == len(self._calls):
             self.open = {}
             for call in self._calls:
-                self._show(self.results[call.id])
+                self.history.show(self.results[call.id], self.run)
 
     def unanswered(self) -> dict[str, ToolCall]:
         """The open calls that still lack a result."""
         return {key: call for key, call in self.open.items() if call.id not in self.results}
 
-    def _summarize(self, summary: Summary) -> None:
-        head = [note(summary.text)] if summary.text else []
-        self.messages = [*head, *self.messages[summary.replaces :]]
-        self.size_tokens = self.message_tokens = sum(map(estimate, self.messages))
-        self.overflowed, self.summarized = False, True
+    def _edit(self, edit: Summary | SetAside | Shortened) -> None:
+        self.history.edit(edit)
+        self.overflow = None
+        if isinstance(edit, Summary):
+            self.summaries += 1
+            self._reset_request()
+        elif isinstance(edit, SetAside) and edit.ends:
+            self.ending, self.fragment = edit.ends, None
+
+    def _ended(self, ended: Ended) -> None:
+        if self.fragment is not None:  # The person saw it, and may refer to it.
+            self.history.show(self.fragment, self.run)
+            self.history.accept()
+        self.history.unvetted = 0
+        self.last_unanswered = self.run if ended.status == "unanswered" else None
+        self._reset_run(None)
         self._reset_request()
+
+
+class Offered:
+    """What the last request was sent beside the conversation's messages."""
+
+    def __init__(self) -> None:
+        self.instructions = self.written = ""
+        self.tools: dict[str, str] = {}
+        self.added: set[str] = set()
+        # The log's `revision` at the last request, and at the last one that had a reply.
+        self.sent_at = self.answered_at = -1
+
+    def apply(self, offer: Offer) -> None:
+        if offer.instructions is not None:
+            self.instructions = offer.instructions
+            self.written = offer.instructions if offer.written is None else offer.written
+        if offer.tools is not None:
+            self.tools = offer.tools
+        self.added.update(offer.added)
+
+
+class States:
+    """The conversation's state. A change commits with its call, so it is read from the journal."""
+
+    def __init__(self, stream: str) -> None:
+        self._stream = stream
+        self._cursor: int | None = None  # Set while a change may be on its way.
+        self.values: dict[str, Any] = {}
+        self.changes = 0
+        self.holder: Context | None = None  # The code that has changed it, until its work ends.
+        self.pending: dict[str, Any] = {}  # The changes of that code.
+
+    def apply(self, state: State) -> None:
+        self.values[state.name] = state.value
+        self.changes += 1
+
+    def expect_changes(self, reader: Reader) -> None:
+        """Call this before a change is stored."""
+        if self._cursor is None:
+            self._cursor = max((e.seq for e in reader.latest(stream=self._stream)), default=0)
+
+    def catch_up(self, reader: Reader) -> None:
+        """Take in the changes that are committed."""
+        if self._cursor is not None:
+            for event in reader.entries(self._stream, self._cursor):
+                self._cursor = event.seq
+                if isinstance(entry := item_of(event).entry, State):
+                    self.apply(entry)
 
 
 class Logs:
@@ -240,6 +306,8 @@ class Logs:
         self.written: dict[str, Log] = {}
         self._older: dict[str, Log] = {}
         self._runs = 0
+        self.thread = get_ident()
+        self.tools_stored: set[str] = set()  # The digests of descriptions that the journal has.
 
     def load(self, h: Any, id: str) -> Log:
         log = self.loaded.get(id)
@@ -255,9 +323,7 @@ class Logs:
         self._runs += 1
         if self._runs % _RUNS_BETWEEN_TRIMS:
             return
-        logs = self.written.values()
-        sizes = (_LOG_BYTES + CHARS_PER_TOKEN * e.message_tokens + e.image_bytes for e in logs)
-        if sum(sizes) > _IDLE_BYTES_KEPT:
+        if sum(_LOG_BYTES + log.history.bytes for log in self.written.values()) > _IDLE_BYTES_KEPT:
             dropped, self._older, self.written = self._older, self.written, {}
             await ctx.flush()
             del dropped

@@ -5,36 +5,50 @@ from typing import Any
 
 import msgspec
 
+from harness.agent.calls import clip
 from harness.agent.entries import Lost, item_of, stream_of
 from harness.agent.log import logs_of
 from harness.agent.model import ModelMessage
+from harness.agent.offer import withdraw_calls
 from harness.agent.transcript import conversation_of, runs_above
 from harness.define.handle import Handle
 from harness.rules.records import Record
 from harness.rules.transitions import reason_below
 
+_ARGUMENTS_CHARS_MAX = 1000
 
-async def follow_up(h: Any, agent: str, *, holds: bool) -> None:
-    """After a recovery and before any work: note lost work, and hold or retire waiting input.
+
+async def follow_up(h: Any, agent: Any) -> None:
+    """After a recovery and before any work: note lost work, and stop what may no longer run.
 
     Each step follows from records that stay unfinished until it is done, so a crash repeats it.
     """
     for decision in h.recovery.decisions.values():
         record = decision.after
         if record.background and reason_below(record) == "restart":
-            await _note_loss(h, agent, record)
-        if holds and record.name == agent and record.parent is None and conversation_of(record):
-            given = msgspec.json.decode(record.input)
-            if given.get("when_busy") == "steer":
-                h.recovery.inputs_retired += decision.action != "clean_up"
-                await h.abort(Handle(record.id, h), reason="restart")
-            elif record.began_ms is None and given.get("conversation"):
-                await h.hold(Handle(record.id, h))
+            await _note_loss(h, agent.name, record)
+        if agent.on_restart == "stop" and record.name == agent.name and record.parent is None:
+            await _hold_or_retire(h, record)
+    for run in [*h.journal.records(status="unfinished", name=agent.name)]:
+        if run.began_ms is not None and not run.stopping and (id := conversation_of(run)):
+            log = logs_of(h).load(h, id)
+            if log.run == run.id:
+                await withdraw_calls(h, log, reruns=True)
+
+
+async def _hold_or_retire(h: Any, record: Record) -> None:
+    if conversation_of(record):
+        given = msgspec.json.decode(record.input)
+        if given.get("when_busy") == "steer":
+            h.recovery.inputs_retired += h.recovery.decisions[record.id].action != "clean_up"
+            await h.abort(Handle(record.id, h), reason="restart")
+        elif record.began_ms is None and given.get("conversation"):
+            await h.hold(Handle(record.id, h))
 
 
 async def _note_loss(h: Any, agent: str, record: Record) -> None:
     # A subagent's own conversation has no next turn once its run is over.
-    above = runs_above(h, record.id)
+    above = runs_above(h.journal, record.id)
     starter = next((a for a in above if a.conversation[0] != "@" or not a.run.stopping), None)
     if starter is None or starter.run.name != agent:
         return
@@ -43,4 +57,6 @@ async def _note_loss(h: Any, agent: str, record: Record) -> None:
         events = takewhile(lambda e: e.seq < record.seq, h.journal.entries(stream_of(log.id)))
         entries = (item_of(event).entry for event in events if event.task == starter.run.id)
         models = [entry.model for entry in entries if isinstance(entry, ModelMessage)]
-        await log.add_from_host(h, Lost(record.id, record.name, models[-1] if models else agent))
+        arguments = clip(bytes(record.input).decode(), _ARGUMENTS_CHARS_MAX)
+        lost = Lost(record.id, record.name, models[-1] if models else agent, arguments=arguments)
+        await log.add_from_host(h, lost)

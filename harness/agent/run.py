@@ -5,12 +5,14 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from harness.agent.closing import close_run
 from harness.agent.entries import INDEX, Began, Ended, Steering
-from harness.agent.exchange import Unanswered
-from harness.agent.log import Log, logs_of, user_message
+from harness.agent.history import is_input, note, user_message
+from harness.agent.ledger import Unanswered
+from harness.agent.log import Log, logs_of
 from harness.agent.model import Content
 from harness.agent.transcript import RUN_TAG, runs_above
-from harness.agent.turn import Turn, close_run
+from harness.agent.turn import Turn, input_of, take_news
 from harness.define.context import Context
 from harness.define.errors import BadValue
 from harness.define.outcome import Outcome
@@ -71,20 +73,31 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         await logs_of(ctx.harness).trim(ctx)
         if self.when_busy == "steer" and self.conversation is not None:
             return await self._offer(ctx, log)
-        if log.run != ctx.id:
-            if self.action == "ask" and self.prompt is None:
-                raise BadValue("a run needs a `prompt`")
-            # The last run's handler does this, unless its code was missing, or this is a fork.
-            await close_run(ctx, log, self.agent, Ended("unanswered", "aborted"))
-            if log.began is None:
-                ctx.append(INDEX, log.id, at_once=True)
-            above = {each.conversation: each.tool for each in runs_above(ctx.harness, ctx.id)}
-            above.pop(log.id, None)
-            log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items())))
-            if self.prompt is not None:
-                log.add(ctx, user_message(self.prompt))
-        self.prompt = None
+        if self.action == "ask" and self.prompt is None:
+            raise BadValue("a run needs a `prompt`")
         return await self._go_on(ctx, ())
+
+    async def _open(self, ctx: Context, log: Log) -> None:
+        """Make this the conversation's run: for the first time, or again for a retry."""
+        again = log.last_unanswered == ctx.id
+        # The last run's handler does this, unless its code was missing, or this is a fork.
+        await close_run(ctx, log, self.agent, Ended("unanswered", "aborted"))
+        if log.began is None:
+            ctx.append(INDEX, log.id, at_once=True)
+        above = {each.conversation: each.tool for each in runs_above(ctx.harness.journal, ctx.id)}
+        above.pop(log.id, None)
+        log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items())))
+        take_news(ctx, log)
+        if self.prompt is not None:
+            message = user_message(self.prompt)
+            inputs = (each for each in reversed(log.history.messages) if is_input(each))
+            if not again or next(inputs, None) != message:
+                log.add(ctx, message)
+        elif self.action == "ask" and not again:  # Other runs have come between.
+            asked = input_of(ctx.harness.journal.record(ctx.id)).text
+            log.add(
+                ctx, note(f"[Go on from where you stopped with this earlier request:]\n{asked}")
+            )
 
     @phase
     async def turn(self, ctx: Context, outcomes: Sequence[Outcome[Any]]) -> Step[Any]:
@@ -95,8 +108,14 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         return await self._go_on(ctx, ())
 
     async def _go_on(self, ctx: Context, outcomes: Sequence[Outcome[Any]]) -> Step[Any]:
+        log, may_have_asked = self._log(ctx), ctx.restarted
+        if log.run != ctx.id:
+            # A run that is retried had closed its last request.
+            may_have_asked &= log.last_unanswered != ctx.id
+            await self._open(ctx, log)
+        self.prompt = None
         try:
-            turn = Turn(ctx, self._log(ctx), self.agent)
+            turn = Turn(ctx, log, self.agent, may_have_asked=may_have_asked)
             next = await (turn.take(outcomes) if self.action == "ask" else turn.tidy(self))
         except Unanswered as stop:
             await ctx.details(stop.ended)  # The handler and the submitter read it from there.

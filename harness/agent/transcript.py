@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple, get_args
 
 import attrs
 import msgspec
@@ -10,14 +10,21 @@ import msgspec
 from harness.agent.budget import Budget
 from harness.agent.entries import (
     INDEX,
+    Added,
     Began,
     Delta,
     Ended,
     Forked,
     Item,
+    Retracted,
+    SetAside,
+    Setting,
     Settings,
+    Shortened,
     Spend,
+    State,
     Summary,
+    Taken,
     item_of,
     stream_of,
 )
@@ -26,7 +33,17 @@ from harness.agent.prices import NANO
 from harness.journal import Reader, Record
 
 _MESSAGES = (UserMessage, ModelMessage, ToolResult)
-_SHARED_WITH_FORKS = (*_MESSAGES, Summary, Settings, Ended)
+_SHARED_WITH_FORKS = (
+    *_MESSAGES,
+    Summary,
+    SetAside,
+    Shortened,
+    Added,
+    Taken,
+    State,
+    Settings,
+    Ended,
+)
 
 
 @attrs.define
@@ -78,7 +95,13 @@ class Transcript:
     @property
     def messages(self) -> list[Message]:
         """Every message, whether or not the model still sees it."""
-        return [item.entry for item in self.items if isinstance(item.entry, _MESSAGES)]
+        messages: list[Message] = []
+        for item in self.items:
+            if isinstance(item.entry, _MESSAGES):
+                messages.append(item.entry)
+            elif isinstance(item.entry, Added):
+                messages += item.entry.messages
+        return messages
 
     @property
     def partial(self) -> Text | None:
@@ -119,7 +142,7 @@ def read_conversation(reader: Reader, id: str) -> Transcript | None:
                 found.agent, found.budget = entry.agent, entry.budget
             case Settings():
                 settings = merged(settings, entry)
-            case ModelMessage():
+            case ModelMessage() | Retracted():
                 streaming.clear()
     found.agent, found.budget = settings.agent or found.agent, settings.budget or found.budget
     found.items += streaming
@@ -128,8 +151,11 @@ def read_conversation(reader: Reader, id: str) -> Transcript | None:
 
 def merged(settings: Settings, change: Settings) -> Settings:
     """The settings after a change."""
-    pairs = zip(msgspec.structs.astuple(settings), msgspec.structs.astuple(change), strict=True)
-    return Settings(*(old if new is None else new for old, new in pairs))
+    given = {name: new for name in get_args(Setting) if (new := getattr(change, name)) is not None}
+    given = dict.fromkeys(change.cleared) | given
+    if "agent" in given:
+        given["by_model"] = change.by_model
+    return msgspec.structs.replace(settings, **given)
 
 
 def list_conversations(reader: Reader, limit: int = 100) -> list[str]:
@@ -166,10 +192,10 @@ class Above(NamedTuple):
     tool: str
 
 
-def runs_above(h: Any, id: str) -> Iterator[Above]:
+def runs_above(reader: Reader, id: str) -> Iterator[Above]:
     """The runs that started this committed work, at any remove, nearest first."""
-    record = h.journal.record(id) if "/" in id else None
-    while record is not None and record.parent and (above := h.journal.record(record.parent)):
+    record = reader.record(id) if "/" in id else None
+    while record is not None and record.parent and (above := reader.record(record.parent)):
         if conversation := conversation_of(above):
             yield Above(above, conversation, record.name)
         record = above

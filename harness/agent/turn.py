@@ -6,31 +6,32 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.agent import calls, compaction
-from harness.agent.entries import Ended, Steering, Summary, Why
-from harness.agent.exchange import Line, Unanswered
-from harness.agent.log import Log, note, user_message
+from harness.agent import calls, compaction, offer
+from harness.agent.calls import ANSWER
+from harness.agent.entries import Ended, Sent, Settings, Steering, Summary, Taken
+from harness.agent.history import note, user_message
+from harness.agent.ledger import Unanswered, stop
+from harness.agent.line import Line
+from harness.agent.log import Log
 from harness.agent.model import (
     Content,
     ContextOverflow,
     ModelError,
     ModelMessage,
     Request,
-    Text,
     ToolCall,
     ToolResult,
 )
-from harness.agent.prices import context_tokens_of
-from harness.agent.toolbox import ANSWER, agent_of
+from harness.agent.rejections import ask_leaving_out, give_up
+from harness.agent.toolbox import Toolbox, handoff_to, work_of
 from harness.define.context import Context
-from harness.define.errors import BadValue, DefinitionError, KeyConflict
+from harness.define.errors import BadValue, Blocked
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.steps import Done
-from harness.define.values import storable
+from harness.rules.records import Record
 
-_COMPACT_AT_SHARE = 0.8
-_OVERFLOWS_MAX = 3
+_TRIES_TO_ANSWER = 4
 _NO_ANSWER = object()
 
 
@@ -38,210 +39,248 @@ class _Input(msgspec.Struct):
     prompt: str | list[Content]
 
 
-def _stop(reason: Why, message: str) -> Unanswered:
-    return Unanswered(Ended("unanswered", reason, message))
+def input_of(run: Record) -> Any:
+    """The message that a run was submitted with."""
+    return user_message(msgspec.json.decode(run.input, type=_Input).prompt)
+
+
+def take_news(ctx: Context, log: Log) -> None:
+    """Let the model see what the host has added, and which background work a restart ended."""
+    if log.untaken:
+        log.add(ctx, Taken(tuple(log.untaken)))
+    for lost in [each for each in log.lost.values() if not each.told]:
+        given = f" Its arguments were {lost.arguments}." if lost.arguments not in "{}" else ""
+        text = (
+            f"[A restart ended the background work {lost.task} ({lost.name}), which {lost.model} "
+            f"had started.{given} Its effect is unknown, and it was not started again.]"
+        )
+        log.add(ctx, note(text))
+        log.add(ctx, replace(lost, told=True))
 
 
 class Turn:
     """It gives `Done`, the calls to wait for, or the seconds to pause before it is taken again."""
 
-    def __init__(self, ctx: Context, log: Log, agent: Any) -> None:
+    def __init__(self, ctx: Context, log: Log, agent: Any, *, may_have_asked: bool) -> None:
         self.ctx, self.log, self.agent = ctx, log, agent
-        settings, registry = log.settings, ctx.harness.registry
-        speaker = agent_of(registry.definitions.get(settings.agent)) if settings.agent else agent
-        if speaker is None:
-            raise DefinitionError(f"{log.id} is set to {settings.agent}, which isn't installed")
-        self.speaker = speaker
-        names = speaker.tools if settings.tools is None else settings.tools
-        self.toolbox = speaker.toolbox(names, registry, agent.answer_codec)
-        given = settings.instructions
-        self.instructions = speaker.instructions if given is None else given
-        fixed_chars = len(self.instructions) + self.toolbox.chars
-        self.line = Line(ctx, log, speaker.name, speaker.model, fixed_chars)
-        self._may_have_asked = ctx.restarted
+        self.line = Line(ctx, log, agent)
+        self._may_have_asked = may_have_asked
 
     async def take(self, outcomes: Sequence[Outcome[Any]]) -> Done[Any] | list[Handle[Any]] | float:
         """Go on from wherever the log stops."""
         log = self.log
+        if log.ending is not None:
+            raise Unanswered(log.ending)
         by_key = {outcome.id.rpartition("/")[2]: outcome for outcome in outcomes}
         for key, call in log.unanswered().items():
             if key in by_key:
                 log.add(self.ctx, calls.result_of(call, by_key[key], self.agent.result_chars_max))
         while True:
-            if handles := self._start_calls():
+            if handles := await self._start_calls():
                 return handles
             if (answer := await self._answer()) is not _NO_ANSWER:
                 return await self._finish(answer)
             self._take_input()
             try:
                 await self._ask()
+            except ContextOverflow:
+                pass  # The log says so, and the next attempt makes room.
             except ModelError as error:
-                if pause := self._pause_after(error):
-                    return pause
+                return self._pause_after(error)
+            except Blocked as error:
+                # Results that the model has read were not what a guard of its output objects to.
+                read = self.line.reply is not None
+                self.line.close("cut_off", "a hook blocked its reply")
+                why = str(error) or "a hook blocked it"
+                raise give_up(self.line, "blocked", why, results=not read) from None
 
     async def tidy(self, run: Any) -> Done[Any] | float:
         """Reset the conversation, or compact all but its last messages."""
-        log = self.log
+        log, messages = self.log, self.log.history.messages
         if run.action == "reset":
-            log.add(self.ctx, Summary("", len(log.messages)))
-        elif not log.summarized and (cut := compaction.cut_keeping(log.messages, run.keep)):
-            self._note_lost_request()
+            log.add(self.ctx, Summary("", len(messages)))
+        elif not log.summaries and (cut := compaction.cut_keeping(messages, run.keep)):
+            self.line.agent = offer.speaker_of(self.ctx.harness, log, self.agent)
+            self._note_lost_request(Request("", messages[:cut], turn=None))
             try:
-                await compaction.compact(self.line, cut)
+                if not await compaction.compact(self.line, cut):
+                    raise stop("model_error", "no whole summary came, so the history is kept")
             except ModelError as error:
-                if not (pause := self._pause_after(error)):
-                    raise _stop("overflow", str(error)) from None
-                return pause
+                return self._pause_after(error)
         return await self._finish(None)
 
-    def _start_calls(self) -> list[Handle[Any]]:
-        handles = []
-        for key, call in self.log.unanswered().items():
-            if call.name in self.toolbox.definitions:
-                work = self.toolbox.call_of(call.name, call.arguments)
-                handles.append(self.ctx.start(work, key=key))
-            elif call.name == ANSWER and self.agent.answer_codec:
-                self.log.add(self.ctx, self._check_answer(call))
-            else:
-                offered = ", ".join(spec.name for spec in self.toolbox.specs) or "none"
-                why = f"there is no tool named {call.name}. The tools are: {offered}"
-                self.log.add(self.ctx, calls.refusal(call, "unknown_tool", why))
+    async def _start_calls(self) -> list[Handle[Any]]:
+        """Start the last reply's calls. A handoff or an answer waits for the others' results."""
+        ctx, log, handles = self.ctx, self.log, []
+        if not (unanswered := log.unanswered()):
+            return []
+        for key, call in unanswered.items():
+            if definition := ctx.harness.registry.definitions.get(call.name):
+                handles.append(ctx.start(work_of(definition, call.arguments), key=key))
+            elif ctx.restarted and (begun := await ctx.child(key)):  # Its code has gone since.
+                handles.append(begun)
+        if not handles:
+            for call in unanswered.values():
+                typed = call.name == ANSWER and self.agent.answer_codec
+                log.add(ctx, self._check_answer(call) if typed else await self._hand_off(call))
         return handles
+
+    async def _hand_off(self, call: ToolCall) -> ToolResult:
+        log, target = self.log, handoff_to(call.name, self.ctx.harness.registry.definitions)
+        handed = (r for r in log.results.values() if r.task is None and r.error is None)
+        if any(result.name != ANSWER for result in handed):
+            return calls.refusal(call, "blocked", "another of these calls handed off first")
+        if target is None or call.name not in (await self._toolbox()).names:
+            return calls.refusal(call, "unknown_tool", f"{call.name} is no longer offered")
+        change = Settings(target.name, cleared=("instructions", "tools"), by_model=True)
+        log.add(self.ctx, change)
+        return calls.plain_result(
+            call, f"The conversation is handed to {target.name}: that is you."
+        )
 
     def _typed_answer(self, call: ToolCall) -> Any:
         arguments = msgspec.json.decode(call.arguments)
         return self.agent.answer_codec.convert(arguments, strict=False).answer
 
+    def _ends_run(self, call: ToolCall) -> bool:
+        """Whether a call asks for the run to end, and hasn't failed."""
+        if (result := self.log.results.get(call.id)) and result.error is not None:
+            return False
+        definition = self.ctx.harness.registry.definitions.get(call.name)
+        return call.name == ANSWER or getattr(definition, "ends_run", False)
+
     def _check_answer(self, call: ToolCall) -> ToolResult:
         try:
-            self._typed_answer(call)
+            for each in self.log.open.values():
+                if each.name == ANSWER:
+                    self._typed_answer(each)
         except BadValue as error:
             return calls.refusal(call, "invalid_arguments", str(error))
-        return ToolResult((Text("Accepted."),), call.id, call.name)
+        if not all(map(self._ends_run, self.log.open.values())):
+            why = "it came with other calls. Read their results, and then give your answer alone"
+            return calls.refusal(call, "blocked", why)
+        return calls.plain_result(call, "Accepted.")
 
     async def _answer(self) -> Any:
         """The run's result, if the last reply has given it."""
         log, reply = self.log, self.log.reply
         if reply is None:
             return _NO_ANSWER
-        for call in (made := reply.calls):
-            result = log.results[call.id]
-            if result.error is None and call.name == ANSWER:
-                return self._typed_answer(call)
-            ends_run = getattr(self.toolbox.definitions.get(call.name), "ends_run", False)
-            if result.error is None and ends_run:
-                if self.agent.answer is str:
-                    return result.text
-                return await (await self.ctx.harness.handle(result.task)).result()
-        if made:
-            return _NO_ANSWER
-        if reply.stop == "length":
+        if (made := reply.calls) and all(map(self._ends_run, made)):
+            return await self._result_of(next((c for c in made if c.name == ANSWER), made[0]))
+        if not made and reply.stop == "length":
             cut_off = Ended("unanswered", "length", "the reply reached the model's limit on output")
-            raise Unanswered(self.line.over_budget() or cut_off)
-        if reply.stop == "refusal":
-            raise _stop("refusal", "the model refused to answer")
-        if self.agent.answer is str:
+            raise Unanswered(self.line.ledger.over_budget() or cut_off)
+        if not made and reply.stop == "refusal":
+            raise give_up(self.line, "refusal", "the model refused to answer")
+        typed = self.agent.answer_codec is not None
+        if not made and not typed and reply.text:
             return reply.text
-        log.add(self.ctx, note(f"To finish, call the tool {ANSWER}."))
+        if log.misses >= _TRIES_TO_ANSWER:
+            what = "answer of the right type" if typed else "answer that wasn't empty"
+            raise stop("no_answer", f"the model gave no {what} in {log.misses} tries")
+        if not made:
+            empty = "Your reply was empty. Go on, or give your answer."
+            log.add(self.ctx, note(f"To finish, call the tool {ANSWER}." if typed else empty))
         return _NO_ANSWER
+
+    async def _result_of(self, call: ToolCall) -> Any:
+        if call.name == ANSWER:
+            return self._typed_answer(call)
+        result = self.log.results[call.id]
+        if self.agent.answer is str:
+            return result.text
+        return await (await self.ctx.harness.handle(result.task)).result()
 
     async def _finish(self, answer: Any) -> Done[Any]:
         ended = Ended("done")
-        if stop := self.line.over_budget():
-            await self.ctx.details(ended := replace(stop, status="done"))
+        if over := self.line.ledger.over_budget():
+            await self.ctx.details(ended := replace(over, status="done"))
         # With the result, or a rerun would take this run for one that has yet to begin.
         self.log.add(self.ctx, ended, at_once=False)
         return Done(answer)
 
     def _take_input(self) -> None:
         ctx, log = self.ctx, self.log
-        for lost in [each for each in log.lost.values() if not each.told]:
-            text = (
-                f"[A restart ended the background work {lost.task} ({lost.name}), which "
-                f"{lost.model} had started. Its effect is unknown, and it was not started again.]"
-            )
-            log.add(ctx, note(text))
-            log.add(ctx, replace(lost, told=True))
+        take_news(ctx, log)
         for submission in list(log.steering):
             record = ctx.harness.journal.record(submission)
-            if record is not None and not record.stopping:
-                log.add(ctx, user_message(msgspec.json.decode(record.input, type=_Input).prompt))
+            # Somebody else's input waits for a run of its own, or it would act with these rights.
+            if record is not None and not record.stopping and self._has_same_metadata(submission):
+                log.add(ctx, input_of(record))
                 log.add(ctx, Steering(submission, taken=True))
+        if isinstance(log.history.messages[-1], ModelMessage):
+            log.add(ctx, note("[Go on.]"))
 
-    def _note_lost_request(self) -> None:
-        # The commit before a request is its only record, so a rerun must assume that it was sent.
-        if self._may_have_asked and (self.log.requesting or not self.line.over_budget()):
-            self.log.requesting = True
-            self.line.close("cut_off", "a restart cut the request off")
+    def _has_same_metadata(self, submission: str) -> bool:
+        both = self.ctx.metadata, offer.metadata_of(self.ctx.harness, submission)
+        return len({msgspec.json.encode(each, order="sorted") for each in both}) == 1
+
+    def _note_lost_request(self, request: Request) -> None:
+        """The commit before a request is its only record, so a rerun must assume it was sent."""
+        log, line = self.log, self.line
+        if self._may_have_asked:
+            if not (log.requesting or log.waiting or line.ledger.over_budget()):
+                size = len(request.messages), line.input_tokens(request)[0], request.turn is None
+                log.add(self.ctx, Sent(line.agent.name, line.agent.model.name, *size))
+            line.close("cut_off", "a restart cut the request off")
         self._may_have_asked = False
 
-    async def _ask(self) -> None:
-        ctx, log, speaker = self.ctx, self.log, self.speaker
-        self._note_lost_request()
-        if self.toolbox.missing and not log.turns:
-            raise DefinitionError(
-                f"{speaker.name} lists {self.toolbox.missing[0]}, which isn't installed: pass its "
-                "extension to `open_harness`"
-            )
-        if log.turns >= self.agent.turns_max:
-            raise _stop("turn_limit", f"no answer came in `turns_max`, {log.turns}, turns")
-        await self._make_room()
-        request = Request(self.instructions, log.messages, self.toolbox.specs, turn=log.replies)
-        reply, arguments = calls.mend(
-            await self.line.ask(request), self.line.model.name, log.call_ids
-        )
-        log.add(ctx, reply)
-        self._refuse_broken_calls(reply, arguments)
+    async def _toolbox(self) -> Toolbox:
+        """The tools that are allowed now, of the agent whose turn it is now."""
+        h = self.ctx.harness
+        speaker = offer.speaker_of(h, self.log, self.agent)
+        names = await offer.tool_names(self.ctx, self.log, speaker)
+        return speaker.toolbox(names, h.registry, self.agent.answer_codec)  # type: ignore[no-any-return]
 
-    def _refuse_broken_calls(self, reply: ModelMessage, arguments: dict[str, Any]) -> None:
+    async def _request(self) -> Request:
+        ctx, log, line = self.ctx, self.log, self.line
+        settings = None
+        while settings is not log.settings:  # They can change while a function is awaited.
+            settings = log.settings
+            line.agent = offer.speaker_of(ctx.harness, log, self.agent)
+            line.toolbox = toolbox = await self._toolbox()
+            instructions = await offer.instructions_of(ctx, log, line.agent)
+        request = Request(instructions, log.history.messages, toolbox.specs, turn=log.replies)
+        if self.agent.answer_codec and (log.misses or len(toolbox.specs) == 1):
+            request.force_tool = ANSWER
+        return request
+
+    async def _ask(self) -> None:
+        ctx, log, line = self.ctx, self.log, self.line
+        line.reply = None
+        request, revision = await self._request(), log.revision
+        self._note_lost_request(request)
+        if log.turns >= self.agent.turns_max:
+            raise stop("turn_limit", f"no answer came in `turns_max`, {log.turns}, turns")
+        if not await compaction.make_room(line):
+            raise give_up(
+                line, "overflow", f"the request can't be made short enough: {log.overflow}"
+            )
+        request.messages = log.history.messages
+        reply, arguments = calls.mend(
+            await ask_leaving_out(line, request), line.model.name, log.call_ids
+        )
+        allowed: list[str] = []
+        if arguments:
+            still = (await self._toolbox()).names
+            allowed = [spec.name for spec in line.offered if spec.name in still]
+        # From here until the calls have started nothing waits, so one commit has all of it.
+        log.add(ctx, reply)
+        if log.revision != revision:
+            log.offered.answered_at = -1
         for call in reply.calls:
             if isinstance(why := arguments[call.id], str):
-                self.log.add(self.ctx, calls.refusal(call, "invalid_arguments", why))
-
-    async def _make_room(self) -> None:
-        log, threshold = self.log, self.speaker.compact_at_tokens
-        if threshold is None and (window := context_tokens_of(self.speaker.model)):
-            threshold = window * _COMPACT_AT_SHARE
-        if log.overflowed or (threshold is not None and log.size_tokens >= threshold):
-            cut = compaction.usual_cut(log.messages)
-            if cut > (0 if log.overflowed else 1):
-                await compaction.compact(self.line, cut)
-            elif log.overflowed:
-                raise _stop("overflow", "the last message alone is too long for the model")
+                log.add(ctx, calls.refusal(call, "invalid_arguments", why))
+            elif call.name not in allowed:
+                offered = ", ".join(allowed) or "none"
+                why = f"there is no tool named {call.name}. The tools are: {offered}"
+                log.add(ctx, calls.refusal(call, "unknown_tool", why))
 
     def _pause_after(self, error: ModelError) -> float:
         """How long to wait before the next attempt, unless there is to be none."""
-        log, retry = self.log, self.agent.retry
-        if not self.line.reported(error):  # It came from a hook, or about a whole reply.
-            log.requesting = True
-            self.line.close("error", str(error), billed=False)
-        if isinstance(error, ContextOverflow):
-            if log.overflows > _OVERFLOWS_MAX or not log.overflowed:
-                raise _stop("overflow", f"compacting didn't make the request fit: {error}")
-            return 0
-        if not error.retryable or log.errors >= retry.attempts:
-            raise _stop("model_error", str(error))
-        return float(max(error.retry_after_seconds or 0, retry.pause_seconds(log.errors), 0.001))
-
-
-async def close_run(ctx: Context, log: Log, agent: Any, ended: Ended) -> None:
-    """Leave the log valid after a run that stopped anywhere: every call gets its one result."""
-    if log.requesting:
-        tools = agent.toolbox(agent.tools, ctx.harness.registry, agent.answer_codec)
-        line = Line(ctx, log, agent.name, agent.model, len(agent.instructions) + tools.chars)
-        line.close("cut_off", "the run ended")
-    for key, call in log.unanswered().items():
-        handle = log.run and await ctx.harness.handle(f"{log.run}/{key}")
-        if handle:
-            try:
-                log.add(ctx, calls.result_of(call, await handle.outcome(), agent.result_chars_max))
-            except (BadValue, KeyConflict):  # Or every later run would stop here too.
-                text = "Error: the call ended, and its result can't be shown."
-                log.add(ctx, ToolResult((Text(text),), call.id, call.name, "error", handle.id))
-        elif log.run:
-            log.add(ctx, calls.refusal(call, "abandoned", "the run ended first"))
-        else:
-            text = "Error: the conversation was forked before this call's result was known."
-            log.add(ctx, ToolResult((Text(text),), call.id, call.name, "interrupted"))
-    if log.run is not None:
-        log.add(ctx, replace(ended, message=storable(ended.message)))
+        retry = self.agent.retry
+        rounds = -(-self.log.errors // len(self.line.agent.models))
+        if not error.retryable or rounds >= retry.attempts:
+            raise stop("model_error", str(error))
+        return float(max(error.retry_after_seconds or 0, retry.pause_seconds(rounds), 0.001))

@@ -1,16 +1,32 @@
 """Conversations as data: who said what, and what it cost."""
 
 from collections.abc import Iterator
-from typing import Literal
+from itertools import pairwise
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from harness import agent
 from harness.agent.budget import Budget
-from harness.agent.entries import Item
+from harness.agent.entries import Item, stream_of_tool
+from harness.cli.text import span
 from harness.journal import Reader
 
-Role = Literal["user", "note", "model", "reasoning", "call", "result", "summary", "problem"]
+Role = Literal[
+    "user",
+    "note",
+    "model",
+    "reasoning",
+    "call",
+    "result",
+    "summary",
+    "problem",
+    "handoff",
+    "reset",
+    "settings",
+    "state",
+]
 
 
 class Said(Struct):
@@ -21,6 +37,23 @@ class Said(Struct):
     text: str
     task: str
     name: str | None = None
+    model: str | None = None
+
+
+class ModelRequest(Struct):
+    """One request. `instructions` and `tools` are None if they are those of the one before."""
+
+    at_ms: int
+    task: str
+    agent: str
+    model: str
+    messages: int
+    instructions: str | None = None
+    tools: list[str] | None = None
+    added_by_hooks: list[str] = []
+    outcome: str = "open"
+    ended_ms: int | None = None
+    tokens: int = 0
 
 
 class Cost(Struct):
@@ -49,6 +82,8 @@ class Chat(Struct):
     omitted: int
     transcript: list[Said]
     partial: str
+    requests: list[ModelRequest]
+    tools: dict[str, dict[str, Any]]
 
 
 def chat_of(reader: Reader, id: str | None, limit: int | None) -> Chat | None:
@@ -58,6 +93,9 @@ def chat_of(reader: Reader, id: str | None, limit: int | None) -> Chat | None:
         return None
     said = [part for item in found.items for part in parts_of(item)]
     omitted = 0 if limit is None else max(0, len(said) - 5 * limit)
+    requests, digests = _requests(found.items, limit)
+    stored = (event for each in digests for event in reader.latest(stream=stream_of_tool(each)))
+    specs = [msgspec.json.decode(event.detail) for event in stored]
     return Chat(
         found.id,
         found.agent,
@@ -68,7 +106,72 @@ def chat_of(reader: Reader, id: str | None, limit: int | None) -> Chat | None:
         omitted,
         said[omitted:],
         found.partial.text if found.partial else "",
+        requests,
+        {spec.pop("name"): spec for spec in specs},
     )
+
+
+def _requests(items: list[Item], limit: int | None) -> tuple[list[ModelRequest], list[str]]:
+    """The latest requests, and the digest of the last description of each tool that was offered."""
+    requests: list[ModelRequest] = []
+    offers: list[agent.Offer] = []
+    digests: dict[str, str] = {}
+    last: ModelRequest | None = None
+    for item in items:
+        match entry := item.entry:
+            case agent.Offer():
+                offers.append(entry)
+                digests |= entry.tools or {}
+            case agent.Sent():
+                last = ModelRequest(item.at_ms, item.task, entry.agent, entry.model, entry.messages)
+                requests.append(last)
+                for offer in offers:
+                    last.instructions, last.added_by_hooks = offer.instructions, [*offer.added]
+                    last.tools = None if offer.tools is None else [*offer.tools]
+                offers = []
+            case agent.Spend(tool=None) if last:
+                last.tokens += entry.usage.tokens
+            case _ if last and (outcome := _outcome(entry)):
+                last.outcome, last.ended_ms, last = outcome, item.at_ms, None
+    hidden = 0 if limit is None else max(0, len(requests) - limit)
+    for earlier, later in pairwise(requests[: hidden + 1]):  # The first one shown must be whole.
+        later.instructions = (
+            earlier.instructions if later.instructions is None else later.instructions
+        )
+        later.tools = earlier.tools if later.tools is None else later.tools
+    return requests[hidden:], [*digests.values()]
+
+
+def _outcome(entry: object) -> str | None:
+    """What came of the open request, if this entry closes it."""
+    match entry:
+        case agent.ModelMessage(stop="end"):
+            return "reply"
+        case agent.ModelMessage() if entry.stop != "cut_off":
+            return entry.stop
+        case agent.Summary():
+            return "summary"
+        case agent.Setback():
+            return entry.kind
+    return None
+
+
+def request_text(request: ModelRequest) -> str:
+    """Who was asked, and what came of it, in a line."""
+    messages = f"{request.messages:,} message{'s' * (request.messages != 1)}"
+    took = "" if request.ended_ms is None else f" in {span(request.ended_ms - request.at_ms)}"
+    asked = f"{request.model} for {request.agent}, {messages}"
+    return f"{asked}: {request.outcome}{took}, {request.tokens:,} tokens"
+
+
+def news_of(request: ModelRequest) -> Iterator[tuple[str, str]]:
+    """What a request was sent that the one before it wasn't, with labels."""
+    if request.instructions is not None:
+        yield "instructions", request.instructions or "(none)"
+    if request.tools is not None:
+        yield "tools", ", ".join(request.tools) or "(none)"
+    for text in request.added_by_hooks:
+        yield "from a hook", text
 
 
 def _cost(spent: agent.Spent) -> Cost:
@@ -90,7 +193,8 @@ def parts_of(item: Item) -> Iterator[Said]:
     """What one entry of a conversation adds to its transcript."""
 
     def said(role: Role, text: str, name: str | None = None, task: str | None = None) -> Said:
-        return Said(item.at_ms, role, text, task or item.task, name)
+        model = getattr(item.entry, "model", None) or None
+        return Said(item.at_ms, role, text, task or item.task, name, model)
 
     match entry := item.entry:
         case agent.UserMessage():
@@ -103,12 +207,53 @@ def parts_of(item: Item) -> Iterator[Said]:
                     yield said("call", part.arguments, part.name)
                 elif part.text:
                     yield said("model" if isinstance(part, agent.Text) else "reasoning", part.text)
+        case agent.Added():
+            for message in entry.messages:
+                yield from parts_of(msgspec.structs.replace(item, entry=message))
+        case agent.Summary(text=""):
+            yield said("reset", "the model starts afresh")
         case agent.Summary():
             yield said("summary", entry.text)
+        case agent.Settings():
+            yield from (said(role, text) for role, text in _changes(entry))
+        case agent.State():
+            yield said("state", msgspec.json.encode(entry.value).decode(), entry.name)
+        case agent.SetAside() if entry.positions:
+            what = "the files of " * entry.only_files + _count(entry.positions, "message")
+            yield said("problem", f"{entry.why}: the model no longer sees {what}")
+        case agent.Shortened():
+            what = _count(entry.positions, "result")
+            yield said("problem", f"the model sees {entry.chars_max:,} characters each of {what}")
+        case agent.Retracted():
+            yield said("problem", "the text that had streamed is retracted")
         case agent.Setback():
             yield said("problem", f"{entry.kind}: {entry.message}")
         case agent.Ended() if entry.reason is not None:
             yield said("problem", ": ".join(filter(None, (entry.reason, entry.message))))
+
+
+def _count(positions: tuple[int, ...], noun: str) -> str:
+    return f"{len(positions):,} {noun}{'s' * (len(positions) != 1)}"
+
+
+def _changes(settings: agent.Settings) -> Iterator[tuple[Role, str]]:
+    if settings.agent or "agent" in settings.cleared:
+        to = settings.agent or "the agent of each submission"
+        yield "handoff", f"to {to}, by the {'model' if settings.by_model else 'host'}"
+    elif settings.cleared:
+        yield "settings", f"{' and '.join(settings.cleared)}: the agent's own again"
+    if settings.instructions is not None:
+        yield "settings", f"instructions: {settings.instructions}"
+    if settings.tools is not None:
+        yield "settings", f"tools: {', '.join(settings.tools) or 'none'}"
+    if settings.budget is not None:
+        yield "settings", f"budget: {_caps(settings.budget)}"
+
+
+def _caps(budget: Budget) -> str:
+    caps = [] if budget.usd is None else [f"${budget.usd:g}"]
+    caps += [] if budget.tokens is None else [f"{budget.tokens:,} tokens"]
+    return " and ".join(caps) or "none"
 
 
 def _text_of(parts: tuple[agent.Content, ...]) -> str:
@@ -135,9 +280,7 @@ def cost_text(cost: Cost) -> str:
 def costs(chat: Chat) -> Iterator[tuple[str, str]]:
     """The total, the budget, and each subagent's share, with their labels."""
     yield "cost", cost_text(chat.cost)
-    if budget := chat.budget:
-        caps = [] if budget.usd is None else [f"${budget.usd:g}"]
-        caps += [] if budget.tokens is None else [f"{budget.tokens:,} tokens"]
-        yield "budget", " and ".join(caps) or "none"
+    if chat.budget:
+        yield "budget", _caps(chat.budget)
     for name, cost in chat.by_agent.items() if len(chat.by_agent) > 1 else ():
         yield "of that", f"{name}: {cost_text(cost)}"

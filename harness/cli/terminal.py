@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from harness.agent.entries import item_of, stream_of
-from harness.cli.chats import Chat, Said, cost_text, costs, parts_of
+from harness.cli.chats import Chat, Said, cost_text, costs, news_of, parts_of, request_text
 from harness.cli.text import as_json, clip, inert, moment, one_line, span
 from harness.cli.views import (
     Attention,
@@ -284,6 +284,11 @@ def _chat(chat: Chat, chars_max: int | None) -> Lines:
         yield from _said(said, chars_max)
     if chat.partial:
         yield from _said(Said(0, "model", chat.partial + " ...", ""), chars_max)
+    yield from title("Requests") if chat.requests else ()
+    for request in chat.requests:
+        yield line("  ", (moment(request.at_ms), "dim"), "  ", request_text(request))
+        for label, text in news_of(request):
+            yield from block(f"{label}: {text}", chars_max, indent=4)
     yield line()
     yield from (line("  ", _word(label), text) for label, text in costs(chat))
 

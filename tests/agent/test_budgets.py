@@ -56,7 +56,8 @@ async def test_no_request_follows_a_turn_that_uses_up_the_budget(
             assert (answer.status, answer.reason) == ("unanswered", reason)
             spent = chat.read().spent
     assert (spent.tokens, spent.nanodollars) == (usage.tokens, usage.tokens * 100_000)
-    assert [request.output_tokens_max for request in clerk.model.requests] == [100]
+    (request,) = clerk.model.requests
+    assert 50 < request.output_tokens_max < 100  # What the input leaves.
     async with opened(ext) as h:
         chat = await conversation(h, "c", clerk)
         await chat.set_budget(Budget(tokens=1000))
@@ -94,7 +95,7 @@ async def test_requests_that_restarts_cut_off_stay_on_record_and_use_up_the_budg
     ending, ext, log
 ):
     model = ScriptedModel(lambda request: log.stall("asked"))
-    clerk = ext.add(Agent("clerk", model=model, budget=Budget(tokens=100)))
+    clerk = ext.add(Agent("clerk", model=model, budget=Budget(tokens=120)))
     for life in (1, 2):
         async with ending(ext) as h:
             await (await conversation(h, "c", clerk)).submit("x" * 200, id="q")
@@ -103,7 +104,7 @@ async def test_requests_that_restarts_cut_off_stay_on_record_and_use_up_the_budg
         chat = await conversation(h, "c", clerk)
         answer = await (await chat.submit("x" * 200, id="q")).wait()
         read = chat.read()
-    assert (answer.reason, log) == ("budget_exceeded", ["asked"] * 2)
+    assert (answer.reason, log) == ("budget_reached", ["asked"] * 2)
     assert (read.spent.requests, read.spent.estimated) == (2, True)
     assert sum(isinstance(item.entry, Setback) for item in read.items) == 2
 
@@ -156,10 +157,10 @@ async def test_a_subagent_stops_at_the_budget_above_it(opened, ext):
     async def step() -> None: ...
 
     helper = ext.add(
-        Agent("helper", model=ScriptedModel(lambda _: [step(), Usage(30)]), tools=[step])
+        Agent("helper", model=ScriptedModel(lambda _: [step(), Usage(300)]), tools=[step])
     )
-    model = ScriptedModel([helper("loop"), Usage(10)], "never")
-    clerk = ext.add(Agent("clerk", model=model, tools=[helper], budget=Budget(tokens=100)))
+    model = ScriptedModel([helper("loop"), Usage(100)], "never")
+    clerk = ext.add(Agent("clerk", model=model, tools=[helper], budget=Budget(tokens=1050)))
     async with opened(ext) as h:
         _, answer = await submitted(h, clerk)
     assert (answer.reason, len(helper.model.requests), len(model.requests)) == (
@@ -182,13 +183,14 @@ async def test_a_failed_request_is_charged_only_if_its_reply_had_begun(
 
 async def test_an_estimate_counts_the_instructions(ending, opened, ext, log):
     model = ScriptedModel(lambda request: log.stall("asked"))
-    options = {"instructions": "x" * 40_000, "budget": Budget(tokens=9000)}
+    options = {"instructions": "x" * 40_000, "budget": Budget(tokens=15_000)}
     clerk = ext.add(Agent("clerk", model=model, **options))
     async with ending(ext) as h:
         await (await conversation(h, "c", clerk)).submit("go", id="q")
         await log.reaches("asked")
     async with opened(ext) as h:
-        assert (await submitted(h, clerk))[1].reason == "budget_exceeded"
+        chat, answer = await submitted(h, clerk)
+        assert (answer.reason, chat.read().spent.tokens // 1000) == ("budget_reached", 10)
 
 
 async def test_a_refused_change_of_budget_has_no_effect(opened, ext):

@@ -36,6 +36,7 @@ from harness.agent import (
     list_conversations,
 )
 from harness.testing import ScriptedModel
+from tests.agent.cast import clerk_of, echo, texts
 
 
 class Basket(msgspec.Struct):
@@ -52,18 +53,6 @@ def price(ext, log):
         return 250 * count
 
     return price
-
-
-def texts(messages):
-    return [message.text for message in messages]
-
-
-def echo(request):
-    return "heard " + request.messages[-1].text
-
-
-def clerk_of(ext, *lines, name="clerk", **options):
-    return ext.add(Agent(name, model=ScriptedModel(*lines), **options))
 
 
 async def test_a_turns_calls_run_in_parallel_and_an_id_is_answered_once(
@@ -377,17 +366,22 @@ async def test_a_hook_can_change_a_request_or_stand_in_for_it(opened, autojump_c
 
 async def test_mistakes_are_refused_before_any_request(opened, autojump_clock, ext, price):
     model = ScriptedModel("never")
-    for options in ({"tools": [price("tea")]}, {"tools": ["a b"]}, {"turns": 1}, {"budget": 5}):
+    tools = ([price("tea")], ["a b"], price, "price", list)
+    others = ({"turns": 1}, {"budget": 5}, {"instructions": 5}, {"instructions": lambda: ""})
+    for options in (*({"tools": each} for each in tools), *others):
         with pytest.raises(DefinitionError):
             Agent("clerk", model=model, **options)
-    clerk = ext.add(Agent("clerk", model=model, tools=["elsewhere"]))
+    clerk = ext.add(Agent("clerk", model=model))
     async with opened(ext) as h:
         with pytest.raises(BadValue, match="blank"):
             clerk(" \n")
         with pytest.raises(DefinitionError, match="isn't installed"):
             await conversation(h, "c", Agent("stranger", model=model))
-        with pytest.raises(Failed, match="lists elsewhere, which isn't installed"):
-            await h.call(clerk("go"))
+        chat = await conversation(h, "c", clerk)
+        with pytest.raises(DefinitionError, match=r"prise, which isn't installed\. Is it price\?"):
+            await chat.configure(tools=["prise"])
+        with pytest.raises(DefinitionError, match="must be a list"):
+            await chat.configure(tools="price")
     assert model.requests == []
 
 

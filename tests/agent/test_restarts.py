@@ -18,10 +18,7 @@ from harness.agent import (
 )
 from harness.journal import open_store
 from harness.testing import ScriptedModel, every_crash
-
-
-def echo(request):
-    return "heard " + request.messages[-1].text
+from tests.agent.cast import echo
 
 
 def notes(chat):
@@ -192,7 +189,8 @@ async def test_a_resumed_run_is_told_once_of_its_lost_command(ending, opened, ex
     for run in (ending, opened):
         async with run(ext) as h:
             chat = await conversation(h, "c", agent)
-            assert "c#q/call-1/1 (command)" in await chat.ask("go", id="q")
+            told = await chat.ask("go", id="q")
+            assert "c#q/call-1/1 (command)" in told and '{"name":"server"}' in told
             await chat.ask("more")
             assert len(notes(chat)) == 1
             assert h.record("c#q/call-2/1").status == "completed"
@@ -247,23 +245,24 @@ async def test_a_subagent_behind_a_lost_call_ends_and_a_delegated_one_reports(
         chat = await conversation(h, "c", agent)
         assert h.record("c#q/call-1/1/1").abort_reason == "restart"
         (note,) = notes(chat)
-        assert "(behind)" in note and "found it" in chat.transcript()[-3].text
+        assert "(behind)" in note and "found it" in chat.transcript()[-2].text
         assert h.live() == []
 
 
-async def test_a_secret_request_of_a_stopped_run_is_closed(ending, opened, ext):
+@pytest.mark.parametrize(("end", "told"), [("crashing", "expired"), ("opened", "cancelled")])
+async def test_a_secret_request_of_a_stopped_run_is_closed(crashing, opened, ext, end, told):
     @ext.tool(replay="safe")
     async def sign_in(ctx: Context) -> int:
         return len(await ctx.ask(str, "Password?", secret=True))
 
     agent = ext.add(Agent("a", model=ScriptedModel(sign_in()), tools=[sign_in], on_restart="stop"))
-    async with ending(ext) as h:
+    async with (crashing if end == "crashing" else opened)(ext) as h:
         await h.start(agent("go"))
         await h.idle()
         (question,) = h.questions()
     async with opened(ext) as h:
         assert h.questions() == []
-        assert await h.answer(question.id, "hunter2") in ("expired", "cancelled")
+        assert await h.answer(question.id, "hunter2") == told
 
 
 async def test_a_question_left_by_an_ended_run_stays_open_and_is_delivered_once(

@@ -11,10 +11,11 @@ import anyio
 import pytest
 import trio
 
-from harness import Call, Tool
+from harness import Call, Extension, Tool
 from harness.agent import (
     Agent,
     Background,
+    Handoff,
     ModelError,
     Price,
     Text,
@@ -26,7 +27,7 @@ from harness.agent import (
 )
 from harness.journal import open_reader
 from harness.testing import ScriptedModel
-from harness_ext.evals import REPLY, Case, Restart, Spending, Steer, run_suite
+from harness_ext.evals import REPLY, Case, Restart, Spending, Steer, Suite, run_suite
 from tests.evals.office import (
     CAPS,
     PRICE,
@@ -36,6 +37,7 @@ from tests.evals.office import (
     failed,
     finish,
     judge,
+    office,
     paid,
     read,
     search,
@@ -292,3 +294,20 @@ async def test_arguments_of_any_storable_type_are_compared(tmp_path):
     model = paid(Call("archive", {"files": ["a/b"], "on": "2030-01-02"}), "Done")
     case = Case("c", "Go", calls=[tool([Path("a/b")], date(2030, 1, 2))])
     assert (await judge(tmp_path, case, model, staff=[tool])).verdict == "pass"
+
+
+async def test_a_case_has_metadata_and_a_handoff_is_no_effect(tmp_path):
+    def reply(request):
+        return [f"{request.instructions}, {request.messages[-1].text}", USED]
+
+    expert = Agent(
+        "expert", model=ScriptedModel(reply), instructions=lambda ctx: f"For {ctx.metadata['user']}"
+    )
+    model = paid(search(), Call("transfer_to_expert"))
+    (team := Extension("team")).add(expert)
+    clerk = team.add(Agent("clerk", model=model, tools=[search, Handoff(expert)]))
+    steps = "Go", Steer("Hurry", during=REPLY), "Again"
+    case = Case("c", *steps, metadata={"user": "ann"}, text="For ann, Again")
+    suite = Suite(cases=[case], candidates=[clerk], extensions=[office, team])
+    (cell,) = (await run_suite(suite, tmp_path / "evals.db")).cells
+    assert (cell.verdict, model.requests[1].messages[-1].text) == ("pass", "Hurry")

@@ -5,7 +5,7 @@ import pytest
 from harness import Call, Extension
 from harness.agent import Budget, Usage
 from harness.testing import ScriptedModel, every_crash
-from harness_ext.jobs import Item, Worker, read_job
+from harness_ext.jobs import Item, Result, Worker, read_job
 from harness_ext.jobs.state import Resumed
 
 FINISH = Call("finish", {"summary": "All moved."})
@@ -58,9 +58,10 @@ async def test_a_resumed_job_gets_a_digest_and_goes_on_to_its_end(ending, opened
     request = model.requests[3]
     brief, digest = (message.text for message in request.messages)
     assert request.instructions == "Be careful."
-    assert brief == "Goal: Move house\n\nChecklist:\n[x] pack (12 boxes)\n[ ] load"
+    assert brief == "Goal: Move house\n\nChecklist:\n[x] 1. pack — 12 boxes\n[ ] 2. load"
     assert digest.startswith("[Resumed]") and "resume 1, and 3 of 10 iterations" in digest
-    assert "- Loading.; called hang({})" in digest
+    assert "- Loading.; called hang({})\n  hang failed: Error (interrupted)" in digest
+    assert "update_task gave: [x] 1. pack — 12 boxes" in digest
     assert (job.id, job.goal, job.iterations_max) == ("j", "Move house", 10)
     assert (job.status, job.message, job.iterations, job.resumes) == ("done", "All moved.", 6, 1)
     assert job.checklist == [
@@ -102,6 +103,62 @@ async def test_a_resume_does_not_refill_the_budget(ending, opened, ext, log, han
     async with opened(ext) as h:
         job = await h.call(mover("Move house"), id="j")
     assert (job.status, len(model.requests)) == ("failed", 1) and "budget" in job.message
+
+
+async def test_each_calls_result_or_failure_is_in_the_history_and_the_digest(
+    ending, opened, ext, log, hang
+):
+    @ext.tool
+    async def deploy(to: str) -> str:
+        if to == "live":
+            raise OSError("noise " * 200 + "the disk is full")
+        return "v7 is up"
+
+    model = ScriptedModel([deploy("test"), deploy("live")], hang(), FINISH)
+    worker = ext.add(Worker("worker", model=model, tools=[deploy, hang]))
+    async with ending(ext) as h:
+        await worker.start(h, "j", "Ship it")
+        await log.reaches("hanging")
+    async with opened(ext) as h:
+        job = await h.call(worker("Ship it"), id="j")
+    results = [(each.name, each.error) for each in job.history if isinstance(each, Result)]
+    assert results == [("deploy", None), ("deploy", "error"), ("hang", "interrupted")]
+    digest = model.requests[-1].messages[-1].text
+    assert "deploy gave: v7 is up\n  deploy failed: Error (error)" in digest
+    assert "the disk is full" in digest
+
+
+async def test_lines_are_changed_by_their_numbers(opened, ext):
+    updates = [
+        {"index": 2, "notes": "half"},
+        {"index": 2, "done": True},
+        {"title": "c"},
+        {"index": 1, "title": "A"},
+        {"index": 0},
+        {"index": 4},
+        {},
+    ]
+    model = ScriptedModel(*(Call("update_task", each) for each in updates), FINISH)
+    worker = ext.add(Worker("worker", model=model))
+    async with opened(ext) as h:
+        job = await h.call(worker("Read", checklist=["a", "b"]))
+    told = [each.error or each.text for each in job.history if isinstance(each, Result)]
+    assert told == ["[ ] 2. b — half", "[x] 2. b — half", "[ ] 3. c", "[ ] 1. A", *["error"] * 3]
+    assert job.checklist == [Item("A"), Item("b", True, "half"), Item("c")]
+
+
+async def test_a_model_sees_a_turns_results_before_it_finishes_and_can_say_it_failed(opened, ext):
+    @ext.tool
+    async def deploy() -> None:
+        raise OSError("no route")
+
+    gave_up = Call("finish", {"status": "failed", "summary": "No route.", "report": "I tried."})
+    worker = ext.add(
+        Worker("worker", model=ScriptedModel([deploy(), FINISH], gave_up), tools=[deploy])
+    )
+    async with opened(ext) as h:
+        job = await h.call(worker("Ship it"))
+    assert (job.status, job.message, job.report) == ("failed", "No route.", "I tried.")
 
 
 app = Extension("app")

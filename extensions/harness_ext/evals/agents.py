@@ -116,7 +116,8 @@ class AgentPlayer:
     async def _take_turns(self, h: Harness) -> None:
         turns = self._case.turns
         while True:
-            await self._chat.submit(turns[self._turn].prompt, id=f"turn-{self._turn + 1}")
+            prompt, id = turns[self._turn].prompt, f"turn-{self._turn + 1}"
+            await self._chat.submit(prompt, id=id, metadata=self._case.metadata)
             await self._settle(h)
             await self._note_answer(h)
             self._trace.steps_missed += map(repr, self._due)
@@ -130,8 +131,7 @@ class AgentPlayer:
     async def _settle(self, h: Harness) -> None:
         """Wait for every run, since a subagent in the background reports in a run of its own."""
         while True:
-            # `follow_NAME` carries the report, from the subagent's end to the next run's start.
-            runs = [r for r in h.live() if self._suite.agent_named(r.name.removeprefix("follow_"))]
+            runs = [r for r in h.live() if self._suite.delegate_of(r.name)]
             if not runs:
                 return
             if handle := await h.handle(runs[0].id):
@@ -178,7 +178,9 @@ class AgentPlayer:
         self._steers += 1
         async with aclosing(self._chat.watch()) as items:
             id = f"steer-{self._steers}"
-            submission = await self._chat.submit(step.text, id=id, when_busy="steer")
+            submission = await self._chat.submit(
+                step.text, id=id, when_busy="steer", metadata=self._case.metadata
+            )
             async for item in items:
                 if item.task.startswith(submission.id):
                     return

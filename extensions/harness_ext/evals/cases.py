@@ -95,6 +95,7 @@ class Case:
 
     Each of `calls` must be made, and no other call that has an effect, except to the tools in
     `allow`. `text` must be in the last answer. `answer` replies to questions and approvals.
+    `metadata` goes with every prompt and `Steer`.
     """
 
     def __init__(
@@ -106,6 +107,7 @@ class Case:
         text: str | re.Pattern[str] | Iterable[str | re.Pattern[str]] = (),
         checks: Iterable[Callable[[Trace], object]] = (),
         answer: Callable[[Question], Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
         allow_missing_usage: bool = False,
         timeout: Duration = 600,
     ) -> None:
@@ -124,6 +126,9 @@ class Case:
             raise DefinitionError(f"`text` of {self!r} takes text or compiled patterns")
         if not all(map(callable, self.checks)) or not (answer is None or callable(answer)):
             raise DefinitionError(f"`checks` and `answer` of {self!r} take functions")
+        if not isinstance(metadata, Mapping | None):
+            raise DefinitionError(f"`metadata` of {self!r} takes a dict, not {metadata!r}")
+        self.metadata: dict[str, Any] = plain(dict(metadata or {}))
         if not self.timeout:
             raise DefinitionError(f"`timeout` of {self!r} must be above zero")
 

@@ -80,6 +80,7 @@ class CommandPlayer:
         steers = [step for step in self._due if isinstance(step, Steer)]
         request = {
             "prompt": prompt,
+            "metadata": self._case.metadata,
             "turn": self._turn,
             "resumed": resumed,
             "steer": [{"text": step.text, "during": step.during} for step in steers],

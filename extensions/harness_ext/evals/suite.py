@@ -12,7 +12,7 @@ from typing import Any, Literal
 import attrs
 
 from harness import DefinitionError, Extension, Retry, Tool
-from harness.agent import Agent, agent_of
+from harness.agent import Agent, Handoff, agent_of, delegate_of, handoff_to
 from harness.extend import Definition
 from harness_ext.evals.cases import Candidate, Case, Command, listed
 
@@ -28,6 +28,15 @@ def _cases(given: Iterable[Case]) -> tuple[Case, ...]:
 
 def _extensions(given: Iterable[Extension]) -> tuple[Extension, ...]:
     return listed(given, "extensions")
+
+
+def _facts_of(agent: Agent[Any]) -> tuple[object, ...]:
+    # A function goes by its name, since its `repr` is another in each process.
+    instructions, tools = (
+        getattr(each, "__qualname__", type(each).__name__) if callable(each) else each
+        for each in (agent.instructions, agent.choose_tools or agent.tools)
+    )
+    return agent.model.name, instructions, tools, *(model.name for model in agent.fallbacks)
 
 
 @attrs.define(kw_only=True)
@@ -66,6 +75,7 @@ class Suite:
                 raise DefinitionError(f"two of the suite's extensions define {both[0]}: rename one")
             self.definitions.update(extension.definitions)
         tools = set(self.definitions)
+        tools |= {Handoff(name).name for name in self.definitions if self.agent_named(name)}
         for candidate in self.candidates:
             if isinstance(subject := candidate.subject, Command):
                 tools |= subject.tools
@@ -98,18 +108,16 @@ class Suite:
         return agent if isinstance(agent, Agent) else None
 
     def delegate_of(self, tool: str) -> Agent[Any] | None:
-        """The subagent that a tool runs, in the foreground or as `Background`."""
-        behind = tool.removeprefix("start_")
-        in_background = f"follow_{behind}" in self.definitions
-        return self.agent_named(tool) or (self.agent_named(behind) if in_background else None)
+        """The agent that a tool runs, in the foreground or the background, or hands off to."""
+        return delegate_of(self.definitions.get(tool)) or handoff_to(tool, self.definitions)
 
     def _agents_of(self, candidate: Candidate) -> list[Agent[Any]]:
         agents = [candidate.subject] if isinstance(candidate.subject, Agent) else []
         for agent in agents:
             for name in agent.tools:
-                if name not in self.definitions:
+                if not (below := self.delegate_of(name)) and name not in self.definitions:
                     raise DefinitionError(f"{agent!r} lists {name}: add its extension to the suite")
-                if (below := self.delegate_of(name)) and below not in agents:
+                if below and below not in agents:
                     agents.append(below)
         return agents
 
@@ -126,7 +134,7 @@ class Suite:
     def check_machine(self) -> None:
         """Refuse to begin if a credential or a program is missing here."""
         for candidate in self.candidates:
-            models = [agent.model for agent in self._agents_of(candidate)]
+            models = [model for agent in self._agents_of(candidate) for model in agent.models]
             needs = [name for model in models for name in getattr(model, "credentials", ())]
             given = {**os.environ, **getattr(candidate.subject, "env", {})}
             for name in (*candidate.credentials, *needs):
@@ -145,8 +153,9 @@ class Suite:
             checks = [getattr(check, "__name__", "") for check in case.checks]
             text = [(getattr(each, "pattern", each), type(each)) for each in case.text]
             facts.append((case.name, case.turns, case.calls, case.allow, text, checks))
+            facts += [case.metadata] if case.metadata else []
         for candidate in self.candidates:
-            agents = [(a.model.name, a.instructions, a.tools) for a in self._agents_of(candidate)]
+            agents = [_facts_of(agent) for agent in self._agents_of(candidate)]
             argv = getattr(candidate.subject, "argv", None)
             facts.append((candidate.name, candidate.budget, agents, argv))
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

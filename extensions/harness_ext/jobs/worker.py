@@ -1,8 +1,10 @@
 """A job is a task that owns one run of an agent at a time. A restart stops the run, not the job."""
 
 import types
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, cast
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Annotated, Any, ClassVar, Literal, cast
+from weakref import WeakValueDictionary
 
 import attrs
 import msgspec
@@ -24,36 +26,94 @@ from harness.agent import (
     Agent,
     Budget,
     Exchange,
+    Message,
     Model,
     ModelError,
     ModelMessage,
     Send,
     Text,
+    ToolResult,
     UserMessage,
     around_request,
+    read_conversation,
 )
 from harness.journal import Reader
 from harness_ext.jobs import briefing
-from harness_ext.jobs.state import Closed, Entry, Item, Job, Opened, Resumed, load, stream_of
+from harness_ext.jobs.state import (
+    Closed,
+    Entry,
+    Follower,
+    Item,
+    Iteration,
+    Job,
+    Opened,
+    Result,
+    Resumed,
+    Updated,
+    load,
+    stream_of,
+)
+
+# While a job's run or one of its calls is running, they share what has been read of its history.
+_followers: WeakValueDictionary[tuple[Harness, int], Follower] = WeakValueDictionary()
 
 
 def _conversation(ctx: Context) -> str:
     return f"job {ctx.idempotency_key}"
 
 
-def _job_above(ctx: Context, levels: int) -> str:
-    return ctx.id.rsplit("/", levels)[0]
+async def _current(ctx: Context, levels: int) -> tuple[Job, Follower]:
+    """The job that is some levels above this code, with all that has been added to it so far."""
+    h, id = ctx.harness, ctx.id.rsplit("/", levels)[0]
+    key = h, h.journal.record(id).seq
+    if (follower := _followers.get(key)) is None:
+        follower = _followers[key] = Follower(h.journal, id)
+    ctx.scratch[Follower] = follower
+    if follower.is_behind:
+        await ctx.flush()
+    return follower.read(), follower
 
 
-async def _update_task(ctx: Context, title: str, done: bool = False, notes: str = "") -> str:
-    """Add a line to the checklist, or change the one with this title. It outlives restarts."""
-    ctx.append(stream_of(_job_above(ctx, 2)), Item(title, done, notes))
-    return "Noted."
+async def _update_task(
+    ctx: Context,
+    index: int | None = None,
+    done: bool | None = None,
+    notes: str | None = None,
+    title: str | None = None,
+) -> str:
+    """Change the checklist's line with this index, or give only a title to add a line.
+
+    What you leave out stays as it is. The checklist outlives restarts.
+    """
+    job, follower = await _current(ctx, 2)
+    entry: Entry
+    if index is None and title is not None and job.index_of(title) is None:
+        entry = Item(title, bool(done), notes or "")
+    else:
+        index = job.index_of(title or "") if index is None else index
+        if index is None or not 1 <= index <= len(job.checklist):
+            lines = len(job.checklist)
+            raise ValueError(f"the checklist has {lines} lines: give an `index`, or a new `title`")
+        entry = Updated(index, title, done, notes)
+    # At once, to learn a new line's number. A rerun finds the line, and changes nothing.
+    follower.add(ctx, entry)
+    job, _ = await _current(ctx, 2)
+    index = index or job.index_of(title or "") or len(job.checklist)
+    return briefing.line_of(index, job.checklist[index - 1])
 
 
-async def _finish(ctx: Context, summary: str) -> str:
-    """End the job, once its goal is met."""
-    ctx.append(stream_of(_job_above(ctx, 2)), Closed("done", summary))
+async def _finish(
+    ctx: Context, summary: str, status: Literal["done", "failed"] = "done", report: str = ""
+) -> str:
+    """End the job. Call this alone, with the status `failed` unless the goal is met.
+
+    `summary` is a sentence or two, and `report` is for a longer account.
+    """
+    job, _ = await _current(ctx, 2)
+    last = next(entry for entry in reversed(job.history) if isinstance(entry, Iteration))
+    if set(last.calls) != {"finish"}:
+        raise ValueError("it came with other calls: read their results, and then call it alone")
+    ctx.append(stream_of(job.id), Closed(status, summary, report))
     return summary
 
 
@@ -81,7 +141,13 @@ class _JobTask(Task[Job]):
 
     @phase
     async def review(self, ctx: Context, outcomes: Sequence[Outcome[str]]) -> Step[Job]:
-        job, (outcome,) = load(ctx.harness.journal, ctx.id), outcomes
+        journal, (outcome,) = ctx.harness.journal, outcomes
+        job = (follower := Follower(journal, ctx.id)).read()
+        # No request has followed the run's last calls, so their results are still to be noted.
+        if job.status == "running" and (chat := read_conversation(journal, _conversation(ctx))):
+            for result in _new_results(follower, chat.messages):
+                ctx.append(stream_of(job.id), result)
+                job.apply(result)
         if job.status != "running":
             return Done(job)
         if job.iterations >= job.iterations_max:
@@ -97,7 +163,8 @@ class _JobTask(Task[Job]):
             # Stored before the work goes on, in case it is the work that kills the process.
             ctx.append(stream_of(ctx.id), Resumed())
             return self._forget(ctx)
-        _note(ctx, job, ending)
+        ctx.append(stream_of(ctx.id), ending)
+        job.apply(ending)
         return Done(job)
 
     def _forget(self, ctx: Context) -> Step[Job]:
@@ -115,9 +182,11 @@ class _JobTask(Task[Job]):
         ctx.append(stream_of(ctx.id), Closed("aborted", f"it was stopped ({reason})"))
 
 
-def _note(ctx: Context, job: Job, entry: Entry, *, at_once: bool = False) -> None:
-    ctx.append(stream_of(job.id), entry, at_once=at_once)
-    job.apply(entry)
+def _new_results(follower: Follower, messages: Sequence[Message]) -> list[Result]:
+    """The results since the model's last call that the job's history lacks."""
+    latest = takewhile(lambda each: not getattr(each, "calls", ()), reversed(messages))
+    results = [briefing.result_of(each) for each in latest if isinstance(each, ToolResult)]
+    return [result for result in reversed(results) if result.call_id not in follower.results]
 
 
 class Worker:
@@ -130,8 +199,8 @@ class Worker:
         self,
         name: str,
         *,
-        model: Model,
-        instructions: str = "",
+        model: Model | Sequence[Model],
+        instructions: str | Callable[[Context], str | Awaitable[str]] = "",
         tools: Iterable[Any] = (),
         budget: Budget | None = None,
         resumes_max: int = 3,
@@ -166,13 +235,22 @@ class Worker:
         return cast("Task[Job]", self._task(goal, list(checklist), iterations))
 
     async def start(
-        self, h: Harness, id: str, goal: str, *, checklist: Iterable[str] = (), iterations: int = 50
+        self,
+        h: Harness,
+        id: str,
+        goal: str,
+        *,
+        checklist: Iterable[str] = (),
+        iterations: int = 50,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Handle[Job]:
         """Start a job or, if this worker has one with the id, give that one as it is stored."""
         record = h.record(id)
         if record is not None and record.name == self.name and (handle := await h.handle(id)):
             return handle
-        return await h.start(self(goal, checklist=checklist, iterations=iterations), id=id)
+        return await h.start(
+            self(goal, checklist=checklist, iterations=iterations), id=id, metadata=metadata
+        )
 
     def running(self, reader: Reader) -> list[Job]:
         """This worker's unfinished jobs, oldest first."""
@@ -183,14 +261,17 @@ class Worker:
         request = exchange.request
         if ctx.name != self.agent.name or request.turn is None:
             return await send()
-        if Job not in ctx.scratch:
-            job = load(ctx.harness.journal, _job_above(ctx, 1))
-            # The brief stays as it was at the run's start, which keeps the provider's cache warm.
-            ctx.scratch[Job] = job, UserMessage((Text(briefing.brief(job)),), note=True)
-        job, brief = ctx.scratch[Job]
+        job, follower = await _current(ctx, 1)
+        for result in _new_results(follower, exchange.new):
+            follower.add(ctx, result)
         if job.iterations >= job.iterations_max:
             raise ModelError("the job's iterations are used up")
+        # The brief changes only when the first message does, which keeps the provider's cache warm.
+        first, brief = ctx.scratch.get(UserMessage, (None, None))
+        if first is not request.messages[0]:
+            brief = UserMessage((Text(briefing.brief(job)),), note=True)
+            ctx.scratch[UserMessage] = request.messages[0], brief
         exchange.request = attrs.evolve(request, messages=[brief, *request.messages])
         reply = await send()
-        _note(ctx, job, briefing.iteration_of(reply), at_once=True)
+        follower.add(ctx, briefing.iteration_of(reply))
         return reply

@@ -1,0 +1,83 @@
+"""Keeps input that a provider or a guard won't take from failing every later turn."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from harness.agent.entries import Ended, SetAside, Why
+from harness.agent.history import FROM_HOST, has_files, is_input
+from harness.agent.ledger import Unanswered
+from harness.agent.line import Line
+from harness.agent.log import Log
+from harness.agent.model import (
+    ContextOverflow,
+    InputRejected,
+    ModelError,
+    ModelMessage,
+    Request,
+    ToolResult,
+)
+from harness.define.values import storable
+
+
+def give_up(line: Line, why: Why, message: str, *, results: bool = True) -> Unanswered:
+    """Set aside what this run has added since the model's last reply, and give the run's end."""
+    log, ended = line.log, Ended("unanswered", why, storable(message))
+    positions = tuple(
+        at
+        for at, each, run in log.history.tail()
+        if run == log.run and not getattr(each, "note", False)
+        if results or not isinstance(each, ToolResult)
+    )
+    log.add(line.ctx, SetAside(why, positions, ends=ended))
+    return Unanswered(ended)
+
+
+async def ask_leaving_out(line: Line, request: Request) -> ModelMessage:
+    """Ask. If the provider won't take the request, look for something that it takes it without.
+
+    Nothing is set aside until a request without it has had a reply, so a wrong key costs no input.
+    """
+    log = line.log
+    try:
+        return await line.ask(request, log.history.tail_start)
+    except ModelError as error:
+        if not _may_be_about_input(line, error):
+            raise
+        failure = error
+    rejected = isinstance(failure, InputRejected)
+    for edit in dict.fromkeys(edit for edit in _suspects(log, rejected) if edit.positions):
+        messages, tail_start = log.history.preview(edit)
+        if not messages or isinstance(messages[-1], ModelMessage):
+            continue
+        try:
+            reply = await line.ask(attrs.evolve(request, messages=messages), tail_start)
+        except ModelError as error:
+            if not _may_be_about_input(line, error):
+                raise
+        else:
+            log.add(line.ctx, edit)
+            return reply
+    raise give_up(line, "rejected", str(failure)) if rejected else failure
+
+
+def _may_be_about_input(line: Line, error: ModelError) -> bool:
+    if error.retryable or isinstance(error, ContextOverflow) or not line.from_model(error):
+        return False
+    return isinstance(error, InputRejected) or not error.billed
+
+
+def _suspects(log: Log, rejected: bool) -> Iterator[SetAside]:
+    """What to try a request without, the smallest losses first. The run's own input stays."""
+    messages, tail = log.history.messages, list(log.history.tail())
+    own = {at for at, each, run in tail if run == log.run and is_input(each)}
+    files = tuple(at for at, each in enumerate(messages) if has_files(each) and at not in own)
+    earlier = [(at, each) for at, each, run in tail if run not in (log.run, FROM_HOST)]
+    yield SetAside("rejected", tuple(at for at, each in earlier if is_input(each)))
+    yield SetAside("rejected", tuple(at for at in files if at >= log.history.tail_start), True)
+    yield SetAside("rejected", files, only_files=True)
+    yield SetAside("rejected", tuple(at for at, _ in earlier))
+    if rejected:
+        yield SetAside("rejected", tuple(at for at, m, _ in tail if isinstance(m, ToolResult)))
+    if rejected or any(run == FROM_HOST for _, _, run in tail):
+        yield SetAside("rejected", tuple(at for at, _, _ in tail if at not in own))

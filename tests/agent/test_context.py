@@ -1,0 +1,296 @@
+"""Instructions and tools for each user, state, handoffs, and messages without a turn."""
+
+import itertools
+
+import msgspec
+import pydantic
+import pytest
+import trio
+
+from harness import BadValue, Call, Context, DefinitionError, Extension, Failed
+from harness.agent import (
+    Budget,
+    Handoff,
+    ModelMessage,
+    Offer,
+    Text,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+    around_request,
+    change_state,
+    conversation,
+    list_conversations,
+    read_state,
+)
+from harness.testing import every_crash
+from tests.agent.cast import clerk_of, echo, last_seen, texts, watched
+
+
+class Cart(msgspec.Struct):
+    items: list[str] = []
+
+
+class Customer(pydantic.BaseModel):
+    name: str
+
+
+shop = Extension("shop")
+
+
+@shop.tool(replay="safe")
+async def put(ctx: Context, item: str) -> int:
+    async with change_state(ctx, Cart) as cart:
+        await trio.sleep(1)
+        cart.items.append(item)
+    await trio.sleep(1)
+    if item == "soap":
+        raise ValueError("sold out")
+    return len(read_state(ctx, Cart).items)
+
+
+@shop.tool(replay="safe")
+async def look() -> None: ...
+
+
+@shop.tool(replay="safe")
+async def pay() -> None: ...
+
+
+def offers(agent):
+    return [(r.instructions, [tool.name for tool in r.tools]) for r in agent.model.requests]
+
+
+async def test_instructions_last_for_a_run_and_tools_keep_their_order(ending, opened, ext, log):
+    clock = itertools.count()
+
+    async def instructions(ctx):
+        return f"For {ctx.metadata['user']} at {next(clock)}"
+
+    def tools(ctx):
+        listed = [pay, look] if ctx.metadata["user"] == "ann" else [look]
+        return listed[:: -1 if len(clerk.model.requests) % 2 else 1]
+
+    @around_request(ext)
+    async def sign(ctx, exchange, send):
+        exchange.request.instructions += "."
+        return await send()
+
+    async def think(request):
+        await log.stall_once("thinking")
+        return "ok"
+
+    clerk = clerk_of(ext, look(), think, instructions=instructions, tools=tools)
+    async with ending(ext, shop) as h:
+        await (await conversation(h, "c", clerk)).submit("go", metadata={"user": "ann"})
+        await log.reaches("thinking")
+    async with opened(ext, shop) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.ask("go", metadata={"user": "bo"})
+        assert sum(isinstance(item.entry, Offer) for item in chat.read().items) == 2
+        assert "For ann" not in str(await watched(chat))
+    assert offers(clerk) == [("For ann at 0.", ["look", "pay"])] * 3 + [("For bo at 1.", ["look"])]
+
+
+async def test_the_hooks_of_a_compaction_see_metadata(opened, ext, log):
+    @around_request(ext)
+    async def note(ctx, exchange, send):
+        log.append((exchange.request.turn, ctx.metadata["user"]))
+        return await send()
+
+    clerk = clerk_of(ext, echo)
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.ask("hi", metadata={"user": "ann"})
+        await chat.compact(metadata={"user": "bo"})
+    assert log == [(0, "ann"), (None, "bo")]
+
+
+packer = clerk_of(
+    shop,
+    [put("tea"), put("soap"), put("jam")],
+    lambda request: request.instructions,
+    name="packer",
+    instructions=lambda ctx: " ".join(sorted(read_state(ctx, Cart).items)),
+    tools=lambda ctx: [put, pay] if read_state(ctx, Cart).items else [put],
+)
+
+
+@every_crash(shop)
+async def test_parallel_calls_change_the_state_once_each_and_only_if_they_succeed(trial):
+    async def main(h):
+        chat = await conversation(h, "c", packer)
+        return await chat.ask("pack", id="q"), chat.state(Cart), chat.transcript()
+
+    answer, cart, transcript = await trial.drive(main)
+    counts = [each.text for each in transcript if isinstance(each, ToolResult) and not each.error]
+    assert (answer, sorted(cart.items), sorted(counts)) == ("jam tea", ["jam", "tea"], ["1", "2"])
+    assert offers(packer)[-1] == ("jam tea", ["pay", "put"])
+
+
+async def test_state_forks_with_its_conversation(opened, autojump_clock):
+    async with opened(shop) as h:
+        chat = await conversation(h, "c", packer)
+        with pytest.raises(DefinitionError, match="call `set_state` first"):
+            chat.state(Customer)
+        await chat.set_state(Customer(name="Ann"))
+        before = chat.read().cursor
+        await chat.ask("pack")
+        early, late = await chat.fork("early", at=before), await chat.fork("late")
+        await chat.set_state(Cart(["milk"]))
+        await chat.reset()
+        assert [len(each.state(Cart).items) for each in (early, late, chat)] == [0, 2, 1]
+        assert early.state(Customer) == Customer(name="Ann")
+
+
+async def test_the_host_waits_for_a_call_that_is_changing_the_state(opened, autojump_clock, ext):
+    clerk = clerk_of(ext, put("tea"), "ok", tools=[put])
+    async with opened(ext, shop) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.submit("go")
+        await trio.sleep(0.5)
+        await chat.set_state(Cart(["milk"]))
+        await h.idle()
+        assert chat.state(Cart) == Cart(["milk"])
+
+
+async def test_a_hook_can_change_the_state_and_misuse_is_explained(opened, autojump_clock, ext):
+    @around_request(ext)
+    async def count(ctx, exchange, send):
+        async with change_state(ctx, Cart) as cart:
+            cart.items.append("request")
+        return await send()
+
+    @ext.tool
+    async def nesting(ctx: Context) -> None:
+        async with change_state(ctx, Cart):
+            await ctx.call(put("tea"))
+
+    @ext.tool
+    def threaded(ctx: Context) -> None:
+        read_state(ctx, Cart)
+
+    clerk = clerk_of(ext, nesting(), threaded(), "ok", tools=[nesting, threaded])
+    async with opened(ext, shop) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.ask("go")
+        assert chat.state(Cart) == Cart(["request"] * 3)
+        with pytest.raises(Failed, match="call it inside one"):
+            await h.call(put("tea"))
+    _, _, nested, _, on_thread = last_seen(clerk)
+    assert "which started it" in nested and "async def" in on_thread
+
+
+def triage_script(request):
+    return [Call("transfer_to_billing"), look(), Call("transfer_to_packer")]
+
+
+billing = clerk_of(
+    shop,
+    lambda r: Call("transfer_to_triage") if r.messages[-1].text == "back" else "billed",
+    name="billing",
+    instructions="Billing",
+    tools=[pay, Handoff("triage")],
+)
+triage = clerk_of(
+    shop,
+    triage_script,
+    lambda _: "triaged",
+    name="triage",
+    instructions="Triage",
+    tools=[look, Handoff(billing), Handoff(packer)],
+)
+
+
+@every_crash(shop)
+async def test_a_model_hands_off_once_and_the_new_agent_stays(trial):
+    async def main(h):
+        chat = await conversation(h, "c", triage)
+        return [await chat.ask(text, id=text) for text in ("bill", "more", "back")], chat.read()
+
+    answers, read = await trial.drive(main)
+    results = [each.error for each in read.messages if isinstance(each, ToolResult)]
+    assert (answers, results) == (["billed", "billed", "triaged"], [None, None, "blocked", None])
+    assert offers(billing)[-1] == ("Billing", ["pay", "transfer_to_triage"])
+
+
+async def test_a_handoff_by_the_host_drops_overrides_and_each_can_be_cleared(opened, ext):
+    clerk = clerk_of(ext, echo, instructions="Clerk", tools=[look], budget=Budget(tokens=9999))
+    boss = clerk_of(ext, echo, name="boss", instructions="Boss", tools=[pay])
+    changes = [
+        {"instructions": "Own", "tools": []},
+        {"tools": None},
+        {"agent": boss},
+        {"agent": boss, "instructions": "Own"},
+        {"instructions": None},
+        {"agent": None},
+    ]
+    for change in changes:
+        async with opened(ext, shop) as h:
+            chat = await conversation(h, "c", clerk)
+            await chat.configure(**change)
+            await chat.ask("go")
+    assert offers(clerk) == [("Own", []), ("Own", ["look"]), ("Clerk", ["look"])]
+    assert offers(boss) == [("Boss", ["pay"]), ("Own", ["pay"]), ("Boss", ["pay"])]
+    async with opened(ext, shop) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.set_budget(None)
+        await chat.configure(budget=None)
+        assert chat.read().budget == Budget(tokens=9999)
+
+
+IMPORTED = (
+    ModelMessage((Text("Welcome."), ToolCall("1", "old"))),
+    ToolResult((Text("old result"),), "1", "old"),
+    UserMessage((Text("Thanks."),)),
+    ModelMessage((Text("Bye."),)),
+)
+greeter = clerk_of(shop, look(), echo, name="greeter", tools=[look])
+
+
+@every_crash(shop)
+async def test_history_and_notes_are_added_once_without_a_turn(trial):
+    async def main(h):
+        chat = await conversation(h, "c", greeter)
+        for _ in range(2):
+            await chat.add(*IMPORTED, id="import")
+        await chat.add("She is a member.", id="note")
+        assert list_conversations(h.journal) == ["c"]
+        await chat.ask("Hi.", id="q")
+        return texts(chat.transcript())
+
+    said = [*texts(IMPORTED), "She is a member.", "Hi."]
+    assert (await trial.drive(main))[:6] == said
+    assert last_seen(greeter)[:7] == ["[The conversation begins.]", *said]
+
+
+async def test_what_is_added_during_a_call_follows_its_result(opened, autojump_clock, ext):
+    clerk = clerk_of(ext, put("tea"), echo, tools=[put])
+    async with opened(ext, shop) as h:
+        chat = await conversation(h, "c", clerk)
+        submission = await chat.submit("go")
+        await trio.sleep(0.5)
+        await chat.add("A note.", IMPORTED[-1])
+        await submission.result()
+    assert last_seen(clerk) == ["go", "", "1", "A note.", "Bye.", "[Go on.]"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "why"),
+    [
+        ((), "give a message"),
+        ((" ",), "blank"),
+        (({"role": "user"},), "add text, or a UserMessage"),
+        ((UserMessage("hi"),), "a tuple of parts"),
+        (IMPORTED[:1], "needs a result"),
+        ((IMPORTED[0], "hi"), "needs a result before message 2"),
+        (IMPORTED[1:], "the result of the next call"),
+        ((ModelMessage((ToolCall("1", "old", "[]"),)),), "not a JSON object"),
+    ],
+)
+async def test_history_that_no_provider_would_take_is_refused(opened, messages, why):
+    async with opened(shop) as h:
+        chat = await conversation(h, "c", greeter)
+        with pytest.raises(BadValue, match=why):
+            await chat.add(*messages)
+        assert chat.transcript() == []
