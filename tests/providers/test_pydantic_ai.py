@@ -88,6 +88,9 @@ class Gemini(Unchecked):
         provider = GoogleProvider(base_url=url, api_key=KEY)
         return PydanticAI(GoogleModel("gemini-3-pro-preview", provider=provider), **options)
 
+    def events(self, body, parts, stop):
+        return [{"candidates": [{"content": {"parts": [{"text": p.text}]}}]} for p in parts]
+
 
 class Bedrock(Unchecked):
     path = "/model/us.anthropic.claude-haiku-4-5-20251001-v1%3A0/converse-stream"
@@ -222,7 +225,7 @@ async def test_only_a_known_good_finish_is_a_success(provider):
     assert (await failure(model)).retryable
 
 
-@only(DeepSeek, Claude)
+@only(DeepSeek, Claude, Gemini)
 @pytest.mark.parametrize("run", [trio.run, lambda main: asyncio.run(main())])
 @pytest.mark.parametrize("cancels", [False, True])
 def test_an_interruption_comes_through_and_hangs_up(provider, run, cancels):
@@ -299,8 +302,35 @@ async def test_a_model_for_tests_needs_no_server():
     assert (await ask(PydanticAI(FunctionModel(stream_function=echo)))).text == HELLO[0].text
 
 
+async def test_an_sdk_that_calls_asyncio_works_on_trio():
+    class Mistral(FunctionModel):
+        system = "mistral"
+
+    async def words(messages, info):
+        yield await asyncio.to_thread(str, "Hi")
+
+    def on_trio(piece):
+        seen.append(trio.lowlevel.in_trio_task())
+
+    seen = []
+    assert (await ask(PydanticAI(Mistral(stream_function=words)), on_trio)).text == "Hi"
+    assert seen and all(seen)
+
+
+@only(DeepSeek)
+async def test_models_made_for_each_request_are_not_all_kept_open(provider, monkeypatch):
+    monkeypatch.setattr("harness_ext._models.kept._KEPT_MAX", 1)
+    models = [provider.model(Say("Hi")) for _ in range(2)]
+    for model in models:
+        await ask(model)
+    assert [model._made.client.is_closed() for model in models] == [True, False]
+    provider.script.append(Say("Again"))
+    assert (await ask(models[0])).text == "Again"
+
+
 def test_a_name_gives_the_price_and_a_wrong_one_is_refused():
     Agent("a", model=PydanticAI("google:gemini-2.5-pro"), budget=Budget(usd=1))
+    assert PydanticAI("azure-responses:gpt-5").provider == "azure"
     for name, words in [("gemini", "a name such as"), ("nobody:m", "Unknown provider")]:
         with pytest.raises(DefinitionError, match=words):
             PydanticAI(name)

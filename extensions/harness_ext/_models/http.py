@@ -192,7 +192,7 @@ _clients: Kept[httpx2.AsyncClient] = Kept()
 _tls = functools.cache(httpx2.create_ssl_context)  # Loading the certificates is slow.
 
 
-def _client(proxied: bool) -> httpx2.AsyncClient:
+async def _client(proxied: bool) -> httpx2.AsyncClient:
     # All models share it, so it keeps no cookies. A redirect would take the key along.
     return httpx2.AsyncClient(
         verify=_tls(),

@@ -1,6 +1,6 @@
 """Clients that stay open between requests. A connection belongs to the event loop that made it."""
 
-from collections.abc import AsyncGenerator, Callable, Hashable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Generic, TypeVar
 
@@ -18,7 +18,9 @@ class Kept(Generic[T]):
         self._loops: dict[object, dict[Hashable, tuple[T, AsyncExitStack]]] = {}
         self._closers: dict[object, AsyncGenerator[None]] = {}
 
-    async def get(self, key: Hashable, make: Callable[[], AbstractAsyncContextManager[T]]) -> T:
+    async def get(
+        self, key: Hashable, make: Callable[[], Awaitable[AbstractAsyncContextManager[T]]]
+    ) -> T:
         """What is open under `key` on this loop."""
         loop = anyio.lowlevel.current_token().native_token
         if loop not in self._loops:
@@ -28,7 +30,7 @@ class Kept(Generic[T]):
         held = self._loops[loop]
         if key not in held:
             stack = AsyncExitStack()
-            value = await stack.enter_async_context(make())
+            value = await stack.enter_async_context(await make())
             if held.setdefault(key, (value, stack))[1] is not stack:  # Another task was first.
                 await stack.aclose()
         value = held[key][0]

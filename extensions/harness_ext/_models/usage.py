@@ -26,6 +26,14 @@ def provider_at(url: str) -> str | None:
     return None
 
 
+def provider_named(name: str) -> str:
+    """genai-prices' id for a provider, whose name may end in an API's, as in `azure-responses`."""
+    for each in (name, name.rpartition("-")[0]):
+        with suppress(LookupError):
+            return get_snapshot().find_provider(None, each, None).id
+    return name
+
+
 def tier_of(fields: Mapping[str, Any]) -> dict[str, str]:
     """Those fields of a request or a reply that choose among a model's prices."""
     return {name: fields[name] for name in _TIER_FIELDS if isinstance(fields.get(name), str)}

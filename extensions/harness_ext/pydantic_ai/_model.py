@@ -1,10 +1,9 @@
 """A model for an `Agent`, over Pydantic AI's model layer."""
 
-import contextvars
-import operator
+import functools
 import os
-from collections.abc import AsyncIterator, Collection, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any, cast
 from urllib.parse import urlsplit
 
@@ -19,28 +18,22 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from harness import DefinitionError
-from harness.agent import (
-    Emit,
-    ModelMessage,
-    Price,
-    Request,
-)
+from harness.agent import Emit, ModelMessage, Price, Request
 from harness_ext._models import usage
 from harness_ext._models.adapter import Adapter
 from harness_ext._models.kept import Kept
 from harness_ext._models.plans import Quirk
+from harness_ext.pydantic_ai._asyncio_thread import on_asyncio
 from harness_ext.pydantic_ai._messages import history_of, parts_of
+from harness_ext.pydantic_ai._sdks import ASYNCIO_ONLY, keys_of, one_attempt
 from harness_ext.pydantic_ai._stream import Listener, as_failure, ending_of
 
-# Where the SDKs keep their keys.
-_KEYS = ("api_key", "_api_client.api_key", "sdk_configuration.security.api_key")
 _TIER_SETTINGS = {
     "service_tier": "service_tier",
     "openai_service_tier": "service_tier",
     "anthropic_speed": "speed",
 }
 _entered: Kept[models.Model] = Kept()
-_in_our_request = contextvars.ContextVar("in_our_request", default=False)
 
 
 @attrs.frozen
@@ -78,7 +71,9 @@ class PydanticAI(Adapter[_Call]):
             system, self.name = self._parsed(model)
         self.host = urlsplit(url or "").netloc.rpartition("@")[2] or system
         self._origin = f"pydantic-ai {self.host} {self.name}"
-        self.provider = provider or (url and usage.provider_at(url)) or system.rpartition("/")[2]
+        system = system.removeprefix("gateway/")
+        self.provider = provider or usage.provider_at(url or "") or usage.provider_named(system)
+        self._needs_asyncio = system.startswith(ASYNCIO_ONLY)
         self.price, self.context_tokens = price, context_tokens
         self.settings: dict[str, Any] = dict(settings or {})
         self.tier = usage.tier_of({_TIER_SETTINGS.get(k, ""): v for k, v in self.settings.items()})
@@ -99,35 +94,30 @@ class PydanticAI(Adapter[_Call]):
         return system, name
 
     def _secrets(self) -> Iterable[str]:
-        found = [os.environ.get(name) for name in self._key_variables]
+        found: list[object] = [os.environ.get(name) for name in self._key_variables]
         found += (self.settings.get("extra_headers") or {}).values()
-        for path in _KEYS:
-            with suppress(AttributeError):
-                found.append(operator.attrgetter(f"provider.client.{path}")(self._made))
+        found += keys_of(self._made)
         return [each for each in found if isinstance(each, str)]
 
-    @asynccontextmanager
-    async def _opened(self) -> AsyncIterator[models.Model]:
+    async def _make(self) -> models.Model:
         # Making one imports an SDK, and may read files or ask for credentials.
-        model = await anyio.to_thread.run_sync(
+        return await anyio.to_thread.run_sync(
             models.infer_model, self._given, abandon_on_cancel=True
         )
-        with suppress(AttributeError):
-            events = cast("Any", model.provider).client.meta.events
-            events.register_first("needs-retry.bedrock-runtime", _no_retry, unique_id=__name__)
-        async with model:
-            yield model
 
     def _compose(self, request: Request, quirks: Collection[Quirk]) -> _Call:
         return _Call(request, Quirk.NO_REASONING not in quirks, Quirk.NO_USER_AFTER_TOOL in quirks)
 
     async def _send(self, composed: _Call, emit: Emit) -> ModelMessage:
+        attempt = functools.partial(self._attempt, composed)
+        return await (on_asyncio(attempt, emit) if self._needs_asyncio else attempt(emit))
+
+    async def _attempt(self, composed: _Call, emit: Emit) -> ModelMessage:
         listener = Listener(self, emit)
-        token = _in_our_request.set(True)
         try:
             key = self._given if isinstance(self._given, str) else id(self._given)
-            self._made = model = await _entered.get(key, self._opened)
-            async with model:  # So that it isn't closed under this request.
+            self._made = model = await _entered.get(key, self._make)
+            async with model, one_attempt(model):  # Entered, it isn't closed under this request.
                 response = await self._stream(model, composed, listener)
             return ModelMessage(tuple(parts_of(response, self._origin)), ending_of(response))
         except Exception as error:
@@ -136,8 +126,6 @@ class PydanticAI(Adapter[_Call]):
             failure = as_failure(error)
             failure.begun = listener.begun
             raise failure from None
-        finally:
-            _in_our_request.reset(token)
 
     async def _stream(
         self, model: models.Model, call: _Call, listener: Listener
@@ -193,8 +181,3 @@ class PydanticAI(Adapter[_Call]):
             with suppress(NotImplementedError):  # A `FallbackModel` has no one profile.
                 settings["cache"] = bool(model.profile.get("supports_cache"))
         return cast("ModelSettings", settings)
-
-
-def _no_retry(**_: object) -> bool | None:
-    """Keeps boto3 from retrying our requests. `max_retries` doesn't reach it."""
-    return False if _in_our_request.get() else None
