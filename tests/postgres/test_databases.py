@@ -12,6 +12,7 @@ from harness import JournalBusy, JournalError
 from harness.journal import Batch, Event, Queued, Record, open_inbox, open_reader, open_store
 from harness_ext.postgres import delete_journal, journals
 from tests.postgres.server import PASSWORD, execute
+from tests.stores.test_conformance import commit, ended, record
 
 
 def fill(store, *ids):
@@ -32,7 +33,7 @@ def test_journals_of_one_database_are_apart_whatever_their_names(database):
         stores[0].stage(Batch(forgotten=["same"], erased=[1], consumed=[2]))
         stores[0].commit()
         for n, store in list(enumerate(stores))[1:]:
-            assert [record.id for record in store.records()] == [f"only-{n}", "same"]
+            assert [each.id for each in store.records()] == [f"only-{n}", "same"]
             assert len(store.events()) == len(store.signals()) == 2
     assert [journal["name"] for journal in journals(database)] == sorted(names)
 
@@ -119,6 +120,13 @@ def test_sync_decides_how_durable_a_commit_is_whatever_the_servers_default(datab
         execute(database, f"ALTER TABLE harness.events ADD {column}")
         fill(store, "a")
     assert execute(database, "SELECT synced FROM harness.events") == [(setting,)]
+
+
+def test_an_ended_record_can_be_reopened_under_another_name(url):
+    with open_store(url) as store:
+        commit(store, ended(record(1, "a", "first"), "failed"))
+        commit(store, updated=[second := record(1, "a", "second")])
+        assert list(store.records(status="unfinished", name="second")) == [second]
 
 
 def test_a_journal_is_deleted_whole_unless_it_is_open(database):

@@ -70,6 +70,20 @@ def test_a_second_signal_does_not_wait_for_bodies_and_still_hands_over(
     assert journals(database)[0]["state"] == "due"
 
 
+def test_a_closed_terminal_lets_bodies_finish(database, hire, tmp_path):
+    with connect(database) as client:
+        job = client.start(Call("job", {"poison": False}), id="a")
+        usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under `nohup`.
+        worker = hire(database, "--grace", "600")
+        signal.signal(signal.SIGHUP, usual)
+        fleet.wait_for((tmp_path / "began-a").exists, "the body")
+        worker.send_signal(signal.SIGHUP)
+        assert any("draining" in line for line in worker.stderr)
+        worker.send_signal(signal.SIGHUP)
+        (tmp_path / "go").touch()
+        assert (worker.wait(30), job.outcome(0).status) == (0, "completed")
+
+
 def test_work_that_kills_its_worker_is_ended_and_other_journals_are_spared(
     database, hire, tmp_path
 ):

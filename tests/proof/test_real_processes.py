@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ from harness import (
     open_harness,
     phase,
 )
-from harness.journal import open_reader
+from harness.journal import open_inbox, open_reader
 from tests.proof.soak import kill_again_and_again
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -110,6 +111,22 @@ def test_one_of_eight_processes_that_open_a_new_file_at_once_runs(tmp_path, roun
         for each in everyone:
             each.join()
     assert [r for r in answers.get() if "no journal" not in r and "is empty" not in r] == []
+
+
+@pytest.mark.parametrize("round", range(3))
+def test_eight_clients_that_make_an_inbox_at_once_lose_no_command(tmp_path, round):
+    def send(command):
+        start.wait()
+        with closing(open_inbox(tmp_path / "new.db")) as inbox:
+            inbox.put(command)
+
+    start = processes.Barrier(8)
+    for each in (clients := [processes.Process(target=send, args=(n,)) for n in "01234567"]):
+        each.start()
+    for each in clients:
+        each.join()
+    with closing(open_inbox(tmp_path / "new.db")) as inbox:
+        assert sorted(command for _, command in inbox.pending()) == list("01234567")
 
 
 def test_a_task_that_kills_the_process_is_retired_and_its_neighbours_complete(tmp_path):

@@ -26,8 +26,8 @@ def worker(
 ) -> None:
     """Run the journals of a PostgreSQL database that have work, beside any other workers.
 
-    SIGTERM or Ctrl-C lets running bodies finish and hands the journals over. A second one doesn't
-    wait for the bodies.
+    SIGTERM, SIGHUP or Ctrl-C lets running bodies finish and hands the journals over. A SIGTERM or
+    Ctrl-C after that doesn't wait for the bodies.
     """
     parse(url)  # First, in case the arguments are the wrong way round and a MODULE is the URL.
     if deps_for:
@@ -42,10 +42,14 @@ async def _run_until_signalled(runner: Worker) -> None:
     async def obey() -> None:
         await anext(signals)
         runner.drain()
-        await anext(signals)
+        while await anext(signals) == signal.SIGHUP:  # One closed window sends two.
+            pass
         group.cancel_scope.cancel()
 
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    stops = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under `nohup`.
+        stops.append(signal.SIGHUP)
+    with anyio.open_signal_receiver(*stops) as signals:
         try:
             async with anyio.create_task_group() as group:
                 group.start_soon(obey)

@@ -42,10 +42,9 @@ def prepare(database: Database, *, migrate: bool) -> None:
             if not is_ready(connection):
                 if not (found := database.format):
                     _make_room(connection, database.server.name)
-                for step in range(found + 1, FORMAT + 1):
-                    connection.execute(
-                        files(__package__).joinpath(f"format-{step}.sql").read_bytes()
-                    )
+                steps = [f"format-{step}.sql" for step in range(found + 1, FORMAT + 1)]
+                for script in (*steps, "functions.sql"):
+                    connection.execute(files(__package__).joinpath(script).read_bytes())
 
     if database.format != FORMAT:
         database.run(take_steps)

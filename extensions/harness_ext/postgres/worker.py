@@ -125,9 +125,14 @@ class Worker:
 
     async def _show_life(self, pulse: Pulse) -> None:
         """The leases are renewed on a thread, but only for as long as this gets its turns."""
-        while self._claimed or not self._draining:
-            pulse.beat()
-            await anyio.sleep(_PULSE_SECONDS)
+        try:
+            while self._claimed or not self._draining:
+                pulse.beat()
+                await anyio.sleep(_PULSE_SECONDS)
+        finally:
+            # After a cancellation, a close may wait long for a `def` body, and needs its lease.
+            for store in self._running:
+                store.lease.pulse = None
 
     def drain(self) -> None:
         """Claim no more, and hand over each journal once its running bodies have finished."""
