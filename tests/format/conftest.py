@@ -17,8 +17,8 @@ def kept(name):
 @pytest.fixture
 def old_file(tmp_path):
     """A journal of format 1, with two commands waiting."""
-    for end in ("db", "db-inbox"):
-        (tmp_path / f"j.{end}").write_bytes(kept(f"format-1.{end}"))
+    (tmp_path / "j.db").write_bytes(kept("format-1.db"))
+    (tmp_path / "j.db-inbox").write_bytes(kept("format-1.inbox"))
     return tmp_path / "j.db"
 
 
