@@ -6,7 +6,7 @@ from contextlib import aclosing
 import trio
 
 from harness import Harness
-from harness.agent import Conversation, Delta, Ended, Message, ModelMessage, ToolResult
+from harness.agent import Conversation, Delta, Ended, Message, ModelMessage, Retracted, ToolResult
 
 
 def show(text: str, end: str = "\n") -> None:
@@ -57,6 +57,8 @@ async def talk(h: Harness, chat: Conversation[str]) -> None:
             async for item in items:
                 if isinstance(entry := item.entry, Delta):
                     show("" if entry.reasoning else entry.text, end="")
+                elif isinstance(entry, Retracted):
+                    show(" [retracted]")
                 elif isinstance(entry, Message):
                     show_message(entry, streamed=True)
                 elif isinstance(entry, Ended):

@@ -47,14 +47,14 @@ def cut_keeping(messages: Sequence[Message], kept: int) -> int:
 
 
 def _usual_cut(log: Log) -> tuple[int, int]:
-    """Keep about the last quarter, and the new input. Gives the cut, and the tokens before it."""
+    """Keep about the last quarter, and all that is new. Gives the cut, and the tokens before it."""
     history = log.history
     sizes = [estimate(message) for message in history.messages]
     room, kept = history.tokens // 4, 0
     while kept < len(sizes) and (room := room - sizes[-1 - kept]) >= 0:
         kept += 1
-    # Input that no hook has passed must not reach a model inside a request for a summary.
-    new = (len(sizes) - at for at, m, run in history.tail() if run == log.run and is_input(m))
+    # What no hook has passed must not reach a model inside a request for a summary.
+    new = (len(sizes) - at for at, _, run in history.tail() if run == log.run)
     cut = cut_keeping(history.messages, max(1, kept, *new))
     return cut, sum(sizes[:cut])
 

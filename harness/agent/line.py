@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from harness.agent.calls import clip
+from harness.agent.calls import ANSWER, clip
 from harness.agent.entries import Ended, Offer, Sent, Setback, SetbackKind, stream_of_tool
 from harness.agent.exchange import Exchange, Send, hooks_of
 from harness.agent.history import CHARS_PER_TOKEN, estimate
@@ -112,6 +112,8 @@ class Line:
         self.model, self.reply, self.offered = exchange.model, None, tuple(request.tools)
         if unhooked.turn is not None:
             log.history.unvetted = 0
+        if request.force_tool == ANSWER and all(each.name != ANSWER for each in request.tools):
+            request.force_tool = False  # A hook has hidden it.
         described, input_tokens = self._describe(request), self.input_tokens(request)
         own_max = getattr(self.model, "output_tokens_max", None)
         output_max = min(filter(None, (own_max, request.output_tokens_max)), default=None)

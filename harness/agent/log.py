@@ -5,7 +5,6 @@ decides what to do from this state alone, so a rerun picks up wherever the store
 """
 
 from itertools import count
-from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -156,7 +155,8 @@ class Log:
                 self._reset_request()
                 self.errors += entry.kind == "error"
                 self.failed_summaries += entry.kind == "no_summary"
-                self.overflow = entry.message if entry.kind == "overflow" else self.overflow
+                if entry.kind in ("overflow", "no_summary"):
+                    self.overflow = entry.message if entry.kind == "overflow" else None
             case Summary() | SetAside() | Shortened():
                 self._edit(entry)
             case Added() if entry.id not in self.added:
@@ -306,7 +306,6 @@ class Logs:
         self.written: dict[str, Log] = {}
         self._older: dict[str, Log] = {}
         self._runs = 0
-        self.thread = get_ident()
         self.tools_stored: set[str] = set()  # The digests of descriptions that the journal has.
 
     def load(self, h: Any, id: str) -> Log:

@@ -1,4 +1,4 @@
-"""The two kinds of waiting that a request needs, on whichever event loop is running."""
+"""The little that agents need of an event loop, on whichever one is running."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -6,6 +6,18 @@ from typing import Any, TypeVar
 import trio
 
 T = TypeVar("T")
+
+
+def on_a_loop() -> bool:
+    """Whether this is an event loop's thread, and not that of a plain `def` tool."""
+    if trio.lowlevel.in_trio_task():
+        return True
+    import asyncio
+
+    try:
+        return asyncio.get_running_loop() is not None
+    except RuntimeError:
+        return False
 
 
 def new_event() -> Any:

@@ -87,7 +87,7 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         above = {each.conversation: each.tool for each in runs_above(ctx.harness.journal, ctx.id)}
         above.pop(log.id, None)
         log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items())))
-        take_news(ctx, log)
+        take_news(ctx, log, losses=self.action == "ask")  # Or a reset would drop that note.
         if self.prompt is not None:
             message = user_message(self.prompt)
             inputs = (each for each in reversed(log.history.messages) if is_input(each))

@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from threading import get_ident
 from typing import Any, TypeVar
 
 import msgspec
 
 from harness.agent.entries import State
 from harness.agent.log import Log, logs_of
+from harness.agent.loops import on_a_loop
 from harness.agent.transcript import conversation_of, runs_above
 from harness.define.context import Context
 from harness.define.errors import DefinitionError
@@ -89,7 +89,7 @@ def entry_of(h: Any, value: object) -> State:
 
 def _log_above(ctx: Context) -> Log:
     h = ctx.harness
-    if logs_of(h).thread != get_ident():
+    if not on_a_loop():
         raise DefinitionError(f"{ctx.name} uses a conversation's state, so make it an `async def`")
     if Log not in ctx.scratch:  # Kept there, it also stays in memory until this change is in.
         above = (each.conversation for each in runs_above(h.journal, ctx.id))

@@ -129,8 +129,13 @@ def items_of(reader: Reader, id: str) -> Iterator[Item]:
 def read_conversation(reader: Reader, id: str) -> Transcript | None:
     """The conversation with this id, or None if there is none."""
     found, settings, streaming = Transcript(id), Settings(), list[Item]()
+    added: set[str] = set()
     for item in items_of(reader, id):
         found.cursor = item.cursor
+        if isinstance(item.entry, Added):
+            if item.entry.id in added:  # Two hosts' calls with one id can both be stored.
+                continue
+            added.add(item.entry.id)
         (streaming if isinstance(item.entry, Delta) else found.items).append(item)
         match entry := item.entry:
             case Spend():

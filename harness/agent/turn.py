@@ -44,11 +44,11 @@ def input_of(run: Record) -> Any:
     return user_message(msgspec.json.decode(run.input, type=_Input).prompt)
 
 
-def take_news(ctx: Context, log: Log) -> None:
+def take_news(ctx: Context, log: Log, *, losses: bool = True) -> None:
     """Let the model see what the host has added, and which background work a restart ended."""
     if log.untaken:
         log.add(ctx, Taken(tuple(log.untaken)))
-    for lost in [each for each in log.lost.values() if not each.told]:
+    for lost in [each for each in log.lost.values() if losses and not each.told]:
         given = f" Its arguments were {lost.arguments}." if lost.arguments not in "{}" else ""
         text = (
             f"[A restart ended the background work {lost.task} ({lost.name}), which {lost.model} "
@@ -115,6 +115,8 @@ class Turn:
         if not (unanswered := log.unanswered()):
             return []
         for key, call in unanswered.items():
+            if call.name == ANSWER:
+                continue
             if definition := ctx.harness.registry.definitions.get(call.name):
                 handles.append(ctx.start(work_of(definition, call.arguments), key=key))
             elif ctx.restarted and (begun := await ctx.child(key)):  # Its code has gone since.
@@ -253,10 +255,9 @@ class Turn:
         self._note_lost_request(request)
         if log.turns >= self.agent.turns_max:
             raise stop("turn_limit", f"no answer came in `turns_max`, {log.turns}, turns")
+        overflow = log.overflow
         if not await compaction.make_room(line):
-            raise give_up(
-                line, "overflow", f"the request can't be made short enough: {log.overflow}"
-            )
+            raise give_up(line, "overflow", f"the request can't be made short enough: {overflow}")
         request.messages = log.history.messages
         reply, arguments = calls.mend(
             await ask_leaving_out(line, request), line.model.name, log.call_ids

@@ -26,7 +26,9 @@ from harness.define.task import Task, definition_of
 from harness.define.tool import Call
 from harness.define.values import codec_of
 
-Piece: TypeAlias = str | Part | Usage | Call[Any] | Task[Any] | Exception
+Piece: TypeAlias = (
+    str | Part | Usage | Call[Any] | Task[Any] | Exception | Callable[[], Awaitable[object]]
+)
 Reply: TypeAlias = Piece | Sequence[Piece] | ModelMessage
 Line: TypeAlias = Reply | Callable[[Request], Reply | Awaitable[Reply]]
 
@@ -36,7 +38,8 @@ class ScriptedModel(Model):
 
     A line is text, work to call, a `Usage` to report, an exception to raise, a list of those, a
     whole `ModelMessage`, or a function from the request to any of these. If the last line is a
-    function, it gives all later replies too. `requests` keeps what was asked.
+    function, it gives all later replies too. In a list, a function of no arguments is awaited,
+    which holds the stream at that point. `requests` keeps what was asked.
     """
 
     def __init__(
@@ -65,6 +68,9 @@ class ScriptedModel(Model):
         ):
             if isinstance(piece, Exception):
                 raise piece
+            if callable(piece):
+                await piece()
+                continue
             part = _part_of(piece, f"call-{request.turn}-{len(parts)}")
             if isinstance(part, Text | Reasoning | Usage):
                 emit(part)
@@ -102,6 +108,10 @@ def flaw_in(request: Request) -> str | None:
     messages = request.messages
     if not messages or not isinstance(messages[0], UserMessage):
         return "the first message must be the user's"
+    if isinstance(request.force_tool, str) and request.force_tool not in [
+        tool.name for tool in request.tools
+    ]:
+        return f"the forced tool {request.force_tool} isn't among the tools"
     if isinstance(messages[-1], ModelMessage):
         return "the last message must not be the model's"
     seen: set[str] = set()

@@ -1,5 +1,6 @@
 """Instructions and tools for each user, state, handoffs, and messages without a turn."""
 
+import functools
 import itertools
 
 import msgspec
@@ -252,8 +253,9 @@ greeter = clerk_of(shop, look(), echo, name="greeter", tools=[look])
 async def test_history_and_notes_are_added_once_without_a_turn(trial):
     async def main(h):
         chat = await conversation(h, "c", greeter)
-        for _ in range(2):
-            await chat.add(*IMPORTED, id="import")
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(functools.partial(chat.add, *IMPORTED, id="import"))
         await chat.add("She is a member.", id="note")
         assert list_conversations(h.journal) == ["c"]
         await chat.ask("Hi.", id="q")

@@ -235,6 +235,16 @@ async def test_text_that_a_hook_stops_is_never_served_afterwards(
         assert ("4242" in str(stored)) == stream
 
 
+async def test_a_tool_that_is_named_like_the_answer_does_not_run(opened, ext, log):
+    @ext.tool
+    async def final_answer(answer: int) -> None:
+        log.append(answer)
+
+    clerk = clerk_of(ext, final_answer(5), answer=int)
+    async with opened(ext) as h:
+        assert (await h.call(clerk("go")), log) == (5, [])
+
+
 async def test_a_handoff_that_was_not_offered_does_not_happen(opened, ext):
     admin = clerk_of(ext, echo, name="admin")
     clerk = ext.add(Agent("clerk", model=ScriptedModel(Call(Handoff(admin).name), echo)))

@@ -211,7 +211,9 @@ async def test_the_note_goes_to_the_starter_and_names_its_model(ending, opened, 
         pass
     async with opened(ext) as h:
         chat, fork = [await conversation(h, id, first) for id in ("c", "fork")]
+        await chat.reset()
         await chat.ask("and?"), await fork.ask("and?")
+        assert "A restart ended" in second.model.requests[0].messages[0].text
         (note,) = notes(chat)
         assert "small had started" in note and notes(fork) == []
 

@@ -12,17 +12,23 @@ from harness.cli.timeline import Axis
 
 
 @contextmanager
-def browsing(path):
-    """The page, which must ask for nothing else and open no dialog."""
+def chromium():
     from playwright.sync_api import sync_playwright
 
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         give_up = pytest.fail if os.environ.get("HARNESS_REQUIRE_SERVERS") == "1" else pytest.skip
         give_up("chromium isn't installed, so the page isn't tested")
-    url, seen = Path(path).resolve().as_uri(), []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program).new_page(offline=True)
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@contextmanager
+def browsing(path):
+    """The page, which must ask for nothing else and open no dialog."""
+    url, seen = Path(path).resolve().as_uri(), []
+    with chromium() as browser:
+        page = browser.new_page(offline=True)
         page.on("request", lambda request: seen.append(request.url))
         page.on("dialog", lambda dialog: (seen.append("a dialog"), dialog.dismiss()))
         page.goto(url)
