@@ -23,6 +23,7 @@ from harness.agent.entries import (
     Summary,
 )
 from harness.agent.exchange import Exchange, Send, around_request
+from harness.agent.ledger import Unanswered
 from harness.agent.model import (
     Content,
     ContextOverflow,
@@ -103,6 +104,7 @@ __all__ = [
     "ToolSpec",
     "Toolbox",
     "Transcript",
+    "Unanswered",
     "Usage",
     "UserMessage",
     "agent_of",

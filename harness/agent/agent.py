@@ -86,6 +86,7 @@ class Agent(Generic[T]):
         self.compact_at_tokens = options.get("compact_at_tokens")
         self.result_chars_max = options.get("result_chars_max", 100_000)
         self.on_restart = options.get("on_restart", "resume")
+        self.limited = options.get("limit") is not None
         self._check()
         self.answer_codec: Codec | None = None
         if answer is not str:

@@ -35,11 +35,15 @@ class _Entry(Struct, frozen=True, omit_defaults=True, tag=str.lower):
 
 
 class Began(_Entry, frozen=True):
-    """A run began. `above` is each conversation that pays for it, and the tool that one called."""
+    """A run began. `above` is each conversation that pays for it, and the tool that one called.
+
+    With `records_first`, none of its requests is sent before its `Sent` entry is durable.
+    """
 
     agent: str
     budget: Budget | None = None
     above: tuple[tuple[str, str], ...] = ()
+    records_first: bool = False
 
 
 class Ended(_Entry, frozen=True):
@@ -75,10 +79,6 @@ class Offer(_Entry, frozen=True):
     written: str | None = None
     tools: dict[str, str] | None = None
     added: tuple[str, ...] = ()
-
-
-class Waiting(_Entry, frozen=True):
-    """The next request waits for others to end. It won't be sent before its `Sent` is durable."""
 
 
 class Sent(_Entry, frozen=True, gc=False):
@@ -197,7 +197,7 @@ class Forked(_Entry, frozen=True):
     at: int
 
 
-_OfRequests = Offer | Waiting | Sent | Delta | Retracted | Spend | Setback
+_OfRequests = Offer | Sent | Delta | Retracted | Spend | Setback
 _OfHistory = Summary | SetAside | Shortened | Added | Taken
 Entry = Message | Began | Ended | _OfRequests | _OfHistory | State | Settings | Steering | Lost
 _decode = msgspec.json.Decoder(Entry | Forked).decode

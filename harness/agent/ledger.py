@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from harness.agent.budget import Account, Unit
-from harness.agent.entries import Ended, Spend, Waiting, Why
+from harness.agent.entries import Ended, Spend, Why
 from harness.agent.log import Log, logs_of
 from harness.agent.loops import new_event
 from harness.agent.model import Model, Usage
@@ -20,7 +20,7 @@ _SHARE_TOKENS_MIN = 16_384
 
 
 class Unanswered(Exception):
-    """The run can't go on."""
+    """What a run fails with when it ends without an answer. `ended` has the reason."""
 
     def __init__(self, ended: Ended) -> None:
         super().__init__(ended.message)
@@ -109,8 +109,6 @@ class Ledger:
                 if found is not queue:
                     self._leave(queue)
                     (queue := found).waiters.append(self)
-                if not self._log.waiting:
-                    self._log.add(self._ctx, Waiting())
                 self._woken = new_event()
                 await self._woken.wait()
             return found

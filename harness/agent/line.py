@@ -122,12 +122,11 @@ class Line:
                 self.model, input_tokens, output_max, shares=shares
             )
             try:
-                waited = log.waiting
                 if unhooked.turn is not None:
                     self._note_offer(request, unhooked, described)
                 sent = len(request.messages), input_tokens[0], unhooked.turn is None
                 log.add(self.ctx, Sent(self.agent.name, self.model.name, *sent))
-                if waited:  # Or a rerun would take it for a request that was never sent.
+                if log.records_first:
                     await self.ctx.flush()
                 reply = await self._respond(exchange, allowed)
             finally:

@@ -30,7 +30,6 @@ from harness.agent.entries import (
     Steering,
     Summary,
     Taken,
-    Waiting,
     item_of,
     stream_of,
 )
@@ -88,7 +87,7 @@ class Log:
         self.overflow: str | None = None  # What the provider said, until room has been made.
 
     def _reset_request(self) -> None:
-        self.requesting = self.counted = self.waiting = False
+        self.requesting = self.counted = False
         self.sent: Sent | None = None
         self.streamed: list[Delta] = []
         self.usage = _NO_USAGE
@@ -98,6 +97,10 @@ class Log:
     def revision(self) -> int:
         """Goes up with whatever a function that writes the instructions may depend on."""
         return self._changes + self.states.changes
+
+    @property
+    def records_first(self) -> bool:
+        return self.began is not None and self.began.records_first
 
     @property
     def budget(self) -> Budget | None:
@@ -146,8 +149,6 @@ class Log:
                 self._ended(entry)
             case Offer():
                 self.offered.apply(entry)
-            case Waiting():
-                self.waiting = True
             case Retracted():
                 self.retracted.add(entry.request)
                 self.streamed = []
@@ -183,7 +184,7 @@ class Log:
 
     def _sent(self, sent: Sent) -> None:
         self.requests += 1
-        self.sent, self.requesting, self.waiting = sent, True, False
+        self.sent, self.requesting = sent, True
         if not sent.for_summary:
             self.history.unvetted = 0
             self.offered.sent_at = self.revision

@@ -86,7 +86,10 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
             ctx.append(INDEX, log.id, at_once=True)
         above = {each.conversation: each.tool for each in runs_above(ctx.harness.journal, ctx.id)}
         above.pop(log.id, None)
-        log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items())))
+        payers = [logs_of(ctx.harness).load(ctx.harness, id).budget for id in above]
+        # A request that can be kept waiting or refused must not be charged for after a crash.
+        held = any((self.agent.budget, self.agent.limited, log.settings.budget, *payers))
+        log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items()), held))
         take_news(ctx, log, losses=self.action == "ask")  # Or a reset would drop that note.
         if self.prompt is not None:
             message = user_message(self.prompt)

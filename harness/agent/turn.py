@@ -219,10 +219,10 @@ class Turn:
         return len({msgspec.json.encode(each, order="sorted") for each in both}) == 1
 
     def _note_lost_request(self, request: Request) -> None:
-        """The commit before a request is its only record, so a rerun must assume it was sent."""
+        """A request may have been sent ahead of its record, and then a rerun assumes it was."""
         log, line = self.log, self.line
         if self._may_have_asked:
-            if not (log.requesting or log.waiting or line.ledger.over_budget()):
+            if not (log.requesting or log.records_first or line.ledger.over_budget()):
                 size = len(request.messages), line.input_tokens(request)[0], request.turn is None
                 log.add(self.ctx, Sent(line.agent.name, line.agent.model.name, *size))
             line.close("cut_off", "a restart cut the request off")

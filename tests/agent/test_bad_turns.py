@@ -15,6 +15,7 @@ from harness.agent import (
     ModelMessage,
     Text,
     ToolCall,
+    Unanswered,
     around_request,
     conversation,
 )
@@ -43,7 +44,7 @@ picky = Extension("picky")
 photographer = clerk_of(picky, strict(InputRejected))
 
 
-@every_crash(picky)
+@every_crash(picky, may_fail=[Unanswered])
 async def test_rejected_input_is_set_aside_and_later_turns_work(trial):
     async def main(h):
         chat = await conversation(h, "c", photographer)

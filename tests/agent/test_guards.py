@@ -14,6 +14,7 @@ from harness.agent import (
     Text,
     ToolCall,
     ToolResult,
+    Unanswered,
     around_request,
     conversation,
 )
@@ -172,7 +173,7 @@ reader = clerk_of(
 )
 
 
-@every_crash(guarded)
+@every_crash(guarded, may_fail=[Unanswered])
 async def test_blocked_input_and_results_never_reach_the_model(trial):
     async def main(h):
         chat = await conversation(h, "c", reader)

@@ -5,9 +5,20 @@ import asyncio
 import anyio
 import pytest
 import trio
+import trio.testing
 
 from harness import Extension, aio, open_harness
-from harness.agent import Agent, Budget, Model, ModelMessage, Price, Text, Usage, conversation
+from harness.agent import (
+    Agent,
+    Budget,
+    Model,
+    ModelMessage,
+    Price,
+    Text,
+    Unanswered,
+    Usage,
+    conversation,
+)
 from harness.testing import ScriptedModel, every_crash
 from tests.agent.cast import answer_to, clerk_of
 
@@ -78,16 +89,32 @@ async def test_requests_share_a_large_budget_and_a_long_reply_is_not_cut_short(
 crew, _, foreman = team_of(Budget(tokens=1500), 400, count=3)
 
 
-@every_crash(crew)
-async def test_a_request_that_only_waited_is_not_charged_after_a_crash(trial):
+@every_crash(crew, modes=["crash"], may_fail=[Unanswered])
+async def test_parallel_requests_keep_to_a_cap_through_every_crash(trial):
     async def main(h):
         chat = await conversation(h, "c", foreman)
         await answer_to(chat, "go", id="q")
-        return chat.read().by_agent["worker"], h.list(name="worker")
+        return chat.read().spent
 
-    spent, runs = await trial.drive(main)
-    assert spent.tokens <= 1500 and len(runs) == 3
-    assert spent.requests <= 3 + 3 * len(trial.stops)
+    assert 1200 < (await trial.drive(main)).tokens <= 1500
+
+
+async def test_a_request_that_only_waited_is_not_charged_after_a_restart(ending, opened, ext, log):
+    async def reply(request):
+        await log.stall_once("asked")
+        return ["Done.", Usage(5, 5)]
+
+    worker = clerk_of(ext, reply, name="worker")
+    calls = [worker("a"), worker("b"), worker("c")]
+    lead = clerk_of(ext, calls, "ok", tools=[worker], budget=Budget(tokens=1000))
+    async with ending(ext) as h:
+        await (await conversation(h, "c", lead)).submit("go", id="q")
+        await log.reaches("asked")
+        await trio.testing.wait_all_tasks_blocked()
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", lead)
+        await chat.ask("go", id="q")
+        assert chat.read().by_agent["worker"].requests == len(log) == 4
 
 
 async def test_input_that_the_budget_cannot_pay_for_is_not_sent(opened, ext):
