@@ -1,7 +1,7 @@
 # Each target sets up what it needs in $(VENV). Nothing is installed anywhere else.
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13; do \
+PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo $$python && break; done)
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check

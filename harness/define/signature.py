@@ -46,7 +46,9 @@ def _docstring(layers: list[Any]) -> str:
     own = [
         each
         for each in layers
-        if inspect.isroutine(each) or "__doc__" in getattr(each, "__dict__", ())
+        # From Python 3.14 a partial counts as a routine, and its class has a docstring.
+        if (inspect.isroutine(each) and not isinstance(each, functools.partial))
+        or "__doc__" in getattr(each, "__dict__", ())
     ]
     objects = [each for each in layers if not isinstance(each, functools.partial)]
     texts = (inspect.getdoc(each) for each in (*own, *objects))

@@ -16,12 +16,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import anyio.to_thread
+
 from harness.runtime.io.loop import VIRTUAL_THREAD_PATIENCE_SECONDS
 
 # How long a quiet socket, or a thread that may be idle, keeps the clock from jumping.
 _ANSWER_PATIENCE_SECONDS = 1
-# The threads of the kit, of `def` tools and of the loop's executor. Their work is counted exactly.
-_KNOWN_THREADS = ("harness ", "Trio thread", "asyncio_")
+_SPINS_MAX = 100
+# Threads of the kit, of `def` tools, of the loop's executor and of anyio, whose work is counted.
+_KNOWN_THREADS = ("harness ", "Trio thread", "asyncio_", "AnyIO worker")
 
 
 class AsyncioClock:
@@ -38,7 +41,8 @@ class AsyncioClock:
         self._real_time = real_time
         self._now = float(math.ceil(loop.time()))
         self._real_began = time.monotonic()
-        self._threads_at_work = 0
+        self._threads_at_work = self._spins = 0
+        self._anyio_threads = anyio.to_thread.current_default_thread_limiter()
         self._earlier_threads = set(threading.enumerate())
         self._check = asyncio.Handle(self._after_step, (), loop, contextvars.copy_context())
 
@@ -84,7 +88,7 @@ class AsyncioClock:
     def select(self, timeout: float | None) -> Any:
         """Wait for I/O, as the loop asks, but let no real time pass for a timer."""
         self._arrange_steps()
-        if (events := self._selector.select(0)) or timeout == 0:
+        if (events := self._selector.select(0)) or (timeout == 0 and not self._only_spins()):
             return events
         if self.in_lull:
             while self.in_lull:
@@ -99,6 +103,12 @@ class AsyncioClock:
             self._loop._clock_resolution = max(1e-9, 2 * math.ulp(due))
         return events
 
+    def _only_spins(self) -> bool:
+        """Whether anyio keeps cancelling a task that waits all the same, as a `TaskGroup` does."""
+        names = (getattr(handle._callback, "__name__", "") for handle in self._loop._ready.copy())
+        self._spins = self._spins + 1 if "_deliver_cancellation" in names else 0
+        return self._spins > 0 and self._spins % _SPINS_MAX == 0
+
     def _patience(self, seconds_to_timer: float) -> float:
         """The real seconds to wait for the world outside the loop, ahead of a jump."""
         descriptors = set(self._selector.get_map()) - self.own_descriptors
@@ -106,8 +116,9 @@ class AsyncioClock:
         may_answer = descriptors or any(
             not thread.name.startswith(_KNOWN_THREADS) for thread in threads
         )
+        at_work = self._threads_at_work > 0 or self._anyio_threads.borrowed_tokens
         return max(
-            VIRTUAL_THREAD_PATIENCE_SECONDS if self._threads_at_work > 0 else 0,
+            VIRTUAL_THREAD_PATIENCE_SECONDS if at_work else 0,
             min(seconds_to_timer, _ANSWER_PATIENCE_SECONDS) if may_answer else 0,
         )
 

@@ -44,6 +44,11 @@ async def post() -> None:
     done.append("post")
 
 
+@app.tool(replay="safe", timeout=1)
+def weigh(ctx: Context) -> int:
+    return ctx.call_blocking(charge()) + 2
+
+
 @app.task
 class Order(Task[str]):
     paid: int = 0
@@ -197,6 +202,21 @@ def test_a_test_that_hangs_or_runs_nothing_fails(event_loop):
         every_crash(app)(does_nothing)()
 
 
+@both_loops
+def test_threads_and_lulls_are_swept_and_the_points_are_counted(event_loop, capsys):
+    stops = []
+
+    @every_crash(app, event_loop=event_loop)
+    async def sweep(trial):
+        assert (await trial.run(weigh())).value == 7
+        assert await trial.drive(order) == "aaaaa"
+        stops.extend(trial.stops)
+
+    sweep()
+    assert f"tried {len(stops)} points in sweep" in capsys.readouterr().out
+    assert any("once all was waiting" in stop for stop in stops)
+
+
 def test_a_loose_asyncio_task_dies_with_its_process():
     loose, sent = Extension("loose"), []
 
@@ -214,6 +234,25 @@ def test_a_loose_asyncio_task_dies_with_its_process():
         await trial.run(shielded())
         await asyncio.sleep(3600)
         assert len(sent) == 1 or "before its result was stored" in trial.stops[0]
+
+    sweep()
+
+
+def test_a_host_whose_task_group_takes_time_to_unwind_can_be_stopped():
+    async def child(h):
+        try:
+            await h.call(charge(), id="c")
+        finally:
+            await asyncio.sleep(60)
+
+    async def main(h):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(child(h))
+        return h.record("c").status
+
+    @every_crash(app, event_loop="asyncio")
+    async def sweep(trial):
+        assert await trial.drive(main) == "completed"
 
     sweep()
 

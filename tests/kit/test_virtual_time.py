@@ -1,6 +1,7 @@
 """Virtual time and the seeded order, on both event loops."""
 
 import asyncio
+import concurrent.futures
 import threading
 
 import anyio
@@ -66,6 +67,25 @@ def test_the_order_of_tasks_follows_the_seed(event_loop):
 
     first, again, other = (run_virtual(race, event_loop=event_loop, seed=n) for n in (1, 1, 2))
     assert first == again != other
+
+
+async def in_a_thread_of_its_own(fn):
+    future = concurrent.futures.Future()
+    threading.Thread(target=lambda: future.set_result(fn())).start()
+    await asyncio.wrap_future(future)
+
+
+@pytest.mark.parametrize(
+    "run", [asyncio.to_thread, anyio.to_thread.run_sync, in_a_thread_of_its_own]
+)
+def test_time_on_asyncio_waits_for_the_authors_own_threads(run):
+    async def main():
+        async with asyncio.timeout(60):
+            await run(lambda: threading.Event().wait(0.01))
+        return anyio.current_time()
+
+    # The second run finds the threads of a pool that the first one started.
+    assert [run_virtual(main, event_loop="asyncio") for _ in range(2)] == [0, 0]
 
 
 def test_asyncios_callbacks_keep_their_order_under_any_seed():

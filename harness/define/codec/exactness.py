@@ -14,6 +14,8 @@ from typing import Any, cast
 import attrs
 import msgspec
 
+from harness.define.handle import Handle
+
 NESTING_MAX = 200
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SQUARE = bytes.maketrans(b"{}", b"[]")
@@ -162,7 +164,7 @@ def _may_become(given: Any, read: Any) -> bool:
     if generic := getattr(other, "__pydantic_generic_metadata__", None):
         ours = getattr(cls, "__pydantic_generic_metadata__", {})
         return (ours.get("origin") or cls) is (generic["origin"] or other)
-    if {cls, other} == {set, frozenset}:
+    if {cls, other} == {set, frozenset} or (other is Handle and isinstance(given, Handle)):
         return True
     scalars = (str, int, float, Decimal, bytes, bytearray, PurePath)
     return isinstance(given, scalars) and bool not in (cls, other) and bool(given == read)
