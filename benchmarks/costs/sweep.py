@@ -1,8 +1,10 @@
-"""`every_crash` on a task of 20 checkpoints, in its default modes, should take under a second."""
+"""`every_crash` on a run of 20 commits, in its default modes, should take under half a second."""
 
 from benchmarks.drivers.work import Counter, bench
 from benchmarks.measure import Stopwatch, number, parser_of, print_table, verdict
 from harness.testing import every_crash
+
+CHECKPOINTS = 16  # The open, the start, the end and the close make it 20 commits.
 
 
 def main() -> None:
@@ -10,12 +12,12 @@ def main() -> None:
 
     @every_crash(bench)
     async def sweep(trial) -> None:
-        trials.append((await trial.run(Counter(20))).unwrap())
+        trials.append((await trial.run(Counter(CHECKPOINTS))).unwrap())
 
     with Stopwatch() as watch:
         sweep()
-    assert set(trials) == {20}
-    row = [str(len(trials)), number(watch.seconds), verdict(watch.seconds < 1)]
+    assert set(trials) == {CHECKPOINTS}
+    row = [str(len(trials)), number(watch.seconds), verdict(watch.seconds < 0.5)]
     print_table(__doc__, ["trials", "seconds", ""], [row])
 
 
