@@ -11,20 +11,23 @@ from harness.define.errors import (
     JournalBusy,
     JournalError,
     KeyConflict,
+    NoEffect,
 )
 from harness.define.extension import Extension
 from harness.define.handle import Handle
 from harness.define.outcome import Failed, Outcome
 from harness.define.policies import Bounds, Limit, NoWait, Retry
-from harness.define.steps import Done, Join, Next, Receive, Signal, Sleep, Step
+from harness.define.questions import Approval, Question
+from harness.define.signals import Query, Signal
+from harness.define.steps import Done, First, Join, Next, Receive, Sleep, Step
 from harness.define.task import Task, phase
 from harness.define.tool import Call, Tool
 from harness.rules.records import Event
-from harness.runtime.harness import Harness
-from harness.runtime.mail import Question
-from harness.runtime.opening import open_harness
+from harness.runtime.host.harness import Harness
+from harness.runtime.host.opening import open_harness
 
 __all__ = [
+    "Approval",
     "BadValue",
     "Blocked",
     "Bounds",
@@ -35,6 +38,7 @@ __all__ = [
     "Event",
     "Extension",
     "Failed",
+    "First",
     "Handle",
     "Harness",
     "HarnessError",
@@ -44,8 +48,10 @@ __all__ = [
     "KeyConflict",
     "Limit",
     "Next",
+    "NoEffect",
     "NoWait",
     "Outcome",
+    "Query",
     "Question",
     "Receive",
     "Retry",

@@ -14,9 +14,9 @@ import trio
 
 from harness.define.extension import Extension
 from harness.journal import Location, Store
-from harness.runtime.harness import Harness
+from harness.runtime.host.harness import Harness
+from harness.runtime.host.opening import Options, open_on
 from harness.runtime.io.loop import VIRTUAL_EPOCH, Flag, Loop
-from harness.runtime.opening import Options, open_on
 
 __all__ = ["open_harness"]
 
@@ -125,13 +125,13 @@ class _AsyncioLoop(Loop):
         if put_off is not None:
             raise put_off
 
-    async def wait_readable(self, descriptor: int) -> None:
+    async def wait_readable(self, descriptor: int, seconds: float) -> None:
         readable = asyncio.Event()
         self._loop.add_reader(descriptor, readable.set)
         own = self._clock.own_descriptors if self._clock else set()
         own.add(descriptor)
         try:
-            await readable.wait()
+            await (readable.wait() if seconds == math.inf else self.wait(readable, seconds))
         finally:
             own.discard(descriptor)
             self._loop.remove_reader(descriptor)

@@ -4,6 +4,7 @@ The harness runs on trio, in a thread of its own, and a stand-in passes each cal
 """
 
 import atexit
+import builtins
 import functools
 import inspect
 import os
@@ -23,8 +24,8 @@ from harness.define.policies import Bounds
 from harness.define.registry import Registry
 from harness.journal import Location, Reader, Store
 from harness.rules.recovery import Recovery
-from harness.runtime import opening
-from harness.runtime.harness import Harness
+from harness.runtime.host import opening
+from harness.runtime.host.harness import Harness
 from harness.runtime.io.loop import refuse_in_child
 
 __all__ = ["BlockingHandle", "BlockingHarness", "open_harness"]
@@ -202,6 +203,9 @@ class BlockingHandle(Handle[T_co]):
     def result(self) -> T_co:  # type: ignore[override]
         return self.outcome().unwrap()
 
+    def state(self) -> Any:
+        return self._portal.run(self._target.state)
+
     def abort(self) -> bool:  # type: ignore[override]
         return bool(self._portal.run(self._target.abort))
 
@@ -234,27 +238,33 @@ class BlockingHarness(_StandIn):
         paused: bool
         recovery: Recovery
         registry: Registry
+        on_commit: builtins.list[Callable[[float], object]]
 
         abort = _waits(Harness.abort)
         answer = _waits(Harness.answer)
         append = _waits(Harness.append)
         backup = _waits(Harness.backup)
         call = _waits(Harness.call)
+        discard = _waits(Harness.discard)
         drain = _waits(Harness.drain)
         handle = _finds(Harness.handle)
         hold = _waits(Harness.hold)
         idle = _waits(Harness.idle)
         list = _same(Harness.list)
         live = _same(Harness.live)
+        local = _same(Harness.local)
         next_due_ms = _same(Harness.next_due_ms)
         now_ms = _same(Harness.now_ms)
         prune = _waits(Harness.prune)
         questions = _same(Harness.questions)
         record = _same(Harness.record)
         release = _waits(Harness.release)
+        request = _waits(Harness.request)
+        restore = _waits(Harness.restore)
         resume = _waits(Harness.resume)
         retry = _starts(Harness.retry)
         send = _waits(Harness.send)
+        settle = _waits(Harness.settle)
         start = _starts(Harness.start)
         start_all = _starts_all(Harness.start_all)
         watch = _iterates(Harness.watch)

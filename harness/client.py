@@ -6,7 +6,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 import attrs
 import msgspec
@@ -16,15 +16,18 @@ from harness.define.definition import Definition
 from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import Outcome
 from harness.define.policies import Bounds, Duration, seconds_of
-from harness.define.steps import Signal
+from harness.define.signals import Signal
 from harness.define.task import Task, definition_of
 from harness.define.tool import Call, Work
 from harness.define.values import codec_of
 from harness.journal import Inbox, Location, Reader, Record, open_inbox, open_reader
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite_file import check_place
-from harness.rules import commands, keys, transitions
-from harness.runtime.starting import describe
+from harness.rules import commands, keys, loading
+from harness.rules.orders import describe
+
+if TYPE_CHECKING:
+    from harness.agent import Agent
 
 T = TypeVar("T")
 _POLL_SECONDS_MAX = 0.02
@@ -38,7 +41,7 @@ class Receipt:
     _uid: str
     _reply: commands.Reply | None = None
 
-    def reply(self, timeout: Duration | None = None) -> str:
+    def reply(self, timeout: Duration | None = None) -> Any:
         """Wait for the runner's reply, and raise its error if it refused the command."""
 
         def stored(reader: Reader) -> commands.Reply | None:
@@ -116,7 +119,9 @@ class Client:
         id = uuid.uuid4().hex if id is None else self._checked(id)
         name, definition, input = self._describe(work)
         meta = self._pack(dict(metadata) if metadata else None)
-        uid = self._put(commands.Start, id, name, input, meta)
+        uid = self._put(
+            commands.Start, id, name, input, meta, definition.version if definition else 0
+        )
         return Started(self, uid, id=id, definition=definition)
 
     def call(
@@ -133,7 +138,7 @@ class Client:
     def submit(
         self,
         conversation: str,
-        agent: Callable[..., Work[T]] | str,
+        agent: "Agent[T] | str",
         prompt: Any,
         *,
         when_busy: Literal["queue", "steer", "reject"] = "queue",
@@ -141,15 +146,10 @@ class Client:
         metadata: Mapping[str, Any] | None = None,
     ) -> Started[T]:
         """Give a conversation input. `agent` is an `Agent`, or its name if the prompt is text."""
-        if self._checked(conversation, "a conversation's id").startswith("@"):
-            raise BadValue(f"ids that start with @ are those of subagents: not {conversation!r}")
-        if when_busy not in ("queue", "steer", "reject"):
-            raise BadValue(f"`when_busy` must be 'queue', 'steer' or 'reject', not {when_busy!r}")
-        id = None if id is None else keys.submission_id(conversation, id)
-        given = {"conversation": conversation, "when_busy": when_busy}
-        if isinstance(agent, str):
-            return self.start(Call(agent, {"prompt": prompt, **given}), id=id, metadata=metadata)
-        return self.start(agent(prompt, **given), id=id, metadata=metadata)
+        from harness.agent import describe_submission  # Slow to import, and seldom needed.
+
+        work, id = describe_submission(conversation, agent, prompt, when_busy=when_busy, id=id)
+        return self.start(work, id=id, metadata=metadata)
 
     def outcome(self, id: str, timeout: Duration | None = None) -> Outcome[Any]:
         """Wait for the work with this id to be started and to end. Its value is plain data."""
@@ -163,13 +163,14 @@ class Client:
         self, id: str, signal: Signal | str, fields: Any = None, *, key: str | None = None
     ) -> Receipt:
         """Send a signal, or one given by the name of its class and its `fields`."""
+        checked = isinstance(signal, Signal)
         if isinstance(signal, Signal):
             name, value = type(signal).__name__, self._pack(signal, type(signal))
         else:
             name = self._checked(signal, "a signal that isn't a Signal")
             value = self._pack({} if fields is None else fields)
         key = None if key is None else self._checked(key, "a key")
-        return Receipt(self, self._put(commands.Send, self._checked(id), name, value, key))
+        return Receipt(self, self._put(commands.Send, self._checked(id), name, value, key, checked))
 
     def answer(self, question_id: str, value: Any) -> Receipt:
         """Answer a question. A secret one is refused, since a command is stored."""
@@ -195,17 +196,15 @@ class Client:
         self,
         id: str,
         *,
-        new_id: str | None = None,
         repeat_interrupted: bool = False,
         repeat_compensated: bool | None = None,
     ) -> Receipt:
-        """Run failed work again, as `Harness.retry` does. The reply is the id of the new run."""
-        new_id = None if new_id is None else self._checked(new_id)
+        """Run failed work again, as `Harness.retry` does. The reply is its stored id."""
         told = (
             bool(repeat_interrupted),
             None if repeat_compensated is None else bool(repeat_compensated),
         )
-        return Receipt(self, self._put(commands.Retry, self._checked(id), new_id, *told))
+        return Receipt(self, self._put(commands.Retry, self._checked(id), *told))
 
     def prune(self, older_than: Duration) -> Receipt:
         """Remove old finished work, as `Harness.prune` does. The reply is the count of records."""
@@ -224,8 +223,8 @@ class Client:
         if own is None and isinstance(work, Call):
             return self._checked(work.name, "the name of work"), None, self._pack(dict(work.args))
         order = describe(work, {own.name: own} if own else {}, self._bounds.value_bytes_max)
-        if order.refusal is not None:
-            raise BadValue(order.refusal.message)
+        if order.ending is not None:
+            raise BadValue(order.ending.message)
         return order.name, own, order.input
 
     def _put(self, kind: Callable[..., commands.Command], *fields: Any) -> str:
@@ -260,9 +259,10 @@ class Client:
     ) -> Outcome[Any]:
         def ended(reader: Reader) -> Outcome[Any] | None:
             record = find(reader)
-            if record is None or record.ended_ms is None:
+            if record is None or record.ended_ms is None or record.ending is None:
                 return None
-            return transitions.outcome_of(record, definition, None)
+            codec = loading.result_codec(record, definition)
+            return loading.outcome_of(record, record.ending, codec, None)
 
         return self._wait(ended, timeout, f"{id} has not ended")
 

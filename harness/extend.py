@@ -2,33 +2,37 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from harness.define.context import Caller, Context
 from harness.define.definition import Definition
-from harness.define.errors import InDoubt
 from harness.define.policies import Duration, seconds_of
+from harness.define.redaction import REDACTED, URL_PASSWORD, looks_secret, redact
 from harness.define.registry import Registry
 from harness.define.schema import schema_of
 from harness.define.tool import Work
 from harness.define.values import Codec, codec_of, storable
 from harness.rules.keys import escape
 from harness.rules.recovery import Decision, Recovery
-from harness.runtime.waits import current
+from harness.runtime.code.handles import current
 
 __all__ = [
+    "REDACTED",
+    "URL_PASSWORD",
     "Caller",
     "Codec",
     "Decision",
     "Definition",
     "Duration",
-    "InDoubt",
     "Recovery",
     "Registry",
     "Work",
     "codec_of",
     "current_context",
     "escape",
+    "looks_secret",
     "needs_extra",
+    "redact",
     "schema_of",
     "seconds_of",
     "storable",
@@ -37,7 +41,7 @@ __all__ = [
 
 def current_context() -> Context | None:
     """The context of the phase, tool, hook or handler that is running, if any is."""
-    return current.get()
+    return cast("Context | None", current.get())
 
 
 @contextmanager

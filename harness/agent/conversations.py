@@ -35,7 +35,7 @@ from harness.agent.transcript import Transcript, conversation_of, read_conversat
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
 from harness.rules import keys
-from harness.runtime.harness import Harness
+from harness.runtime.host.harness import Harness
 
 T = TypeVar("T")
 S = TypeVar("S")

@@ -14,7 +14,6 @@ from harness.define.errors import HarnessError
 from harness.define.tool import Call
 from harness.journal import Reader, Start, decode_command, open_inbox, open_reader
 from harness.journal.locations import backend_of
-from harness.rules.records import Receiving
 
 wait_option = click.option(
     "--wait",
@@ -51,7 +50,7 @@ def _is_queued(reader: Reader, id: str) -> bool:
     return any(isinstance(command, Start) and command.id == id for command in waiting)
 
 
-def reply_to(receipt: Receipt, wait: float) -> str | None:
+def reply_to(receipt: Receipt, wait: float) -> Any:
     """The runner's reply or, after saying that the command is queued, None."""
     try:
         return receipt.reply(wait)
@@ -100,8 +99,9 @@ def send(
         with open_reader(journal) as reader:
             parked = record.wait if (record := reader.resolve(id)) else None
         _report(client.send(id, signal, parse_fields(fields), key=key), wait, id)
-    if isinstance(parked, Receiving) and parked.signal != signal:
-        say(f"{id} is waiting for {parked.signal}, so {signal} is kept for later", aside=True)
+    if parked is not None and parked.signals and signal not in parked.signals:
+        awaited = " or ".join(parked.signals)
+        say(f"{id} is waiting for {awaited}, so {signal} is kept for later", aside=True)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # So that -1 is an answer.
@@ -122,13 +122,15 @@ def answer(journal: str, id: str, value: str, wait: float | None) -> None:
 def abort(journal: str, id: str, wait: float | None) -> None:
     """Abort work and all that it owns. Its abort handlers run."""
     with asking(journal, id, wait) as (client, wait):
-        _report(client.abort(id), wait, id)
+        if (aborted := reply_to(client.abort(id), wait)) is False:
+            raise HarnessError(f"{id}: closed: {_REFUSALS['closed']}")
+    if aborted:
+        say("aborted")
 
 
 @click.command()
 @click.argument("journal")
 @click.argument("id")
-@click.option("--id", "new_id", help="The id of the new run.")
 @click.option("--repeat-interrupted", is_flag=True, help="Also repeat interrupted unsafe calls.")
 @click.option(
     "--repeat-compensated/--reuse-compensated",
@@ -137,7 +139,7 @@ def abort(journal: str, id: str, wait: float | None) -> None:
 )
 @wait_option
 def retry(journal: str, id: str, wait: float | None, **options: Any) -> None:
-    """Run failed work again as a new run, and print its id."""
+    """Reopen failed work at the phase that failed."""
     with asking(journal, id, wait) as (client, wait):
         try:
             reply = reply_to(client.retry(id, **options), wait)

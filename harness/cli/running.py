@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 import trio
@@ -25,9 +25,9 @@ from harness.define.extension import Extension
 from harness.define.registry import Registry
 from harness.define.tool import Call
 from harness.journal import Record, open_reader
-from harness.runtime import starting
-from harness.runtime.harness import Harness
-from harness.runtime.opening import open_harness
+from harness.rules import orders
+from harness.runtime.host.harness import Harness
+from harness.runtime.host.opening import open_harness
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -246,7 +246,7 @@ def _call_of(
             + ", ".join(definitions)
         )
     call: Call[Any] = Call(name, fields)
-    if refusal := starting.describe(call, definitions, 2**62, NoHost()).refusal:
+    if refusal := orders.describe(call, definitions, 2**62, cast("Any", NoHost())).ending:
         raise HarnessError(refusal.message)
     return call, extensions
 

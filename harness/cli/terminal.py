@@ -24,8 +24,9 @@ from harness.cli.views import (
     Restart,
     View,
 )
-from harness.cli.work import Work, asked, plain, work_of
+from harness.cli.work import Work, plain, work_of
 from harness.journal import Event, Reader
+from harness.rules.loading import asked_by
 from harness.rules.records import RUNS
 
 Lines = Iterator[Text]
@@ -266,7 +267,7 @@ def happening(event: Event, reader: Reader) -> Lines:
             event = replace(event, detail=as_json(plain(record.details)))
         yield event_line(event, named=True)
         if record and record.kind == "question" and not record.stopping:
-            item = Attention("question", work_of(record), asked(record))
+            item = Attention("question", work_of(record), asked_by(record))
             yield from _advice(item, reader.name)
 
 

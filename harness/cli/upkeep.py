@@ -12,7 +12,7 @@ from harness.client import connect
 from harness.define.errors import JournalBusy
 from harness.journal import copy_journal, move_journal, open_reader, withdraw_command
 from harness.journal.withdrawing import headings
-from harness.runtime.opening import open_harness
+from harness.runtime.host.opening import open_harness
 
 
 @click.command()

@@ -14,10 +14,11 @@ from msgspec import Raw, Struct
 
 from harness.agent import conversation_of, list_conversations
 from harness.cli.chats import Chat, chat_of
-from harness.cli.work import NoHost, Work, asked, gather, plain, tree, within, work_of
+from harness.cli.work import NoHost, Work, gather, plain, tree, within, work_of
 from harness.define.definition import Definition
 from harness.define.errors import HarnessError
 from harness.journal import Event, Reader, Record
+from harness.rules.loading import asked_by
 from harness.rules.records import NULL
 from harness.rules.recovery import plan_recovery
 
@@ -149,7 +150,7 @@ def _attention(
         if record.root not in retried or need == "cleanup_failed":
             needy.setdefault(need, []).append(record)
     items = [
-        Attention(need, work_of(record), asked(record) if need == "question" else None)
+        Attention(need, work_of(record), asked_by(record) if need == "question" else None)
         for need in _NEEDS
         for record in sorted(needy.get(need, ()), key=lambda record: -record.seq)[:limit]
     ]

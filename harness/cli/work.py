@@ -13,7 +13,8 @@ from harness.agent.entries import stream_of
 from harness.cli.text import one_line
 from harness.define.errors import HarnessError
 from harness.journal import Event, Reader, Record
-from harness.rules.records import Asked, Asleep, Joining, Receiving
+from harness.rules.loading import asked_by
+from harness.rules.records import Wait
 
 # A long-lived task may have a million finished children, and a view must not slow down with them.
 SCAN_RECORDS_MAX = 2000
@@ -67,11 +68,6 @@ class NoHost:
 def plain(stored: Raw) -> Any:
     """Stored JSON as plain data."""
     return msgspec.json.decode(stored)
-
-
-def asked(record: Record) -> Asked:
-    """What a record of kind `question` asks."""
-    return msgspec.json.decode(record.input, type=Asked)
 
 
 def find(reader: Reader, id: str) -> Record:
@@ -128,22 +124,29 @@ def _reason(record: Record) -> str:
         return "; ".join(filter(None, (record.ending.message, cleanup)))
     if record.abort_reason is not None:
         return f"being aborted, with the reason {record.abort_reason}"
-    match record.wait:
-        case Receiving(signal):
-            return f"for the signal {signal}"
-        case Joining(ids, policy):
-            return f"to join {len(ids):,} ({policy})"
-        case Asleep() if record.attempt > 1:
-            return f"before attempt {record.attempt}"
+    if record.doubt is not None:
+        return (
+            f"in doubt, and being reconciled: {record.doubt.problem or record.doubt.ending.message}"
+        )
     if record.kind == "question":
-        return f"for an answer: {one_line(asked(record).prompt)}"
-    if record.kind == "receive":
-        return "for a signal"
+        return f"for an answer: {one_line(asked_by(record).prompt)}"
+    if record.kind == "request":
+        return "for its reply"
+    if record.wait is not None and not record.wait.is_pause:
+        return _awaited(record.wait)
+    if record.wait is not None and record.attempt > 1:
+        return f"before attempt {record.attempt}"
     if record.began_ms is None and record.in_hooks:
         return "in its hooks"
     if record.began_ms is None and record.exclusive is not None:
         return f"needs the exclusive key {record.exclusive}"
     return ""
+
+
+def _awaited(wait: Wait) -> str:
+    signals = [f"for the signal {' or '.join(wait.signals)}"] if wait.signals else []
+    work = [f"to join {len(wait.ids):,} ({wait.policy})"] if wait.policy else []
+    return ", or ".join(signals + work)
 
 
 def gather(

@@ -1,21 +1,24 @@
 """What running code is given."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
 import attrs
 
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.policies import Duration
-from harness.define.steps import Signal
+from harness.define.signals import Signal
 
 if TYPE_CHECKING:
     from harness.define.tool import Work
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Signal)
+Delivery = Literal["delivered", "unexpected", "duplicate", "closed", "not_found"]
 
 
 @attrs.frozen
@@ -77,13 +80,27 @@ class Context(Protocol):
     def harness(self) -> Any:
         """The running `Harness`. What is done through it has no key, so a rerun does it again."""
 
+    @property
+    def outcome(self) -> Outcome[Any]:
+        """In an abort handler: how the work ends, with what `reconcile` has found of its effect."""
+
     async def call(
-        self, work: "Work[T]", *, key: str | None = None, timeout: Duration | None = None
+        self,
+        work: "Work[T]",
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
     ) -> T:
         """Start work and wait for its result. `timeout` is stored, and aborts the work."""
 
     def call_blocking(
-        self, work: "Work[T]", *, key: str | None = None, timeout: Duration | None = None
+        self,
+        work: "Work[T]",
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
     ) -> T:
         """`call`, for the body of a plain `def` tool."""
 
@@ -93,9 +110,14 @@ class Context(Protocol):
         *,
         key: str | None = None,
         timeout: Duration | None = None,
+        priority: int | None = None,
+        at: Duration | datetime | None = None,
         background: bool = False,
     ) -> Handle[T]:
-        """Start work that this task owns or, with `background`, that outlives it."""
+        """Start work that this task owns or, with `background`, that outlives it.
+
+        It begins no sooner than `at`. Without `priority`, it has this work's.
+        """
 
     async def map(
         self,
@@ -117,10 +139,50 @@ class Context(Protocol):
     async def sleep(self, seconds: Duration | datetime, *, key: str | None = None) -> None:
         """Wait until a time that is stored when it is first asked for."""
 
+    @overload
     async def receive(
-        self, signal: type[S], *, timeout: Duration | None = None, key: str | None = None
-    ) -> S:
+        self, signal: type[S], *, timeout: Duration | datetime | None = None, key: str | None = None
+    ) -> S: ...
+    @overload
+    async def receive(
+        self,
+        signal: UnionType,
+        *,
+        timeout: Duration | datetime | None = None,
+        key: str | None = None,
+    ) -> Any: ...
+    async def receive(
+        self, signal: Any, *, timeout: Duration | datetime | None = None, key: str | None = None
+    ) -> Any:
         """Wait for a signal to this task. A timeout raises `Failed` with code `timeout`."""
+
+    async def first(
+        self,
+        of: Iterable[Handle[Any] | type[Signal] | UnionType],
+        *,
+        timeout: Duration | datetime | None = None,
+        key: str | None = None,
+    ) -> Any:
+        """As `receive`, for the first of some signals to come or of some work to end.
+
+        Gives the signal or the `Outcome`. The other work goes on, and other signals stay queued.
+        """
+
+    async def send(
+        self,
+        id: str | Handle[Any],
+        signal: Signal,
+        *,
+        key: str | None = None,
+        start: "Work[Any] | None" = None,
+    ) -> Delivery:
+        """Send a signal exactly once, as `Harness.send` does. `key` is this operation's."""
+
+    def reply(self, value: Any) -> None:
+        """Give the sender of the signal that this code last received its reply.
+
+        A phase's reply is stored with its checkpoint, and a tool's at once.
+        """
 
     async def ask(
         self,
@@ -128,7 +190,7 @@ class Context(Protocol):
         prompt: str,
         *,
         key: str | None = None,
-        timeout: Duration | None = None,
+        timeout: Duration | datetime | None = None,
         secret: bool = False,
     ) -> T:
         """Wait for a person's answer. A secret one is never stored, so a restart asks again."""
@@ -146,7 +208,11 @@ class Context(Protocol):
         """Add an entry to a stream, in the commit that ends this code, and only if it succeeds.
 
         With `at_once` it goes into the next commit whatever follows, and a rerun adds it again.
+        A stream whose name ends in `/@` and `ctx.id` is this work's own, and is pruned with it.
         """
 
     async def flush(self) -> None:
         """Wait until all that was started, reported or appended `at_once` so far is durable."""
+
+    def limited(self, arguments: Any) -> AbstractAsyncContextManager[None]:
+        """Take a place under this work's limits for a block, if its definition `limits_itself`."""

@@ -29,6 +29,16 @@ class Definition:
     in_thread = False
     needs_no_record = False
     """Whether it may begin before its record is durable, since a crash leaves nothing to do."""
+    settles = False
+    """Whether a call that is in doubt stays unfinished, to be reconciled or held."""
+    read_only = False
+    keeps_own_record = False
+    """Whether its code stores all that it does as it goes, as an agent's run does.
+
+    Then it is never in doubt, its handler undoes nothing, and a retry repeats none of its calls.
+    """
+    limits_itself = False
+    """Whether its limits apply inside `ctx.limited`, and not to whole phases."""
 
     def __init__(self, name: str, replay: Replay, limit: Limits, exclusive: Exclusive) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
@@ -50,6 +60,15 @@ class Definition:
     @property
     def has_handler(self) -> bool:
         """Whether there is an abort handler."""
+        raise NotImplementedError
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether running its code twice could do something twice."""
+        return self.replay == "unsafe" and not self.keeps_own_record
+
+    def expects(self, signal: str) -> bool:
+        """Whether its code could ever take a signal of this name."""
         raise NotImplementedError
 
     def pack_call(self, call: "Call[Any]", bytes_max: int, host: "Host | None") -> tuple[Raw, Any]:

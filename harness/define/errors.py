@@ -29,5 +29,8 @@ class Blocked(HarnessError):
     """Raised by a `before_tool` hook to stop a call, which then fails with code `blocked`."""
 
 
-class InDoubt(HarnessError):
-    """Raised by a tool that can't tell whether it had its effect. `retry` won't repeat the call."""
+class NoEffect(HarnessError):
+    """Raised by a tool's body, or by its `reconcile`, to say that nothing has happened.
+
+    An unsafe call that ends with any other exception is in doubt.
+    """

@@ -1,6 +1,6 @@
 """A named set of tasks, tools and hooks."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import (
     AbstractContextManager,
     contextmanager,
@@ -11,6 +11,7 @@ from harness.define.context import Context
 from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
 from harness.define.outcome import Outcome
+from harness.define.questions import Question
 from harness.define.task import Migrate, Task, TaskDefinition
 from harness.define.tool import Call, Tool, ToolOptions, check_async
 
@@ -19,6 +20,20 @@ T = TypeVar("T")
 TaskClass = TypeVar("TaskClass", bound=type[Task[Any]])
 Before = Callable[[Context, Call[Any]], Awaitable[Call[Any] | None]]
 After = Callable[[Context, Call[Any], Outcome[Any]], Awaitable[Outcome[Any] | None]]
+OnQuestion = Callable[[Any, Question, Outcome[Any] | None], Iterable[tuple[str, Any]]]
+
+
+class Locals:
+    """A typed place for the state that an extension keeps on this object."""
+
+    def __init__(self) -> None:
+        self._locals: dict[type, Any] = {}
+
+    def local(self, cls: type[T]) -> T:
+        """This object's one instance of `cls`, made by `cls()` at first use, and not stored."""
+        if cls not in self._locals:
+            self._locals[cls] = cls()
+        return self._locals[cls]  # type: ignore[no-any-return]
 
 
 class Declarable(Protocol):
@@ -45,16 +60,18 @@ class ToolDecorator(Protocol):
     def __call__(self, fn: Callable[P, T], /) -> Tool[P, T]: ...
 
 
-class Extension:
+class Extension(Locals):
     """Tasks, tools and hooks that are installed together."""
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str) or not name:
             raise DefinitionError(f"an extension's name must be text, not {name!r}")
+        super().__init__()
         self.name = name
         self.definitions: dict[str, Definition] = {}
         self.before_hooks: list[Before] = []
         self.after_hooks: list[After] = []
+        self.question_hooks: list[OnQuestion] = []
         self.lifespans: list[Callable[[Any], AsyncIterator[None]]] = []
         self.wrappers: list[Callable[[Context], AbstractContextManager[None]]] = []
 
@@ -125,6 +142,14 @@ class Extension:
         """Run `hook(ctx, call, outcome)` after every tool's body. It can return a new outcome."""
         check_async(hook, "an `after_tool` hook", "ctx, call, outcome")
         self.after_hooks.append(hook)
+        return hook
+
+    def on_question(self, hook: OnQuestion) -> OnQuestion:
+        """Call the plain `hook(h, question, outcome)` as a question is asked, and as it ends.
+
+        `outcome` is None at first. It gives (stream, entry) pairs, which go into the same commit.
+        """
+        self.question_hooks.append(hook)
         return hook
 
     def lifespan(self, fn: Callable[[Any], AsyncIterator[None]]) -> None:

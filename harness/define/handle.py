@@ -13,6 +13,7 @@ class Host(Protocol):
     async def outcome_of(self, handle: "Handle[Any]") -> Outcome[Any]: ...
     def read(self, record: Any, handle: "Handle[Any]") -> Outcome[Any]: ...
     async def abort_id(self, id: str) -> bool: ...
+    async def state_of(self, handle: "Handle[Any]") -> Any: ...
     def idempotency_key_of(self, id: str) -> str: ...
 
 
@@ -25,7 +26,7 @@ class Handle(Generic[T_co]):
         self.id = id
         self.definition = definition  # What reads its result, if the starter knew.
         self._host = host
-        # The runtime leaves the final record here, which saves reading it back.
+        # The runtime leaves the record of completed work here, which saves reading it back.
         self.ended: Any = None
 
     @property
@@ -41,6 +42,10 @@ class Handle(Generic[T_co]):
         """Wait for the work's value, and raise `Failed` if it ends without one."""
         outcome: Outcome[T_co] = await self._host.outcome_of(self)
         return outcome.unwrap()
+
+    async def state(self) -> Any:
+        """A task's fields as of its last checkpoint, as an instance of its own class."""
+        return await self._host.state_of(self)
 
     async def abort(self) -> bool:
         """Store a request to abort. False means that the work had already ended."""

@@ -25,7 +25,12 @@ Code = Literal[
 
 
 class Outcome(msgspec.Struct, Generic[T_co], frozen=True):
-    """How work ended. `began` says that its body started, so an effect is possible."""
+    """How work ended.
+
+    `in_doubt` says that it, or a call that it failed with, may or may not have had its effect.
+    `exception` is the name of the class that was raised. `arguments` are those that the body got,
+    as plain data, if a hook or a person changed them.
+    """
 
     status: FinalStatus
     value: T_co | None = None
@@ -38,6 +43,9 @@ class Outcome(msgspec.Struct, Generic[T_co], frozen=True):
     details: Any = None
     traceback: str = ""
     id: str = ""
+    in_doubt: bool = False
+    exception: str | None = None
+    arguments: dict[str, Any] | None = None
 
     def replace(self, **changes: Any) -> "Outcome[Any]":
         """A copy with some fields changed, as an `after_tool` hook returns."""
@@ -67,6 +75,9 @@ class Failed(HarnessError):
         self.output = outcome.output
         self.details = outcome.details
         self.traceback = outcome.traceback
+        self.in_doubt = outcome.in_doubt
+        self.exception = outcome.exception
+        self.arguments = outcome.arguments
         if outcome.traceback:
             self.add_note(f"The stored traceback of {outcome.id}:\n{outcome.traceback}")
 

@@ -76,21 +76,31 @@ class Retry:
 
 @attrs.frozen
 class Limit:
-    """At most `count` bodies at once or, with `every`, `count` beginnings in any such period.
+    """At most `count` bodies at once. The definitions that are given one object share its limit.
 
-    `per` is a function of the arguments, which it gets as attributes of one object. Each of its
-    values has a limit of its own: `Limit(2, per=lambda args: args.host)`.
+    With `every`, it is `count` beginnings in any such period. With `unfinished`, work counts from
+    its beginning to its end, parked or not. `per` is a function of the arguments, which it gets as
+    attributes of one object, and each of its values has a limit of its own:
+    `Limit(2, per=lambda args: args.host)`.
     """
 
     count: int = attrs.field(validator=_at_least_one)
     per: Callable[[Any], object] | None = attrs.field(default=None, kw_only=True)
     every: Duration | None = attrs.field(default=None, kw_only=True)
+    unfinished: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if self.per is not None and not callable(self.per):
             raise DefinitionError("`per` of Limit takes a function, such as `lambda a: a.host`")
         if self.every is not None and seconds_of(self.every, "`every` of Limit") == 0:
             raise DefinitionError("`every` of Limit must be above zero")
+        if self.every is not None and self.unfinished:
+            raise DefinitionError("a Limit has `every` or `unfinished`: for both, list two limits")
+
+    @property
+    def period_ms(self) -> int:
+        """The period of a rate, and otherwise 0."""
+        return 0 if self.every is None else max(1, round(seconds_of(self.every, "`every`") * 1000))
 
 
 class NoWait(str):

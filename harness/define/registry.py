@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from harness.define.definition import Definition
 from harness.define.errors import DefinitionError
 from harness.define.extension import Extension
+from harness.define.policies import Limit
 
 
 class Registry:
@@ -43,12 +44,28 @@ class Registry:
                         f"the extensions {first!r} and {extension.name!r} both define {name!r}: "
                         "give one of them another `name=`"
                     )
+        names = self.definitions.keys() | definitions.keys()
         changed = {
-            name for name, old in self.definitions.items() if definitions.get(name) is not old
+            name for name in names if definitions.get(name) is not self.definitions.get(name)
         }
         self.extensions, self.definitions = extensions, definitions
         self.before_hooks = [hook for each in extensions.values() for hook in each.before_hooks]
         self.after_hooks = [hook for each in extensions.values() for hook in each.after_hooks]
         self.wrappers = [wrapper for each in extensions.values() for wrapper in each.wrappers]
+        hooks = (hook for each in extensions.values() for hook in each.question_hooks)
+        self.question_hooks = list(dict.fromkeys(hooks))
+        self.limits = _shared_limits(definitions)
+        """For each place, as in `fetch/0`: its limit, and all the places that share that one."""
         if self.on_change:
             self.on_change(changed)
+
+
+def _shared_limits(definitions: dict[str, Definition]) -> dict[str, tuple[Limit, list[str]]]:
+    sharing: dict[int, list[str]] = {}
+    found = {}
+    for name in sorted(name for name, each in definitions.items() if each.limits):
+        for number, limit in enumerate(definitions[name].limits):
+            places = sharing.setdefault(id(limit), [])
+            places.append(f"{name}/{number}")
+            found[places[-1]] = limit, places
+    return found

@@ -2,29 +2,18 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
+from types import UnionType
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import attrs
-import msgspec
 
-from harness.define.errors import DefinitionError
 from harness.define.handle import Handle
 from harness.define.policies import Duration
+from harness.define.signals import Signal
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 JoinPolicy = Literal["all", "any", "fail_fast"]
-
-
-class Signal(msgspec.Struct):
-    """The base of messages to a task. A signal is known by the name of its class."""
-
-
-def signal_name(cls: object) -> str:
-    """The name under which signals of this class are stored."""
-    if not (isinstance(cls, type) and issubclass(cls, Signal)):
-        raise DefinitionError(f"only a subclass of Signal can be received, not {cls!r}")
-    return cls.__name__
 
 
 @attrs.define
@@ -44,14 +33,27 @@ class Sleep:
 
 @attrs.define
 class Receive:
-    """Park until a signal of this type comes, and pass it to `then`.
+    """Park until a signal of this class, or of any in this union, comes, and pass it to `then`.
 
     After `timeout`, go on to `on_timeout`. Without that phase, the task fails with `timeout`.
     """
 
-    signal: type[Signal]
+    signal: type[Signal] | UnionType
     then: Callable[[Any, Any], Awaitable[Any]]
-    timeout: Duration | None = None
+    timeout: Duration | datetime | None = None
+    on_timeout: Callable[[Any], Awaitable[Any]] | None = None
+
+
+@attrs.define
+class First:
+    """As `Receive`, for the first of some signals to come or of some work to end.
+
+    `then` gets the signal or the `Outcome`. The other work goes on, and other signals stay queued.
+    """
+
+    of: Iterable[Handle[Any] | type[Signal] | UnionType]
+    then: Callable[[Any, Any], Awaitable[Any]]
+    timeout: Duration | datetime | None = None
     on_timeout: Callable[[Any], Awaitable[Any]] | None = None
 
 
@@ -77,4 +79,4 @@ class Done(Generic[T_co]):
     value: T_co = None  # type: ignore[assignment]
 
 
-Step: TypeAlias = Next | Sleep | Receive | Join | Done[T]
+Step: TypeAlias = Next | Sleep | Receive | First | Join | Done[T]

@@ -1,7 +1,8 @@
 """Tasks: durable state, and the phases that move it on."""
 
+import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args, get_origin, overload
 
 import attrs
@@ -10,8 +11,16 @@ import msgspec
 from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
 from harness.define.policies import Duration, Retry, timeout_of
+from harness.define.signals import (
+    Family,
+    Signal,
+    family_of,
+    is_signal,
+    may_receive,
+    members,
+    reply_codec,
+)
 from harness.define.signature import hints_of
-from harness.define.steps import Signal
 from harness.define.values import Codec, codec_of
 
 if TYPE_CHECKING:
@@ -54,13 +63,18 @@ def phase(fn: Any = None, /, *, retry: Retry | None = None, timeout: Duration | 
 
 @attrs.frozen
 class Phase:
-    """One checked phase. It `receives` a third argument if it follows a `Receive` or a `Join`."""
+    """One checked phase. It `receives` a third argument if it follows a wait for something."""
 
     fn: Callable[..., Awaitable[Any]]
     retry: Retry | None
     timeout: float | None
     receives: bool
-    signals: dict[str, Codec]
+    signals: tuple[type[Signal], ...]
+
+    def takes(self, names: Iterable[str] | None = None) -> Family:
+        """The signals that it is annotated with, or those among them that a wait names."""
+        family = family_of(self.signals)
+        return family if names is None else family_of(family[n] for n in names if n in family)
 
 
 def _check_phase(fn: Any) -> Phase:
@@ -71,11 +85,11 @@ def _check_phase(fn: Any) -> Phase:
             "or the outcomes of a Join"
         )
     hint = hints_of(fn, fn.__qualname__).get(names[2]) if len(names) == 3 else None
-    classes = [cls for cls in (hint, *get_args(hint)) if get_origin(cls) is None]
-    signals = [cls for cls in classes if isinstance(cls, type) and issubclass(cls, Signal)]
+    signals = tuple(filter(is_signal, members(hint)))
+    for cls in signals:  # So that what can't be stored is refused now.
+        codec_of(cls), reply_codec(cls)
     retry, timeout = fn.__phase__
-    codecs = {cls.__name__: codec_of(cls) for cls in signals}
-    return Phase(fn, retry, timeout, len(names) == 3, codecs)
+    return Phase(fn, retry, timeout, len(names) == 3, signals)
 
 
 def _result_type(cls: type) -> Any:
@@ -122,8 +136,8 @@ class TaskDefinition(Definition):
         ):
             if hasattr(default, "__phase__"):
                 raise DefinitionError(f"{self.name}.{field} is a field and a phase: rename one")
-        members = {key: each for base in reversed(cls.__mro__) for key, each in vars(base).items()}
-        self.phases = {k: _check_phase(fn) for k, fn in members.items() if hasattr(fn, "__phase__")}
+        inside = {key: each for base in reversed(cls.__mro__) for key, each in vars(base).items()}
+        self.phases = {k: _check_phase(fn) for k, fn in inside.items() if hasattr(fn, "__phase__")}
         if not self.phases:
             raise DefinitionError(f"{self.name} has no phase: mark an `async def` with `@phase`")
         self.first = next(iter(self.phases))
@@ -131,7 +145,7 @@ class TaskDefinition(Definition):
             raise DefinitionError(
                 f"{self.name} starts at its first phase, {self.first}, which must take (self, ctx)"
             )
-        handler = members["abort"]
+        handler = inside["abort"]
         if (
             "abort" in self.phases
             or not inspect.iscoroutinefunction(handler)
@@ -141,6 +155,7 @@ class TaskDefinition(Definition):
                 f"{self.name}.abort is the handler: write `async def abort(self, ctx, reason)`"
             )
         self._names = {phase.fn: name for name, phase in self.phases.items()}
+        self._methods = [each for each in inside.values() if inspect.iscoroutinefunction(each)]
         self.cls = cls
         self.version = version
         self.migrate = migrate
@@ -154,6 +169,16 @@ class TaskDefinition(Definition):
         """Whether the class overrides `abort`."""
         return self.cls.abort is not Task.abort
 
+    def expects(self, signal: str) -> bool:
+        """Whether a phase is annotated with a signal of this name, or could `ctx.receive` it."""
+        if any(signal in phase.takes() for phase in self.phases.values()):
+            return True
+        return self._receives_in_body and signal in family_of([Signal])
+
+    @functools.cached_property
+    def _receives_in_body(self) -> bool:
+        return may_receive(self._methods)
+
     def phase_name(self, method: Any, step: str) -> str:
         """The name of the phase that a step leads to, if it can follow such a step."""
         name = self._names.get(getattr(method, "__func__", None))  # type: ignore[arg-type]
@@ -162,8 +187,8 @@ class TaskDefinition(Definition):
                 f"{step} leads to {getattr(method, '__name__', method)!r}, which is not a phase "
                 f"of {self.name}: pass `self.name` of a method that has `@phase`"
             )
-        if self.phases[name].receives != (step in ("Receive", "Join")):
-            takes = "(self, ctx, value)" if step in ("Receive", "Join") else "(self, ctx)"
+        if self.phases[name].receives != (step in ("Receive", "First", "Join")):
+            takes = "(self, ctx, value)" if step in ("Receive", "First", "Join") else "(self, ctx)"
             raise DefinitionError(f"the phase {name} follows {step}, so it must take {takes}")
         return name
 

@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 import attrs
 
 from harness.define.context import Context
 from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
-from harness.define.policies import Duration, Retry, timeout_of
+from harness.define.policies import Duration, Retry, seconds_of, timeout_of
+from harness.define.signals import Signal, family_of
 from harness.define.signature import Signature, name_of
 from harness.define.task import Task
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
 Handler = TypeVar("Handler", bound=Callable[[Context, "Call[Any]", str], Awaitable[None]])
+Find = TypeVar("Find", bound=Callable[[Context, "Call[Any]"], Awaitable[Any]])
+_RECONCILE_RETRY = Retry(10, delay=1, delay_max=60)
 
 
 @attrs.define
@@ -41,10 +44,21 @@ Work: TypeAlias = Call[T] | Task[T]
 """What `call` and `start` take."""
 
 
+@attrs.frozen
+class Reconciler:
+    """What `@tool.reconcile` declared."""
+
+    fn: Callable[[Context, Call[Any]], Awaitable[Any]]
+    after_seconds: float
+    retry: Retry
+    timeout: float | None
+
+
 class ToolOptions(TypedDict, total=False):
     """The options of `@ext.tool(...)` and `Tool(fn, ...)`."""
 
     replay: Replay
+    on_doubt: Literal["fail", "hold"]
     name: str
     description: str
     retry: Retry | None
@@ -86,6 +100,9 @@ class Tool(Definition, Generic[P, T_co]):
         self.in_thread = not signature.is_async
         self.gated |= self.in_thread
         self.handler: Callable[[Context, Call[Any], str], Awaitable[None]] | None = None
+        self.on_doubt = options.get("on_doubt", "fail")
+        self.reconciler: Reconciler | None = None
+        self.settles = self.on_doubt == "hold"
         self._check_options()
         self.needs_no_record = replay == "safe" and not signature.takes_context
 
@@ -95,12 +112,23 @@ class Tool(Definition, Generic[P, T_co]):
         if self.retry and self.replay == "unsafe" and not self.retry.on:
             raise DefinitionError(
                 f"{self.name} is unsafe, so a retry could repeat its effect: name the exceptions "
-                "that mean nothing happened in `Retry(on=...)`, or mark it `replay='safe'`"
+                "that mean nothing happened, as in `Retry(3, on=NoEffect)`, or mark it "
+                "`replay='safe'`"
             )
+        if self.on_doubt not in ("fail", "hold"):
+            raise DefinitionError(f"`on_doubt` of {self.name} must be 'fail' or 'hold'")
+        if self.settles:
+            self._require_unsafe("`on_doubt`")
         if self.callers not in ("any", "model", "code"):
             raise DefinitionError(f"`callers` of {self.name} must be 'any', 'model' or 'code'")
         if inspect.iscoroutinefunction(self.approval):
             raise DefinitionError(f"`approval` of {self.name} must be a plain function of the call")
+
+    def _require_unsafe(self, what: str) -> None:
+        if self.replay == "safe":
+            raise DefinitionError(
+                f"{self.name} is replay-safe, so it is never in doubt: remove {what}, or `replay=`"
+            )
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Call[T_co]:
         """Describe a call of this tool."""
@@ -121,6 +149,44 @@ class Tool(Definition, Generic[P, T_co]):
         check_async(handler, f"the abort handler of {self.name}", "ctx, call, reason")
         self.handler, self.needs_no_record = handler, False
         return handler
+
+    @overload
+    def reconcile(self, find: Find, /) -> Find: ...
+    @overload
+    def reconcile(
+        self, /, *, after: Duration = ..., retry: Retry = ..., timeout: Duration | None = ...
+    ) -> Callable[[Find], Find]: ...
+    def reconcile(
+        self,
+        find: Any = None,
+        /,
+        *,
+        after: Duration = 0,
+        retry: Retry = _RECONCILE_RETRY,
+        timeout: Duration | None = 60,
+    ) -> Any:
+        """Add `async def find(ctx, call)`, which settles a call that is in doubt.
+
+        It returns the call's result, or raises `NoEffect`. It first runs `after` the doubt arose,
+        and follows `retry` if it raises anything else or takes longer than `timeout`.
+        """
+        subject = f"`reconcile` of {self.name}"
+        self._require_unsafe("`reconcile`")
+        if not isinstance(retry, Retry):
+            raise DefinitionError(f"`retry` of {subject} must be a Retry(attempts)")
+        options = seconds_of(after, f"`after` of {subject}"), retry, timeout_of(timeout, subject)
+
+        def declare(find: Any) -> Any:
+            check_async(find, subject, "ctx, call")
+            self.reconciler, self.settles = Reconciler(find, *options), True
+            return find
+
+        return declare if find is None else declare(find)
+
+    def expects(self, signal: str) -> bool:
+        """Whether its body or its handler could receive a signal of this name."""
+        listens = self.has_handler or (self.replay == "safe" and self.signature.takes_context)
+        return listens and signal in family_of([Signal])
 
     def call_of(self, arguments: Any) -> Call[Any]:
         """The `Call` that decoded arguments stand for."""

@@ -8,7 +8,8 @@ from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.store import Backend, Batch, Draft, Inbox, Store, Sync
 from harness.journal.withdrawing import withdraw_command
 from harness.rules.commands import Start, decode_command
-from harness.rules.records import Event, Queued, Record, decode_record, encode_record
+from harness.rules.invariants import decode_record
+from harness.rules.records import Event, Queued, Record, encode_record
 
 __all__ = [
     "FORMAT",

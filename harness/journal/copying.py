@@ -11,11 +11,8 @@ from harness.define.errors import JournalBusy, JournalError
 from harness.journal.locations import Location, open_draft, open_reader, open_store
 from harness.journal.reader import Move, Reader
 from harness.journal.store import Batch, Store
-from harness.rules.records import Event
+from harness.rules.records import BACKUP, RESTORED, Event
 
-# A backup gets this entry in this stream, since the original may go on to do its unfinished work.
-RESTORED = "@restored"
-BACKUP = '"backup"'
 _RECORDS_AT_ONCE = 2000
 
 

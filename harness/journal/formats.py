@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from harness.define.errors import JournalError
-from harness.rules.records import Record, decode_record, encode_record
+from harness.rules.invariants import decode_record
+from harness.rules.records import Record, encode_record
 from harness.rules.upgrades import upgrade_record
 
 FORMAT = 2

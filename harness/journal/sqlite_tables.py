@@ -96,16 +96,19 @@ def write_batch(cursor: apsw.Cursor, batch: Batch) -> None:
     if batch.inserted:
         sql = "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
         many(sql, batch.inserted_rows())
-    moved, ended = [], []
+    moved, turned = [], []
     for record in batch.updated.values():
-        if record.ended_ms is None:
+        if record.ended_ms is None and not record.round:
             moved.append((encode_record(record), record.seq))
-        else:
-            ended.append((encode_record(record), record.status, record.seq))
+        else:  # It has ended, or has been reopened, perhaps as other work.
+            status = "unfinished" if record.ended_ms is None else record.status
+            turned.append((encode_record(record), status, record.name, record.seq))
     if moved:
         many("UPDATE tasks SET record = CAST(? AS TEXT) WHERE seq = ?", moved)
-    if ended:
-        many("UPDATE tasks SET record = CAST(? AS TEXT), status = ? WHERE seq = ?", ended)
+    if turned:
+        many(
+            "UPDATE tasks SET record = CAST(? AS TEXT), status = ?, name = ? WHERE seq = ?", turned
+        )
     if batch.events:
         many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, batch.events))
     if batch.signals:

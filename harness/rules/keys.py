@@ -1,6 +1,7 @@
 """How callers' ids and keys become parts of a stored id, with no two of them colliding."""
 
 import re
+from collections.abc import Iterator
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -9,7 +10,6 @@ from harness.define.errors import BadValue
 # A leading `@` marks the key space of a hook or handler, and a leading `=` a named key of digits.
 _SPECIAL = re.compile(r"^[@=]|[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
-ABORT_SPACE = "@abort."
 T = TypeVar("T")
 
 
@@ -59,7 +59,22 @@ def check_stream(name: object, chars_max: int) -> None:
         raise BadValue(f"streams that start with @ are the runner's own: rename {name!r}")
 
 
-def submission_id(conversation: str, id: str) -> str:
-    """The id of a submission's run. Two conversations can use the same submission ids."""
-    checked(id, "a submission's id", 2**31)
-    return f"{conversation}#{id.replace('%', '%25').replace('#', '%23')}"
+def key_space(name: str, round: int) -> str:
+    """The start of the keys of a hook or handler, which has new ones each time its work is run."""
+    return f"@{name}.r{round}." if round else f"@{name}."
+
+
+def body_space(era: int) -> str:
+    """The start of a body's keys, which are new once its work has started over."""
+    return f"@era.{era}." if era else ""
+
+
+def request_id(task: str, key: str) -> str:
+    """The id of the record that holds the reply to the signal with this escaped key."""
+    return f"{task}/@request.{key}"
+
+
+def above(id: str) -> Iterator[str]:
+    """The ids of the work that started this, at any remove, nearest first."""
+    while id := id.rpartition("/")[0]:
+        yield id

@@ -1,7 +1,7 @@
 """What a journal stores. docs/file-format.md describes each field for readers of the file."""
 
 import uuid
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -12,10 +12,18 @@ from harness.define.steps import JoinPolicy
 
 NULL = Raw(b"null")
 
-# The last four have no code of their own. Being records gives them keys, replay and abort.
-Kind = Literal["task", "tool", "sleep", "receive", "question", "memo"]
-Space = Literal["body", "hook", "abort"]
+# Only the first two have code of their own. Being records gives the rest keys, replay and abort.
+Kind = Literal["task", "tool", "sleep", "receive", "question", "memo", "send", "request"]
+# Which code of its parent started it. What the last two start isn't aborted with the parent.
+Space = Literal["body", "hook", "abort", "reconcile"]
 Status = Literal["pending", "held", "running", "waiting", "blocked", "ending"] | FinalStatus
+# What is known of an unsafe body's effect. It is "waived" once an operator has ordered a repeat,
+# and "unrecorded" for work that ended in format 1, which didn't say whether it was unsafe.
+Effect = Literal["none", "possible", "certain", "waived", "unrecorded"]
+# Work is blocked by missing or unfit code, by a rerun that doesn't match what is stored, by a
+# signal that can't be read, by its own doubt, or by an effect that a retry hasn't accounted for.
+Blocker = Literal["code", "rerun", "signal", "doubt", "effect"]
+WaitPolicy = JoinPolicy | Literal["first"]
 EventKind = Literal[
     "started",
     "began",
@@ -28,6 +36,9 @@ EventKind = Literal[
     "held",
     "blocked",
     "recovered",
+    "doubt",
+    "settled",
+    "reopened",
     "result",
     "output",
     "details",
@@ -36,39 +47,33 @@ EventKind = Literal[
 ]
 
 
-class Asleep(Struct, frozen=True, tag="asleep", gc=False):
-    """Parked by `Sleep`, or pausing before a retry."""
+class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What work waits for. It ends with the first of a time, a signal, or the end of `ids`."""
 
-    until_ms: int
-
-
-class Receiving(Struct, frozen=True, tag="receiving", omit_defaults=True, gc=False):
-    """Parked by `Receive`."""
-
-    signal: str
     until_ms: int | None = None
+    signals: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
+    policy: WaitPolicy | None = None  # When `ids` count as ended. None if it waits for no work.
     on_timeout: str | None = None
+    span_ms: int = 0  # The length of a timeout, which a retry gives it again.
 
-
-class Joining(Struct, frozen=True, tag="joining", gc=False):
-    """Parked by `Join`."""
-
-    ids: list[str]
-    policy: JoinPolicy
-
-
-Wait = Asleep | Receiving | Joining
+    @property
+    def is_pause(self) -> bool:
+        """Whether it waits for nothing but its time."""
+        return not self.signals and self.policy is None
 
 
 class Asked(Struct, frozen=True, omit_defaults=True):
-    """The input of a record of kind `question`."""
+    """The input of a record of kind `question`. An approval names its call."""
 
     prompt: str
     schema: dict[str, object]
     secret: bool = False
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
 
 
-class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
+class Ending(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc=False):
     """A stored result. Cleanup may still follow, and never changes it."""
 
     status: FinalStatus
@@ -76,10 +81,23 @@ class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
     code: Code | None = None
     message: str = ""
     traceback: str = ""
+    exception: str | None = None
+    causes: tuple[str, ...] = ()  # The other work whose `Failed` it ended with.
+    doubt_below: bool = False  # Whether any of that was in doubt.
 
 
-class Record(Struct, frozen=True, omit_defaults=True, gc=False):
-    """One task, call or keyed wait."""
+class Doubt(Struct, frozen=True, omit_defaults=True, gc=False):
+    """An unsafe body is over, and its call stays unfinished until its effect is known."""
+
+    ending: Ending  # How the call fails if that is never known.
+    delayed: bool = False  # Whether the pause before the first `reconcile` has been set.
+    tries: int = 0
+    problem: str = ""  # What went wrong with the last try.
+    by_hand: bool = False  # Only a person can tell, so it is held whatever its tool says.
+
+
+class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc=False):
+    """One task, call or keyed wait. Only `rules` changes one, and `invariants` says what holds."""
 
     # Fixed when it is started.
     seq: int
@@ -89,20 +107,19 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     input: Raw
     created_ms: int
     input_version: int = 1
-    deadline_ms: int | None = None
-    background: bool = False
-    space: Space = "body"
-    unhooked: bool = False
+    last_event: int = 0
     owner_visit: int = 0
+    priority: int = 0
+    unhooked: bool = False
+    vouched: int = 0  # The latest restore of a backup that can't have made it repeat anything.
+    space: Space = "body"
+    by_model: bool = False
+    background: bool = False
+    timeout_ms: int | None = None
+    deadline_ms: int | None = None
     # Set on a root, and read from there by all work below it.
     salt: str = ""
     metadata: Raw = NULL
-    repeats: bool = False  # Whether this retry may repeat interrupted unsafe calls.
-    repeat_compensated: bool | None = None  # What it was told of calls that a handler ran over.
-    retried_as: str | None = None
-    # Set by a retry: the record that this follows, and where its idempotency key is from.
-    retry_of: str | None = None
-    place: str = ""
 
     # How far it has come.
     held: bool = False
@@ -111,29 +128,58 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     replay: Replay | None = None  # The policy of the code in flight; None between attempts.
     handler: bool = False  # Whether an abort handler is still owed if it doesn't succeed.
     exclusive: str | None = None
+    holds: tuple[tuple[str, str], ...] = ()  # Its places under limits on unfinished work.
     version: int = 1
     state: Raw = NULL  # What has replaced `input`: a task's fields, or arguments after hooks.
     phase: str | None = None
-    delivery: Raw = NULL  # The third argument of `phase`: a signal, or the ids of a Join.
-    delivered: str | None = None  # The name of that signal.
-    wait: Wait | None = None
+    wait: Wait | None = None  # It is kept through a failure, for a retry.
+    delivery: Raw = NULL  # What ended its last wait: a signal, or the ids of other work.
+    delivered: str | None = None  # The name of that signal...
+    delivered_key: str | None = None
+    joined: WaitPolicy | None = None  # ...or the policy of the wait for that work.
+    lost: tuple[str, ...] = ()  # The waits that its code has called off, as the losers of a race.
     visit: int = 0
     position: int = 0
     attempt: int = 1
     crashes: int = 0
     blocked: str | None = None
+    blocked_by: Blocker | None = None
     output: str = ""
     details: Raw = NULL
+    streams: tuple[str, ...] = ()  # The streams that are pruned with it.
+
+    # What is known of its effect.
+    effect: Effect = "none"
+    settles: bool = False  # Whether it began as a tool that reconciles or holds.
+    doubt: Doubt | None = None
+    repeats: int = 0  # How often it has begun again because no effect was found.
+    found: Raw = NULL  # Its result, if that came too late to be its ending.
+    settled: bool = False  # It ended in doubt, and that was settled afterwards.
+    doubt_below: bool = False  # A call that was aborted with it ended in doubt.
 
     # How it ends.
     abort_reason: Reason | None = None
+    swept: bool = False  # It was aborted because its owner was ending.
     forced: bool = False  # A requested abort has reached it, so it won't wait for missing code.
     ending: Ending | None = None
-    in_doubt: bool = False  # It failed, and yet may have had its effect.
-    compensated: bool = False  # Its abort handler has run.
+    compensated: bool = False  # Its abort handler has run, and may have undone what it did.
     cleanup_error: str | None = None
     ended_ms: int | None = None
-    last_event: int = 0
+
+    # How it is run again. `retries` explains these.
+    redo: Literal["same", "any"] | None = None
+    undone: bool = False
+    reopens: tuple[str, ...] = ()
+    unaccounted: bool = False
+    accounting: bool = False
+    round: int = 0
+    era: int = 0
+    reopened: bool = False
+    rerun: bool = False
+    # Only in work that was retried in format 1, where a retry was a new run.
+    retry_of: str | None = None
+    retried_as: str | None = None
+    place: str = ""
 
     @property
     def parent(self) -> str | None:
@@ -154,6 +200,23 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     def has_code(self) -> bool:
         """Whether this is a task or a call, and not just a keyed wait or value."""
         return self.kind == "task" or self.kind == "tool"
+
+    @property
+    def is_cleanup(self) -> bool:
+        """Whether its parent's abort handler or `reconcile` started it."""
+        return self.space == "abort" or self.space == "reconcile"
+
+    @property
+    def unbegun(self) -> bool:
+        """Whether its hooks and its exclusive key are still ahead of it."""
+        return self.began_ms is None or self.reopened
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether an unsafe body is over with no result, and may have had its effect."""
+        if self.effect != "possible" or (self.ending and self.ending.status == "completed"):
+            return False
+        return self.doubt is not None or self.stopping
 
     @property
     def stopping(self) -> bool:
@@ -178,7 +241,9 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def due_ms(self) -> int | None:
         """When the clock next matters to it."""
-        until = None if self.wait is None or isinstance(self.wait, Joining) else self.wait.until_ms
+        until = None if self.wait is None else self.wait.until_ms
+        if self.stopping:
+            return None if self.doubt is None else until
         if until is None or self.deadline_ms is None:
             return self.deadline_ms if until is None else until
         return min(until, self.deadline_ms)
@@ -186,7 +251,8 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     def idempotency_key(self, root: "Record") -> str:
         """A UUID from the tree's random salt and this record's place in the tree."""
         place = self.place or self.id.partition("/")[2]
-        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"{self.salt or root.salt}/{place}"))
+        era = f"/@{self.era}" if self.era else ""
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"{self.salt or root.salt}/{place}{era}"))
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -222,6 +288,8 @@ OPENED = '"opened"'
 CLOSED = '"closed"'
 # The start of each stream that has an entry for every beginning under a rate limit.
 RATES = "@rate/"
+# The stream that says that a journal is a backup, and then that an operator has let it run.
+RESTORED = "@restored"
+BACKUP = '"backup"'
 
 encode_record = msgspec.json.Encoder().encode
-decode_record = msgspec.json.Decoder(Record).decode

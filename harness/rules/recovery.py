@@ -4,16 +4,25 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import attrs
-from msgspec.structs import replace
 
 from harness.define.definition import Definition
 from harness.define.errors import BadValue
 from harness.define.handle import Host
-from harness.rules import transitions
+from harness.rules import doubt, loading, transitions
+from harness.rules.failures import failure
 from harness.rules.records import Record
 
 Action = Literal[
-    "wait", "start", "rerun", "clean_up", "interrupt", "abandon", "expire", "block", "retire"
+    "wait",
+    "start",
+    "rerun",
+    "settle",
+    "clean_up",
+    "interrupt",
+    "abandon",
+    "expire",
+    "block",
+    "retire",
 ]
 
 
@@ -46,12 +55,12 @@ class Recovery:
         action = decision.action
         if action != "wait":
             self.decisions[decision.before.id] = decision
-        self.resumed += action in ("start", "rerun", "clean_up")
+        self.resumed += action in ("start", "rerun", "settle", "clean_up")
         self.interrupted += action == "interrupt"
         self.abandoned += action == "abandon"
         self.retired += action == "retire"
         self.requests_closed += action == "expire"
-        self.blocked += decision.after.blocked is not None
+        self.blocked += decision.after.blocked_by == "code"
 
 
 def plan_recovery(
@@ -79,14 +88,15 @@ def plan_recovery(
             if record is culprit or restart_limit == 1:
                 action, why, after = _retire(after, restart_limit)
             else:
-                after = replace(after, crashes=min(record.crashes + 1, restart_limit - 1))
+                after = transitions.count_crashes(after, min(record.crashes + 1, restart_limit - 1))
         elif after.crashes:
-            after = replace(after, crashes=0)
-        obstacle = after.blocked if definitions is None else _obstacle(after, definition, host)
-        if obstacle != after.blocked:
-            after = replace(after, blocked=obstacle)
-        if obstacle is not None and action in ("wait", "start", "rerun", "clean_up"):
-            action, why = "block", obstacle
+            after = transitions.count_crashes(after, 0)
+        if definitions is not None:
+            after = _with_todays_code(after, definition, host)
+        # Retried work that has begun goes on, while a call below it is blocked by an effect.
+        stuck = after.blocked_by != "effect" or record.replay is None
+        if after.blocked and stuck and action in ("wait", "start", "rerun", "settle", "clean_up"):
+            action, why = "block", after.blocked
         decided[record.id] = Decision(action, why, record, after)
     return list(decided.values())
 
@@ -96,26 +106,30 @@ def _fate(
 ) -> tuple[Action, str, Record]:
     if record.stopping:
         return "clean_up", "it was already ending, and only its cleanup is left", record
-    if owner and record.space != "abort" and (reason := transitions.reason_below(owner)):
+    if owner and not record.is_cleanup and (reason := transitions.reason_below(owner)):
         action: Action = "expire" if record.kind == "question" else "abandon"
-        return action, f"its owner {owner.id} can't resume", transitions.mark(record, reason)
-    if transitions.cut_off(record, definition):
+        after = transitions.mark(record, reason, swept=True)
+        return action, f"its owner {owner.id} can't resume", after
+    if doubt.cut_off(record, definition):
+        after = doubt.interrupt(record, definition)
         why = "it had begun, and is not replay-safe"
-        if record.kind == "task":
-            return "interrupt", why, transitions.mark(record, "restart")
-        return "interrupt", why, transitions.conclude(record, transitions.INTERRUPTED)
+        return "interrupt", why + (": it is in doubt until settled" if after.doubt else ""), after
+    if record.doubt is not None:
+        return "settle", "it is in doubt, and is being reconciled", record
     if record.wait is not None or record.held or not record.has_code:
         return "wait", "it goes on waiting", record
-    if record.began_ms is None:
+    if record.unbegun:
         return "start", "it had not begun", record
     if record.kind == "task":
         return "rerun", f"the phase {record.phase} runs again from its top", record
-    return "rerun", "it is replay-safe", record
+    return "rerun", "it is replay-safe" if record.replay else "it has had no effect", record
 
 
 def _was_executing(record: Record, action: Action) -> bool:
     if record.blocked is not None:
         return False
+    if action in ("settle", "clean_up") and record.doubt is not None:
+        return record.wait is None
     if action == "clean_up":
         return record.handler
     return action == "rerun" or (action == "start" and record.in_hooks)
@@ -123,17 +137,23 @@ def _was_executing(record: Record, action: Action) -> bool:
 
 def _retire(record: Record, restart_limit: int) -> tuple[Action, str, Record]:
     why = f"was cut off by {restart_limit} crashes in a row, and may be their cause"
+    if record.doubt is not None:
+        why = f"restart_limit: it {why}"
+        return "retire", why, doubt.tried(record, record.doubt, why, again=False)
     if record.stopping:
         why = f"restart_limit: its abort handler {why}"
-        return "retire", why, replace(record, handler=False, crashes=0, cleanup_error=why)
-    ending = transitions.failure("restart_limit", f"it {why}")
+        return "retire", why, transitions.handled(record, why, compensated=True)
+    ending = failure("restart_limit", f"it {why}")
     return "retire", ending.message, transitions.conclude(record, ending)
 
 
-def _obstacle(record: Record, definition: Definition | None, host: Host | None) -> str | None:
-    if transitions.needs_code(record):
+def _with_todays_code(record: Record, definition: Definition | None, host: Host | None) -> Record:
+    """Block it if the code can't read it. What other code blocked gets another try."""
+    if loading.needs_code(record):
         try:
-            transitions.load(record, definition, host)
+            loading.load(record, definition, host)
         except BadValue as error:
-            return str(error)
-    return None
+            known = record.blocked == str(error)
+            return record if known else transitions.block(record, "code", str(error))
+    stale = record.blocked_by in ("code", "rerun", "signal")
+    return transitions.unblock(record) if stale else record

@@ -1,18 +1,15 @@
-"""Each change that can happen to a record."""
+"""The changes that take a record from its start to its end.
 
-from typing import Any
+`waits`, `doubt` and `retries` have the rest. docs/architecture.md draws them all.
+"""
 
-import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from harness.define.definition import Definition
-from harness.define.errors import BadValue
-from harness.define.handle import Host
-from harness.define.outcome import Code, Outcome, Reason
+from harness.define.outcome import Code, Reason
 from harness.define.task import TaskDefinition
-from harness.define.values import codec_of, storable
-from harness.rules.records import NULL, Asleep, Ending, Receiving, Record, Wait
+from harness.rules.records import NULL, Blocker, Effect, Ending, Record, Wait
 
 _ABORT_MESSAGES: dict[Reason, str] = {
     "requested": "an abort was requested",
@@ -22,21 +19,51 @@ _ABORT_MESSAGES: dict[Reason, str] = {
     "leftover": "its owner no longer needed it",
     "budget": "its budget ran out",
 }
-
-
-def failure(code: Code, message: str, traceback: str = "") -> Ending:
-    """The ending of work that failed by itself."""
-    return Ending("failed", NULL, code, storable(message), storable(traceback))
-
-
-INTERRUPTED = failure(
-    "interrupted",
-    "a restart cut it off after it had begun, so its effect may or may not have happened",
+# All that `begin` and `claim` change.
+_BEGUN = (
+    *("kind", "began_ms", "replay", "handler", "phase", "effect", "settles", "reopened"),
+    *("state", "exclusive", "holds"),
 )
 
 
+def note(record: Record) -> Record:
+    """No change but an event in its history."""
+    return replace(record)
+
+
+def hold(record: Record, held: bool) -> Record:
+    """Keep work from beginning, or let it."""
+    return replace(record, held=held)
+
+
+def block(record: Record, blocker: Blocker, why: str) -> Record:
+    """Say what keeps it from going on."""
+    return replace(record, blocked=why, blocked_by=blocker, crashes=0)
+
+
+def unblock(record: Record) -> Record:
+    """What kept it from going on is gone, or is worth another try."""
+    return replace(record, blocked=None, blocked_by=None)
+
+
+def enter_hooks(record: Record) -> Record:
+    """A call's hooks or approval are under way."""
+    return replace(record, in_hooks=True)
+
+
+def claim(
+    record: Record, arguments: Raw | None, exclusive: str | None, holds: tuple[tuple[str, str], ...]
+) -> Record:
+    """What work brings to its first beginning: its arguments after hooks, and what it holds."""
+    state = record.state if arguments is None else arguments
+    return replace(record, state=state, exclusive=exclusive, holds=holds)
+
+
 def begin(record: Record, definition: Definition, now_ms: int) -> Record:
-    """The record that must be durable before a first phase or an attempt of a body."""
+    """The record that must be durable before a first phase or an attempt of a body.
+
+    An unsafe body's effect is possible from here on, so whatever cuts it off leaves it in doubt.
+    """
     return replace(
         record,
         kind=definition.kind,
@@ -44,8 +71,36 @@ def begin(record: Record, definition: Definition, now_ms: int) -> Record:
         began_ms=now_ms if record.began_ms is None else record.began_ms,
         replay=definition.replay,
         handler=definition.has_handler,
-        phase=definition.first if isinstance(definition, TaskDefinition) else None,
+        phase=(record.phase or definition.first) if type(definition) is TaskDefinition else None,
+        effect="possible" if definition.has_effect else "none",
+        settles=definition.settles,
+        reopened=False,
     )
+
+
+def take_back(record: Record, before: Record) -> Record:
+    """Undo `begin`, for code that was called off before its first line."""
+    return replace(record, **{name: getattr(before, name) for name in _BEGUN})
+
+
+def report(record: Record, output: str, details: Raw) -> Record:
+    """Store what running code has reported."""
+    return replace(record, output=output, details=details)
+
+
+def own_stream(record: Record, stream: str) -> Record:
+    """Note a stream that is to be pruned with this work."""
+    return replace(record, streams=(*record.streams, stream))
+
+
+def lose_waits(record: Record, ids: tuple[str, ...]) -> Record:
+    """Set the waits that its code has called off, so that they lose the race in a rerun too."""
+    return replace(record, lost=ids)
+
+
+def count_crashes(record: Record, crashes: int) -> Record:
+    """Set how many crashes in a row have cut it off."""
+    return replace(record, crashes=crashes)
 
 
 def checkpoint(
@@ -60,156 +115,98 @@ def checkpoint(
         wait=wait,
         delivery=NULL,
         delivered=None,
-        position=position,
+        delivered_key=None,
+        joined=None,
+        lost=(),
         visit=record.visit + 1,
+        position=position,
         attempt=1,
         crashes=0,
+        rerun=False,
     )
 
 
 def back_off(record: Record, until_ms: int) -> Record:
     """The pause before a retry. No body is in flight, so a restart doesn't interrupt a call."""
-    replay = record.replay if record.kind == "task" else None
+    record = replace(record, wait=Wait(until_ms), attempt=record.attempt + 1, crashes=0)
+    return record if record.kind == "task" else replace(record, replay=None, effect="none")
+
+
+def conclude(record: Record, ending: Ending, effect: Effect | None = None) -> Record:
+    """Store the result, and what it tells of the effect. From here on there is only cleanup."""
+    completed = ending.status == "completed"
+    if effect is None:
+        effect = "certain" if completed and record.effect == "possible" else record.effect
     return replace(
-        record, wait=Asleep(until_ms), attempt=record.attempt + 1, replay=replay, crashes=0
+        record,
+        wait=None if completed or record.doubt else record.wait,
+        handler=record.handler and not completed,
+        crashes=0,
+        blocked=None,
+        blocked_by=None,
+        effect=effect,
+        settles=False,
+        doubt=None,
+        ending=ending,
     )
 
 
-def time_up(record: Record) -> Record:
-    """The end of a wait whose time has come."""
-    wait = record.wait
-    phase = wait.on_timeout if isinstance(wait, Receiving) else record.phase
-    return replace(record, wait=None, phase=phase)
-
-
-def no_signal(name: str) -> Ending:
-    """The ending of a wait for a signal that ran out."""
-    return failure("timeout", f"no {name} signal came in time")
-
-
-def conclude(record: Record, ending: Ending) -> Record:
-    """Store the result. From here on there is only cleanup."""
-    handler = record.handler and ending.status != "completed"
-    return replace(record, ending=ending, handler=handler, wait=None, blocked=None, crashes=0)
-
-
-def mark(record: Record, reason: Reason) -> Record:
+def mark(record: Record, reason: Reason, *, swept: bool = False) -> Record:
     """Store an abort. An earlier reason stands, and so does a stored result."""
     if not record.stopping:
-        record = replace(record, abort_reason=reason, wait=None, blocked=None, crashes=0)
+        record = replace(unblock(record), abort_reason=reason, swept=swept, crashes=0)
     if reason == "requested" and not record.forced:
-        record = replace(record, forced=True)
+        record = replace(unblock(record) if record.blocked_by == "rerun" else record, forced=True)
     return record
 
 
 def reason_below(record: Record) -> Reason | None:
     """Why what this record owns is aborted, which is also what its own handler is told."""
-    if record.abort_reason is not None or record.ending is None:
+    ending = record.doubt.ending if record.doubt else record.ending
+    if record.abort_reason is not None or ending is None:
         return record.abort_reason
-    if record.ending.status == "completed":
+    if ending.status == "completed":
         return "leftover"
-    if record.ending.code in ("interrupted", "restart_limit"):
+    if ending.code in ("interrupted", "restart_limit"):
         return "restart"
-    return "timeout" if record.ending.code == "timeout" else "failed"
+    return "timeout" if ending.code == "timeout" else "failed"
 
 
-def orphan(record: Record, obstacle: str) -> Record:
-    """Give up on missing code, after a requested abort."""
+def handled(record: Record, error: str | None, *, compensated: bool) -> Record:
+    """Its abort handler is no longer owed. `error` is what went wrong with it."""
+    record = unblock(record)
+    return replace(record, handler=False, compensated=compensated, cleanup_error=error, crashes=0)
+
+
+def orphan(record: Record) -> Record:
+    """Give up on the code that it is blocked on, after a requested abort."""
+    obstacle = record.blocked or ""
     if record.ending is not None:
-        return replace(record, handler=False, cleanup_error=f"its handler never ran: {obstacle}")
-    return replace(record, handler=False, ending=Ending("orphaned", NULL, "missing_task", obstacle))
+        return handled(record, f"its handler never ran: {obstacle}", compensated=False)
+    ending = Ending("orphaned", NULL, "missing_task", obstacle)
+    return replace(conclude(record, ending), handler=False)
+
+
+def final_ending(record: Record) -> Ending:
+    """The result of work that is stopping: its own, or that of its abort."""
+    if record.ending is not None:
+        return record.ending
+    reason = record.abort_reason or "requested"
+    code: Code = "timeout" if reason == "timeout" else "aborted"
+    if reason == "restart":
+        code = "abandoned" if record.began_ms is None else "interrupted"
+    return Ending("aborted", NULL, code, _ABORT_MESSAGES[reason])
 
 
 def finish(record: Record, now_ms: int) -> Record:
     """The last change: nothing of it is left to run."""
-    ending, reason = record.ending, record.abort_reason
-    if ending is None and reason is not None:
-        code: Code = "timeout" if reason == "timeout" else "aborted"
-        if reason == "restart":
-            code = "abandoned" if record.began_ms is None else "interrupted"
-        ending = Ending("aborted", NULL, code, _ABORT_MESSAGES[reason])
     return replace(
-        record, ending=ending, ended_ms=now_ms, blocked=None, replay=None, in_hooks=False
-    )
-
-
-def cut_off(record: Record, definition: Definition | None) -> bool:
-    """Whether code that was in flight at a restart must never run again."""
-    if record.replay is None or record.stopping:
-        return False
-    return record.replay == "unsafe" or (definition is not None and definition.replay == "unsafe")
-
-
-def needs_code(record: Record) -> bool:
-    """Whether the record can't end until its definition is installed."""
-    if record.ending is not None:
-        return record.handler
-    if record.abort_reason is not None:
-        return record.handler or (record.kind == "task" and record.began_ms is not None)
-    return record.has_code
-
-
-def load(record: Record, definition: Definition | None, host: Host | None = None) -> Any:
-    """The task's fields or the call's arguments. `BadValue` says why the record is blocked."""
-    if definition is None:
-        raise BadValue(f"the {record.kind} {record.name} is not installed: install its extension")
-    if record.began_ms is not None and definition.kind != record.kind:
-        raise BadValue(f"{record.name} began as a {record.kind}, and is now a {definition.kind}")
-    if isinstance(definition, TaskDefinition) and not record.stopping:
-        on_timeout = record.wait.on_timeout if isinstance(record.wait, Receiving) else None
-        for phase in (record.phase, on_timeout):
-            if phase is not None and phase not in definition.phases:
-                raise BadValue(
-                    f"it needs the phase {phase!r}, which {record.name} no longer has: restore it"
-                )
-        signal = record.wait.signal if isinstance(record.wait, Receiving) else record.delivered
-        if signal is not None and signal not in definition.phases[record.phase or ""].signals:
-            raise BadValue(f"its phase {record.phase!r} no longer takes {signal}: restore that")
-    if record.state == NULL:
-        return upgrade(record.input, record.input_version, definition, host)
-    return upgrade(record.state, record.version, definition, host)
-
-
-def upgrade(data: Raw, version: int, definition: Definition, host: Host | None) -> Any:
-    """Stored fields or arguments as today's definition reads them. Version 0 is any."""
-    if version and version != definition.version and isinstance(definition, TaskDefinition):
-        if version > definition.version or definition.migrate is None:
-            raise BadValue(
-                f"it was stored by version {version} of {definition.name}, and version "
-                f"{definition.version} is installed: "
-                + ("install the newer code" if version > definition.version else "add `migrate=`")
-            )
-        try:
-            migrated = definition.migrate(msgspec.json.decode(data), version)
-        except Exception as error:
-            raise BadValue(f"`migrate` of {definition.name} raised {error!r}: mend it") from error
-        return definition.input.convert(migrated, host)
-    try:
-        return definition.input.decode(data, host)
-    except BadValue as error:
-        remedy = "restore the old types, or give what is new a default"
-        raise BadValue(f"what is stored no longer fits {error}: {remedy}") from None
-
-
-def outcome_of(record: Record, definition: Definition | None, host: Host | None) -> Outcome[Any]:
-    """A record's stored result. Without the definition, its value is plain JSON data."""
-    ending = record.ending
-    if ending is None:
-        raise BadValue(f"{record.id} has no result yet")
-    value = None
-    if ending.status == "completed":
-        codec = definition.result if definition and record.has_code else codec_of(Any)
-        value = codec.decode(ending.value, host)
-    return Outcome(
-        ending.status,
-        value,
-        ending.code,
-        ending.message,
-        record.began_ms is not None,
-        record.abort_reason,
-        record.cleanup_error,
-        record.output,
-        None if record.details is NULL else msgspec.json.decode(record.details),
-        ending.traceback,
-        record.id,
+        record,
+        in_hooks=False,
+        replay=None,
+        handler=False,
+        blocked=None,
+        blocked_by=None,
+        ending=record.ending or final_ending(record),
+        ended_ms=now_ms,
     )

@@ -48,7 +48,7 @@ async def run_alone(
     async with simulate(real_time=real_time or loops.running() == "trio") as simulation:
         h = await simulation.open(extension, deps=deps)
         handle = await h.start(work, id="alone", metadata=metadata)
-        await simulation.until(lambda: steps or handle.ended)
+        await simulation.until(lambda: steps or getattr(h.record(handle), "ended_ms", None))
         verdict.check_loop(h.journal.records())
         if not steps:
             return Ran(await handle.outcome(), None, None, calls)
@@ -65,7 +65,7 @@ def _stand_in(tool: Tool[..., Any], fake: Any, calls: list[Call[Any]]) -> Tool[.
 
     changed = copy.copy(tool)
     plain = {"in_thread": False, "handler": None, "approval": False, "retry": None}
-    vars(changed).update(invoke=invoke, **plain)
+    vars(changed).update(invoke=invoke, settles=False, **plain)
     return changed
 
 

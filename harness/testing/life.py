@@ -13,6 +13,7 @@ import attrs
 
 from harness.define.errors import JournalError
 from harness.journal import Batch, Reader, Store
+from harness.rules.invariants import checked
 from harness.testing import loops
 from harness.testing.disk import Disk
 
@@ -72,6 +73,8 @@ class Life(Store):
 
     def stage(self, batch: Batch) -> None:
         self._batch = batch
+        for record in (*batch.inserted.values(), *batch.updated.values()):
+            checked(record)
         self.reach(Moment("before", batch))
         self._store.stage(batch)
 

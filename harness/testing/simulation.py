@@ -48,8 +48,7 @@ class Simulation:
         self._epoch += seconds
         if self._harness is not None and self.life is not None:
             # In virtual time no timer wakes just to look at the clock.
-            self._harness._k.timers.recheck()
-            self._harness._k.gates.timers.recheck()
+            self._harness._runner.timers.recheck()
 
     @property
     def journal(self) -> Reader:

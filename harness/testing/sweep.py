@@ -14,7 +14,7 @@ from typing import Any, cast, get_args
 from harness import Extension, HarnessError, Outcome
 from harness.define.policies import Duration, seconds_of
 from harness.journal import Location, Record
-from harness.runtime.failures import describe
+from harness.rules.failures import describe
 from harness.testing import report, settings, verdict
 from harness.testing.blank import blank_journals
 from harness.testing.life import Mode

@@ -54,7 +54,7 @@ def test_a_retry_with_no_runner_is_applied_by_the_next_run(cli):
     assert "commands that wait for a runner: 1" in cli("inspect", "shop.db")
     assert "ch_450" in cli("run", *TEA, "--id", "o")
     assert "Nothing needs attention" in cli("inspect", "shop.db")
-    assert "reused from o/charge" in cli("inspect", "shop.db", "o+retry")
+    assert "reopened" in cli("inspect", "shop.db", "o")
     assert charges() == 1
 
 
@@ -96,10 +96,8 @@ def test_commands_reach_a_live_runner(cli, night):
         assert h.handle("parcel").result() == "p1"
         assert "already ended" in cli("abort", "shop.db", "parcel", status=1)
         assert cli("abort", "shop.db", "refund") == "aborted\n"
-        assert (
-            cli("retry", "shop.db", "cut-off", "--repeat-interrupted", "--id", "again") == "again\n"
-        )
-        assert "ch_450" in h.handle("again").result()
+        assert cli("retry", "shop.db", "cut-off", "--repeat-interrupted") == "cut-off\n"
+        assert "ch_450" in h.handle("cut-off").result()
         assert "stop it first" in cli("copy", "shop.db", "copy.db", status=1)
         assert "copy.db" in cli("backup", "shop.db", "copy.db")
         h.idle()

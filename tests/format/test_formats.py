@@ -25,12 +25,17 @@ def journal(request, tmp_path):
 def test_every_stored_field_is_still_read(journal):
     with open_reader(journal) as reader:
         records = {record.id: record for record in reader.records()}
-    assert {record.kind for record in records.values()} == set(get_args(Kind))
+    assert {record.kind for record in records.values()} == set(get_args(Kind)) - {"send", "request"}
     statuses = {record.status for record in records.values()}
     assert statuses >= {"pending", "held", "running", "waiting", "blocked", "ending", "failed"}
     connection = apsw.Connection(str(journal))
     for id, stored in connection.execute("SELECT id, record FROM tasks").fetchall():
-        assert msgspec.json.decode(encode_record(records[id])) == msgspec.json.decode(stored)
+        old, new = msgspec.json.decode(stored), msgspec.json.decode(encode_record(records[id]))
+        if wait := old.get("wait"):
+            signals = {"signals": [wait.pop("signal")]} if wait.pop("type") == "receiving" else {}
+            wait |= signals
+        assert old.pop("in_doubt", False) <= (new.get("effect") in ("possible", "unrecorded"))
+        assert {name: new.get(name) for name in old} == old
     connection.close()
 
 

@@ -1,5 +1,6 @@
 """What becomes of nested calls when the process ends under them. `c1` is the outer call."""
 
+import re
 from contextlib import aclosing
 
 import anyio
@@ -293,12 +294,17 @@ async def test_a_rerun_gets_stored_results_only_for_the_same_calls(
         await c1.start(h)
         await log.reaches("outer")
 
+    conflict = rf"{KeyConflict.__name__}.*{c1.id}/1.*ann.*eve"
     async with opened(ext) as h:
         if rerun_alike:
             assert await c1.result(h) == ["sent to ann", "sent to bob"]
-        else:
-            with pytest.raises(Failed, match=rf"{KeyConflict.__name__}.*{c1.id}/1.*ann.*eve"):
+        elif h.record(c1.id).by_model:
+            with pytest.raises(Failed, match=conflict):
                 await c1.result(h)
+        else:
+            await h.idle()
+            assert h.record(c1.id).status == "blocked"
+            assert re.match(conflict, h.record(c1.id).blocked)
     assert [entry for entry in log if entry != "outer"] == ["ann", "bob"]
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.journal import Record, decode_record, encode_record
 from harness.rules import keys, transitions
-from harness.rules.records import Asleep, Ending
+from harness.rules.records import Ending, Wait
 from harness.rules.recovery import plan_recovery
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -40,7 +40,7 @@ STAGES = {
     "held": lambda r: replace(r, held=True),
     "safe": lambda r: replace(r, began_ms=1, replay="safe"),
     "unsafe": lambda r: replace(r, began_ms=1, replay="unsafe", handler=True),
-    "backing off": lambda r: replace(r, began_ms=1, wait=Asleep(9), attempt=2),
+    "backing off": lambda r: replace(r, began_ms=1, wait=Wait(9), attempt=2),
     "aborted": lambda r: replace(r, began_ms=1, replay="safe", abort_reason="budget", handler=True),
     "done": lambda r: replace(r, began_ms=1, replay="unsafe", ending=Ending("completed")),
 }

@@ -1,7 +1,6 @@
 """Retries are replays, and timeouts are stored."""
 
 import threading
-from decimal import Decimal
 
 import anyio
 import pytest
@@ -204,7 +203,7 @@ async def test_a_retry_and_a_handler_wait_for_a_thread_that_timed_out(
     assert outcome.code == (None if follows == "retry" else "timeout")
 
 
-@pytest.mark.parametrize("result", [float("nan"), Decimal("sNaN")], ids=str)
+@pytest.mark.parametrize("result", [float("nan"), "\ud800"], ids=ascii)
 async def test_a_body_that_returned_is_not_retried_for_its_result(opened, ext, log, result):
     @ext.tool(retry=Retry(3, delay=0, on=Exception))
     async def charge() -> type(result):

@@ -84,10 +84,10 @@ def test_send_and_abort_say_what_came_of_them(client, runner):
     assert client.send("t", Count(1), key="k").reply() == "delivered"
     assert client.send("t", "Count", {"n": 1}, key="k").reply() == "duplicate"
     assert client.send("nobody", Count(1)).reply() == "not_found"
-    assert client.abort("t").reply() == "aborted"
+    assert client.abort("t").reply() is True
     with pytest.raises(Failed, match="aborted"):
         tally.result()
-    assert client.abort("t").reply() == "closed"
+    assert client.abort("t").reply() is False
 
 
 def test_a_question_is_answered_but_a_secret_is_never_stored(client, runner, ext, location):

@@ -140,7 +140,7 @@ async def test_a_finished_task_stays_while_its_background_work_goes_on(opened, a
         assert await h.prune(0) == 3
 
 
-async def test_an_old_run_stays_while_its_retry_can_be_retried(opened, app, clock, log):
+async def test_retried_work_is_as_old_as_its_last_end(opened, app, clock, log):
     stage = "fails late"
 
     @app.tool(replay="safe")
@@ -157,8 +157,8 @@ async def test_an_old_run_stays_while_its_retry_can_be_retried(opened, app, cloc
         await (await h.retry("o")).outcome()
         assert await h.prune(DAY) == 0
         stage = "mended"
-        await (await h.retry("o+retry")).result()
-        assert await h.prune(0) == 5
+        await (await h.retry("o")).result()
+        assert await h.prune(0) == 2
     assert log == ["charge"]
 
 
@@ -217,7 +217,7 @@ async def test_a_client_is_answered_during_a_prune_that_it_asked_for(opened, app
             await trio.to_thread.run_sync(gone.result)
         pruned, started = client.prune(0), client.start(app.Waits(), id="new")
         async with opened(app) as h:
-            assert await trio.to_thread.run_sync(pruned.reply) == "501"
+            assert await trio.to_thread.run_sync(pruned.reply) == 501
             assert started.reply(0) == "new"
         with pytest.raises(HarnessError, match="pruned"):
             gone.result()
@@ -241,6 +241,7 @@ async def test_a_backup_of_a_busy_journal_is_one_moment_and_can_run(opened, app,
     async with open_harness(copy, app, paused=True) as h:
         started = {e.task for e in h.journal.events(0, 10**6) if e.kind == "started"}
         assert started == {record.id for record in h.journal.records()}
+        assert await h.restore()
         await h.resume()
         await h.send("w", Go())
         assert await (await h.handle("w")).result() == "alone"
@@ -252,8 +253,10 @@ async def test_a_copy_has_the_signals_and_commands_that_wait(opened, app, locati
     with connect(location) as client:
         client.start(app.echo("queued"), id="q")
     copy_journal(partial(open_reader, location), tmp_path / "copy.db")
-    async with open_harness(tmp_path / "copy.db", app) as h:
-        assert await (await h.handle("q")).result() == "queued"
+    async with open_harness(tmp_path / "copy.db", app, paused=True) as h:
+        await h.restore()
+        await h.resume()
+        assert (await (await h.handle("q")).outcome()).in_doubt  # The original may have run it.
         assert await (await h.handle("w")).result() == "alone"
         assert await h.send("w", Go(), key="once") == "duplicate"
 

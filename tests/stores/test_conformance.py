@@ -27,7 +27,9 @@ def record(seq, id, name="work", **fields):
 
 
 def ended(record, status="completed"):
-    return replace(record, ending=Ending(status), ended_ms=1)
+    return replace(
+        record, ending=Ending(status, code=None if status == "completed" else "error"), ended_ms=1
+    )
 
 
 def entry(seq, stream="log", detail="1"):

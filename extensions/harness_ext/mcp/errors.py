@@ -1,7 +1,6 @@
 """How a call to a server can fail, and what that says about its effect."""
 
 from harness import HarnessError
-from harness.extend import InDoubt
 
 
 class CallRefused(HarnessError):
@@ -12,7 +11,7 @@ class ServerUnavailable(CallRefused):
     """The server can't be started or reached, or takes no calls just now."""
 
 
-class ConnectionLost(InDoubt):
+class ConnectionLost(HarnessError):
     """The server, or a gateway before it, failed during a call, which may have had its effect."""
 
 

@@ -20,7 +20,7 @@ from harness.define.handle import Handle
 
 # Decoders refuse integers of more than 4,300 characters.
 _INT_BITS_MAX = 14_000
-_BY_TYPE = (bool, str, bytes, date, timedelta, UUID, Handle, type(Path()), PurePosixPath)
+_BY_TYPE = (bool, str, bytes, date, timedelta, UUID, type(Path()), PurePosixPath)
 _MINUTE = timedelta(minutes=1)
 
 
@@ -182,6 +182,8 @@ class Guard:
     def _scalar_test(self, cls: Any, v: str) -> str:
         if cls is type(None):
             return f"{v} is None"
+        if cls is Handle:  # A handle is its id, whichever host gave it.
+            return f"isinstance({v}, {self._constant(Handle)})"
         typed = f"type({v}) is {self._constant(type(Path()) if cls is Path else cls)}"
         if cls in _BY_TYPE or cls is Path:
             return typed

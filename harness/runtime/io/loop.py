@@ -107,8 +107,8 @@ class Loop(abc.ABC):
         self._last_since = 0.0
         self._idle: list[Flag] = []
         self._workers = 0
-        self._lookers = 0  # Workers that will look for a job before long.
-        self._stirred = False  # Whether other tasks were woken, and may be about to add work.
+        self._available = 0  # Workers that will look for a job before long.
+        self._others_woken = False  # Whether other tasks were woken, and may be about to add work.
         self._gone: Flag | None = None
         _loops.add(self)
 
@@ -133,8 +133,8 @@ class Loop(abc.ABC):
         """Wait for a flag, putting off any cancellation."""
 
     @abc.abstractmethod
-    async def wait_readable(self, descriptor: int) -> None:
-        """Wait until there is something to read."""
+    async def wait_readable(self, descriptor: int, seconds: float) -> None:
+        """Wait until there is something to read, but no longer than this, which may be infinite."""
 
     @abc.abstractmethod
     async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
@@ -175,15 +175,15 @@ class Loop(abc.ABC):
     def submit(self, job: Job) -> None:
         """Run a job soon, after those that came before it."""
         self._ready.append(job)
-        if not self._lookers:
-            self._rouse()
+        if not self._available:
+            self._call_worker()
 
     def submit_last(self, job: Job) -> None:
         """Run the one job that gains from waiting until no other is ready."""
         self._last = job
         self._last_since = 0.0
-        if not self._lookers:
-            self._rouse()
+        if not self._available:
+            self._call_worker()
 
     def start(self, fn: Callable[[], Awaitable[object]]) -> Job:
         """Submit a function."""
@@ -192,7 +192,7 @@ class Loop(abc.ABC):
 
     def wake(self, flag: Flag) -> None:
         """Set a flag, and let its waiters run before the last job does."""
-        self._stirred = True
+        self._others_woken = True
         flag.set()
 
     def run_from_thread(self, fn: Callable[[], Awaitable[T]], jobs: list[Job]) -> T:
@@ -225,8 +225,8 @@ class Loop(abc.ABC):
         if self._workers:
             await self.wait_shielded(self._gone)
 
-    def _rouse(self) -> None:
-        self._lookers += 1
+    def _call_worker(self) -> None:
+        self._available += 1
         if self._idle and self._gone is None:
             self._idle.pop().set()
         else:
@@ -249,9 +249,9 @@ class Loop(abc.ABC):
         try:
             await flag.wait()
         except BaseException:
-            if flag not in self._idle:  # It was roused and then cancelled, as the program ends.
-                self._lookers -= 1
-                self._rouse()
+            if flag not in self._idle:  # It was called and then cancelled, as the program ends.
+                self._available -= 1
+                self._call_worker()
             raise
         finally:
             if unneeded := (self._gone is not None or not flag.is_set()) and flag in self._idle:
@@ -262,21 +262,21 @@ class Loop(abc.ABC):
         """Run jobs while there are any. False if this worker was cancelled along with one."""
         ready, clock = self._ready, time.perf_counter
         slice_end = clock() + _SLICE_SECONDS
-        self._stirred = False
+        self._others_woken = False
         try:
             while ready or self._last is not None:
-                if (self._stirred and not ready) or (clock() > slice_end and not self.virtual):
-                    if self._lookers > 1:
+                if (self._others_woken and not ready) or (clock() > slice_end and not self.virtual):
+                    if self._available > 1:
                         break
                     await self.pause()
-                    self._stirred = False
+                    self._others_woken = False
                     slice_end = clock() + _SLICE_SECONDS
                     self._hurry_last_job()
                     continue
                 if ready:
                     job = ready.popleft()
                 elif self._last is not None:
-                    job, self._last, self._stirred = self._last, None, self.virtual
+                    job, self._last, self._others_woken = self._last, None, self.virtual
                 job.stop_worker = stop
                 try:
                     await self._drive(job)
@@ -293,17 +293,17 @@ class Loop(abc.ABC):
                     return False
             return True
         finally:
-            self._lookers -= 1
-            if not self._lookers and (ready or self._last is not None):
-                self._rouse()
+            self._available -= 1
+            if not self._available and (ready or self._last is not None):
+                self._call_worker()
 
     def _call_successors(self, job_seconds: float) -> None:
         """As this worker ends, line up as many as would fill one slice with jobs like its own."""
         self._hurry_last_job()
-        if self._lookers == 1 and not self.virtual:
+        if self._available == 1 and not self.virtual:
             fitting = int(_SLICE_SECONDS / max(job_seconds, _SLICE_SECONDS / _SUCCESSORS_MAX))
             for _ in range(min(fitting, len(self._ready))):
-                self._rouse()
+                self._call_worker()
 
     def _hurry_last_job(self) -> None:
         if self._last is not None and self._ready and not self.virtual:
@@ -321,11 +321,11 @@ class Loop(abc.ABC):
             request = within(coroutine.send, None)
         except StopIteration:
             return
-        self._lookers -= 1
+        self._available -= 1
         self._waiting[job] = None
         # Two for one, so that the workers double with each pass while many jobs wait.
-        for _ in range(min(2, len(self._ready) + (self._last is not None) - self._lookers)):
-            self._rouse()
+        for _ in range(min(2, len(self._ready) + (self._last is not None) - self._available)):
+            self._call_worker()
         try:
             while True:
                 step: Callable[[Any], Any] = coroutine.send
@@ -338,8 +338,8 @@ class Loop(abc.ABC):
             return
         finally:
             del self._waiting[job]
-            self._lookers += 1
-            self._stirred = True
+            self._available += 1
+            self._others_woken = True
 
 
 def refuse_in_child(*arguments: object) -> NoReturn:

@@ -44,8 +44,9 @@ class TrioLoop(Loop):
         with trio.CancelScope(shield=True):
             await flag.wait()
 
-    async def wait_readable(self, descriptor: int) -> None:
-        await trio.lowlevel.wait_readable(descriptor)
+    async def wait_readable(self, descriptor: int, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            await trio.lowlevel.wait_readable(descriptor)
 
     async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
         self.count_threads(1)

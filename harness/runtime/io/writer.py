@@ -1,6 +1,7 @@
 """Group commit: every change since the last commit goes into the next one."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable
 from weakref import WeakValueDictionary
@@ -10,6 +11,7 @@ from harness.journal import Batch, Event, Store
 from harness.rules.records import EventKind
 from harness.runtime.io.loop import Flag, Job, Loop
 
+log = logging.getLogger("harness")
 # A hop to a thread costs as much as a sync on a fast disk, so only slow commits make it.
 _INLINE_SECONDS_MAX = 0.002
 
@@ -24,13 +26,17 @@ class Writer(Job):
         self._store, self._loop, self._now_ms = store, loop, now_ms
         self.batch = Batch()
         self.seq = self.durable_seq = max((event.seq for event in store.latest()), default=0)
+        self.opening_seq = self.seq
+        """Whatever is up to this was stored by an earlier runner, and so perhaps by other code."""
         self.dirty = False
         self.committing = False
         self.failed = False
+        self.on_commit: list[Callable[[float], object]] = []
         self._after: list[Callable[[], object]] = []
         self._after_this: list[Callable[[], object]] = []
         self._watchers: WeakValueDictionary[str | None, Flag] = WeakValueDictionary()
-        self._watched = self._slow = False
+        self._watched = False
+        self._seconds = 0.0  # How long the last commit took.
 
     @property
     def busy(self) -> bool:
@@ -59,6 +65,10 @@ class Writer(Job):
         batch.events.append(Event(seq, self._now_ms(), task, kind, detail, previous, stream))
         return seq
 
+    def entry(self, stream: str, json: str, task: str = "") -> int:
+        """Add an entry to a stream, and give its `seq`."""
+        return self.event(task, "entry", json, 0, stream)
+
     def after(self, fn: Callable[[], object]) -> None:
         """Call `fn` once all changes so far are durable, and never if that fails."""
         if self.dirty:
@@ -86,7 +96,9 @@ class Writer(Job):
         self.dirty, self.committing = False, True
         try:
             self._store.stage(batch)
-            if (self._slow or self._store.remote) and not self._loop.virtual:
+            if (
+                self._seconds > _INLINE_SECONDS_MAX or self._store.remote
+            ) and not self._loop.virtual:
                 await self._loop.in_thread(self._commit)
             else:
                 self._commit()
@@ -100,6 +112,11 @@ class Writer(Job):
         due, self._after_this = self._after_this, []
         for fn in due:
             fn()
+        for observer in self.on_commit:
+            try:
+                observer(self._seconds)
+            except Exception:
+                log.exception("an observer of commits failed")
         if batch.events and self._watched:
             for stream in {None, *(event.stream for event in batch.events)}:
                 if (flag := self._watchers.pop(stream, None)) is not None:
@@ -109,7 +126,7 @@ class Writer(Job):
     def _commit(self) -> None:
         began = time.perf_counter()
         self._store.commit()
-        self._slow = time.perf_counter() - began > _INLINE_SECONDS_MAX
+        self._seconds = time.perf_counter() - began
 
 
 class Barrier:

@@ -1,0 +1,143 @@
+"""What becomes of an unsafe call that began and didn't complete."""
+
+from typing import Literal
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from harness.define.definition import Definition
+from harness.define.policies import Retry
+from harness.rules import transitions
+from harness.rules.failures import failure
+from harness.rules.records import NULL, Doubt, Ending, Record, Wait
+
+INTERRUPTED = failure(
+    "interrupted",
+    "a restart cut it off after it had begun, so its effect may or may not have happened",
+)
+_RESTORED = failure(
+    "interrupted",
+    "this journal is a restored backup, and the original may have gone on to make this call",
+)
+_RETRIED = failure(
+    "interrupted",
+    "its run is a retry that Harness 0.1 began, and the run before it may have made this call",
+)
+_NO_MORE_TRIES = 2**30
+Sequel = Literal["fail", "retry", "repeat"]
+
+
+def cut_off(record: Record, definition: Definition | None) -> bool:
+    """Whether code that was in flight at a restart must never run again."""
+    if record.replay is None or record.stopping:
+        return False
+    return record.replay == "unsafe" or (definition is not None and definition.replay == "unsafe")
+
+
+def interrupt(record: Record, definition: Definition | None) -> Record:
+    """End code that is `cut_off`."""
+    if record.kind == "task":
+        return transitions.mark(record, "restart")
+    if record.settles or (definition is not None and definition.settles):
+        return arise(record, INTERRUPTED)
+    return transitions.conclude(record, INTERRUPTED, "possible")
+
+
+def suspect(record: Record, definition: Definition, now_ms: int, restored_seq: int) -> Record:
+    """Put a call in doubt without running it, since it may have been made elsewhere."""
+    retried = record.vouched < 0
+    record = vouch(transitions.begin(record, definition, now_ms), restored_seq)
+    if retried:  # Its idempotency key may be a new one, so `reconcile` can't tell.
+        return replace(arise(record, _RETRIED), doubt=Doubt(_RETRIED, by_hand=True))
+    if definition.settles:
+        return arise(record, _RESTORED)
+    return transitions.conclude(record, _RESTORED)
+
+
+def is_suspicion(doubt: Doubt) -> bool:
+    """Whether `suspect` raised this doubt."""
+    return doubt.ending.message in (_RESTORED.message, _RETRIED.message)
+
+
+def vouch(record: Record, restored_seq: int) -> Record:
+    """Nothing that it does from here on can have been done before that restore."""
+    return replace(record, vouched=restored_seq)
+
+
+def arise(record: Record, ending: Ending) -> Record:
+    """The body is over, and the call stays unfinished. `ending` is how it would have ended."""
+    record = transitions.unblock(record)
+    return replace(record, doubt=Doubt(ending), effect="possible", replay=None, crashes=0)
+
+
+def delay(record: Record, doubt: Doubt, until_ms: int | None) -> Record:
+    """Set the pause before the first `reconcile`, if there is one."""
+    wait = None if until_ms is None else Wait(until_ms)
+    return replace(transitions.unblock(record), doubt=replace(doubt, delayed=True), wait=wait)
+
+
+def tried(
+    record: Record, doubt: Doubt, problem: str = "", until_ms: int | None = None, again: bool = True
+) -> Record:
+    """`reconcile` has run. If it failed, it runs again at `until_ms`, or never `again`."""
+    doubt = replace(doubt, tries=doubt.tries + 1 if again else _NO_MORE_TRIES, problem=problem)
+    return replace(
+        record, doubt=doubt, wait=None if until_ms is None else Wait(until_ms), crashes=0
+    )
+
+
+def why_held(doubt: Doubt) -> str:
+    """What a held call is blocked with."""
+    problem = doubt.problem and f"; its `reconcile` failed with {doubt.problem}"
+    return f"it is in doubt ({doubt.ending.message}{problem}): find out, and `settle` it"
+
+
+def unsettled(doubt: Doubt) -> Ending:
+    """The ending of a call whose effect stays unknown."""
+    problem = doubt.problem and f" (and `reconcile` failed with {doubt.problem})"
+    return replace(doubt.ending, message=doubt.ending.message + problem)
+
+
+def without_effect(doubt: Doubt) -> Ending:
+    """The ending of a call that is known to have had no effect, and doesn't begin again."""
+    if doubt.ending.code != "interrupted":
+        return doubt.ending
+    return failure("restart_limit", "restarts kept cutting it off, each time before its effect")
+
+
+def sequel(record: Record, doubt: Doubt, retry: Retry | None, beginnings_max: int) -> Sequel:
+    """What follows once it is known that a call which wasn't aborted had no effect."""
+    if doubt.ending.code == "error":
+        return "retry" if retry is not None and record.attempt < retry.attempts else "fail"
+    return "repeat" if record.repeats + 1 < beginnings_max or is_suspicion(doubt) else "fail"
+
+
+def begin_again(record: Record) -> Record:
+    """No effect was found, so the body is to run again, with the same idempotency key."""
+    return replace(
+        transitions.unblock(record),
+        doubt=None,
+        wait=None,
+        effect="none",
+        lost=(),
+        repeats=record.repeats + 1,
+        round=record.round + 1,
+        rerun=True,
+    )
+
+
+def close(record: Record, effect: Literal["none", "possible", "certain"], found: Raw) -> Record:
+    """Store what is known of an aborted call, for its handler and its owner's to see."""
+    record = transitions.unblock(record)
+    return replace(record, doubt=None, wait=None, settles=False, effect=effect, found=found)
+
+
+def settle_late(record: Record, result: Raw | None) -> Record:
+    """Store what became of work that has ended in doubt: its result, or None for no effect."""
+    effect: Literal["none", "certain"] = "none" if result is None else "certain"
+    return replace(record, effect=effect, found=NULL if result is None else result, settled=True)
+
+
+def spread(owner: Record) -> Record:
+    """A call that was aborted with this work has ended in doubt."""
+    return replace(owner, doubt_below=True)

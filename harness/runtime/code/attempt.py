@@ -1,0 +1,247 @@
+"""The life of one attempt of an author's code: a phase, a body, hooks, or any cleanup."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, cast
+
+import trio
+
+from harness.define.context import Context
+from harness.define.definition import Definition
+from harness.define.errors import DefinitionError, HarnessError, JournalError, KeyConflict
+from harness.rules import failures, transitions
+from harness.rules.records import Record, Space
+from harness.runtime.code.handles import Handles, current
+from harness.runtime.code.services import Services
+from harness.runtime.core.node import Node
+from harness.runtime.io.loop import Job, protected
+
+log = logging.getLogger("harness")
+_OWN_DEADLINE = (
+    "{} waits for durable work under a deadline of its own, and a replay could take the other "
+    "branch: pass `timeout=` to the call or the wait, where it is stored, or use `ctx.first`"
+)
+
+
+@protected
+class Attempt(Job):
+    """Subclasses give its `code`, and `settle` what came of it."""
+
+    space: Space = "body"
+    before_begin: Record | None = None  # The record as it was, until the code really begins.
+    timeout: float | None = None
+    reruns = True
+    blocks = True  # Whether it can be left blocked, to run again on other code.
+    entered = over = timed_out = idle = False
+    home: object = None  # The task or thread that runs the code itself.
+    relays: list[Job] | None = None  # What its thread is waiting for on the event loop.
+    entries: list[tuple[str, str]] | None = None
+    conflict: KeyConflict | None = None  # How it has been found to differ from an earlier run.
+
+    # Its concurrent waits. One that it cancels is the loser of a race, or else can't be replayed.
+    failures_seen = 0
+    wait_was_cut = False
+    to_lose: list[str] | None = None
+    lost_before_race: tuple[str, ...] | None = None  # Set once a concurrent wait has ended.
+    went_on = True  # Whether it has started anything since then.
+
+    def __init__(self, services: Services, node: Node, definition: Definition) -> None:
+        self.cancelled, self.stop_worker = False, None
+        self.awaiting: dict[str, int] = {}
+        self.services, self.node, self.definition = services, node, definition
+        # The code may change its fields or arguments, so the node must read them afresh.
+        self.value, node.value = node.value, None
+
+    def code(self) -> Awaitable[Any]:
+        """Call the author's code."""
+        raise NotImplementedError
+
+    def settle(self, result: Any, error: BaseException | None) -> None:
+        """Store what the code returned or raised."""
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        if self.over:
+            return
+        services, node = self.services, self.node
+        self.entered, self.home = True, services.loop.current_task()
+        current.set(self)
+        if node.record.lost:
+            self.to_lose = [*node.record.lost]
+        if self.timeout is not None:
+            services.supervisor.set_timeout(node, self.timeout)
+        result = error = None
+        try:
+            if node.record.replay == "unsafe":
+                services.confirm()  # After a freeze, a new owner may have ended it as interrupted.
+            result = await (self._observed() if services.registry.wrappers else _exposed(self.code))
+        except BaseException as raised:
+            error = raised
+            teardown = next(filter(services.loop.is_teardown, failures.leaves(raised)), None)
+            if teardown is not None and not self.cancelled:
+                services.loop.on_error(teardown)
+        self.over, node.attempt = True, None
+        try:
+            self._store(result, error)
+        finally:
+            services.supervisor.leave(node, self)
+
+    def _store(self, result: Any, error: BaseException | None) -> None:
+        services, node = self.services, self.node
+        if self.timeout is not None:
+            services.supervisor.set_timeout(node, None)
+        if node.output is not None or node.details is not None:
+            services.supervisor.store_report(node)
+        if self.wait_was_cut and (error is None or isinstance(error, TimeoutError)):
+            error = DefinitionError(_OWN_DEADLINE.format(node.record.id))
+        try:
+            if (error is not None or self.conflict is not None) and self._is_blocked(error):
+                return
+            if error is not None and not self.went_on:
+                # It was the error that cancelled the other waits, and it may not come again.
+                lost = self.lost_before_race or ()
+                services.table.save(node, transitions.lose_waits(node.record, lost))
+            self.settle(result, error)
+        except JournalError as flaw:
+            services.loop.on_error(flaw)
+        except Exception as flaw:  # What the code returned can hold more of its author's code.
+            if not self.stopped:
+                services.endings.conclude(node, failures.ending_of(flaw))
+
+    def _is_blocked(self, error: BaseException | None) -> bool:
+        """Block code that no longer fits what is stored. Failing would undo work that is sound."""
+        conflict, node = self.conflict, self.node
+        if conflict is None and error is not None and (node.restarted or node.record.rerun):
+            conflict = next((e for e in failures.leaves(error) if type(e) is KeyConflict), None)
+        if conflict is None or not self.blocks or self.stopped:
+            return False
+        node.restarted = True
+        self.services.table.block(node, "rerun", failures.describe(conflict))
+        return True
+
+    def mismatch(self, error: KeyConflict, by_model: bool) -> KeyConflict:
+        """Note that this code doesn't fit what an earlier run stored, so that it can't go on.
+
+        A model or a script is told instead, since its next choice is its own to make.
+        """
+        if self.blocks and not by_model and not self.definition.keeps_own_record:
+            self.conflict = self.conflict or error
+        return error
+
+    async def _observed(self) -> Any:
+        with ExitStack() as stack:
+            for wrapper in self.services.registry.wrappers:
+                stack.enter_context(_Observer(wrapper, cast(Context, self)))
+            return await _exposed(self.code)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether an abort or a close means that nothing more of this code counts."""
+        record, stage = self.node.record, self.services.life.stage
+        if record.ending is None and record.abort_reason is None:
+            return stage == "closing" or stage == "closed"
+        return self.space in ("body", "hook") or self.services.life.is_over
+
+    def commit_entries(self) -> None:
+        """Add what the code appended to the commit that records its success."""
+        for stream, entry in self.entries or ():
+            self.services.writer.entry(stream, entry, self.node.record.id)
+
+    def call_off(self) -> None:
+        """Call off code that has not begun, and take back the record that says it has."""
+        if self.entered or self.over:
+            return
+        services, node = self.services, self.node
+        self.over, node.attempt = True, None
+        if self.before_begin is not None:
+            services.table.save(node, transitions.take_back(node.record, self.before_begin))
+        services.supervisor.count_down()
+
+    def cancel(self) -> None:
+        if not self.over:
+            self.services.supervisor.resume(self.node, self)
+            super().cancel()
+            for relay in self.relays or ():
+                relay.cancel()
+
+    def time_out(self) -> None:
+        """End this attempt."""
+        self.timed_out = True
+        self.cancel()
+
+    def check_active(self) -> None:
+        """Refuse an operation from code that has ended, or has been told to."""
+        if self.over or self.cancelled or self.stopped:
+            why = "has ended" if self.over else "is being stopped"
+            raise HarnessError(f"this code of {self.node.record.id} {why}, and can start nothing")
+        if self.wait_was_cut:
+            raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id))
+        if self.conflict is not None:
+            raise self.conflict
+        self.went_on = True
+
+    def check_wait(self, handles: Handles) -> bool:
+        """Whether a wait counts as this code's. Refuses one that a replay couldn't repeat."""
+        if handles is not self.services.handles or self.over:
+            return False
+        if self.reruns and self.services.loop.under_deadline():
+            raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id))
+        return True
+
+    def begin_wait(self, id: str) -> None:
+        """Begin to wait for other work."""
+        self.services.supervisor.begin_wait(self.node, self, id)
+
+    def end_wait(self, id: str) -> None:
+        """End a wait that `begin_wait` began."""
+        self.services.supervisor.end_wait(self.node, self, id)
+
+    def wait_ended(self) -> None:
+        """Note a wait that has given its result. In a concurrent task, it may have won a race."""
+        if self.went_on and self.services.loop.current_task() is not self.home:
+            self.lost_before_race, self.went_on = self.node.record.lost, False
+
+    def wait_was_cancelled(self, id: str, failures_before: int) -> None:
+        """Store the loser of a race, or note a deadline that has struck unseen."""
+        # A task group cancels its other waits when one fails, and a replay does the same.
+        if self.cancelled or self.over or self.failures_seen != failures_before or not self.reruns:
+            return
+        node, loop = self.node, self.services.loop
+        if self.lost_before_race is not None and loop.current_task() is not self.home:
+            self.services.table.save(
+                node, transitions.lose_waits(node.record, (*node.record.lost, id))
+            )
+        elif not loop.sees_deadlines:
+            self.wait_was_cut = True
+
+    async def lose(self, id: str) -> None:
+        """Wait until cancelled, as the loser of this race was in an earlier run."""
+        cast("list[str]", self.to_lose).remove(id)
+        await self.services.loop.flag().wait()
+
+
+@trio.lowlevel.disable_ki_protection
+async def _exposed(code: Callable[[], Awaitable[Any]]) -> Any:
+    """Ctrl-C can interrupt an author's code, even if that never waits."""
+    return await code()
+
+
+class _Observer:
+    """Runs an `around` wrapper, which can neither fail the code nor swallow its exception."""
+
+    def __init__(self, wrapper: Callable[[Context], AbstractContextManager[None]], ctx: Context):
+        self._wrapper, self._ctx = wrapper, ctx
+        self._entered = ExitStack()
+
+    def __enter__(self) -> None:
+        try:
+            self._entered.enter_context(self._wrapper(self._ctx))
+        except Exception:
+            log.exception("an observer of %s failed", self._ctx.id)
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            self._entered.__exit__(*exception)
+        except Exception:
+            log.exception("an observer of %s failed", self._ctx.id)

@@ -1,0 +1,227 @@
+"""Runs phases, tools' bodies and abort handlers, and stores what comes of them."""
+
+import functools
+import threading
+from collections.abc import Awaitable
+from typing import Any
+
+import msgspec
+
+from harness.define.errors import BadValue, HarnessError
+from harness.define.policies import Retry, until_ms_of
+from harness.define.steps import Done, Next
+from harness.define.task import TaskDefinition
+from harness.define.tool import Tool
+from harness.rules import failures, keys, transitions, waits
+from harness.rules.records import Effect, Ending, Space, Wait
+from harness.runtime.code.context import RunningContext
+from harness.runtime.code.hooks import end_call
+from harness.runtime.code.services import Services
+from harness.runtime.core.node import Node
+
+
+def back_off(services: Services, node: Node, retry: Retry, why: str) -> None:
+    """Store the pause before the next attempt."""
+    until_ms = until_ms_of(retry.pause_seconds(node.record.attempt), services.now_ms())
+    services.table.save(node, transitions.back_off(node.record, until_ms), "retry", why)
+
+
+class Body(RunningContext):
+    """Code that has a result, and may have several attempts."""
+
+    retry: Retry | None = None
+
+    def completion(self, value: Any) -> Ending:
+        """The ending for a result."""
+        services = self.services
+        data = self.definition.result.dump(value, services.bounds.value_bytes_max, services.handles)
+        return Ending("completed", data)
+
+    def failure(self, error: BaseException | None) -> Ending:
+        """The ending for an error or a timeout."""
+        if self.timed_out or error is None:
+            return failures.failure("timeout", f"it took more than {self.timeout:g} s")
+        return failures.ending_of(error)
+
+    def tries_again(self, error: BaseException | None, ending: Ending) -> bool:
+        """Store the pause before another attempt, if there is to be one."""
+        retry = self.retry
+        if retry is None or self.node.record.attempt >= retry.attempts:
+            return False
+        if self.timed_out or error is None:
+            again = not self.in_unsafe_tool
+        else:
+            again = failures.deserves_retry(error, retry)
+        if again:
+            back_off(self.services, self.node, retry, ending.message)
+        return again
+
+    def said_no_effect(self, error: BaseException | None) -> Effect | None:
+        """The effect of code that has failed, if its error tells."""
+        told = error is not None and not self.timed_out
+        return "none" if told and error and failures.says_no_effect(error, self.retry) else None
+
+
+class PhaseBody(Body):
+    """One attempt of one phase."""
+
+    definition: TaskDefinition
+
+    def __init__(self, services: Services, node: Node, definition: TaskDefinition) -> None:
+        RunningContext.__init__(self, services, node, definition)
+        record = node.record
+        phase = self._phase = definition.phases[record.phase or ""]
+        self.retry, self.timeout, self.position = phase.retry, phase.timeout, record.position
+        if record.replay != "safe":
+            self.reruns, self.blocks = phase.retry is not None, False
+        if record.era:
+            self.prefix = keys.body_space(record.era)
+
+    def code(self) -> Awaitable[Any]:
+        node, phase = self.node, self._phase
+        if not phase.receives:
+            return phase.fn(self.value, self)
+        record, services = node.record, self.services
+        if record.delivered is not None:
+            return phase.fn(
+                self.value, self, self.take_signal(phase.takes(), record, record.delivery)
+            )
+        ended, node.gathering = node.gathering.ended if node.gathering else {}, None
+        outcomes = [
+            services.handles.read(ended.get(id) or services.table.existing(id))
+            for id in msgspec.json.decode(record.delivery)
+        ]
+        return phase.fn(self.value, self, outcomes[0] if record.joined == "first" else outcomes)
+
+    def settle(self, result: Any, error: BaseException | None) -> None:
+        if self.stopped:
+            return
+        if error is None and not self.timed_out:
+            try:
+                self._take(result)
+                return
+            except HarnessError as refusal:
+                error = refusal
+        if not self.tries_again(error, ending := self.failure(error)):
+            self.services.endings.conclude(self.node, ending, self.said_no_effect(error))
+
+    def _take(self, step: Any) -> None:
+        services, node, definition = self.services, self.node, self.definition
+        wait: Wait | None = None
+        if type(step) is Next:
+            then = definition.phase_name(step.phase, "Next")
+        elif isinstance(step, Done):
+            ending = self.completion(step.value)
+            self.commit_entries()
+            self.commit_replies()
+            services.endings.conclude(node, ending)
+            return
+        else:
+            phase = node.record.phase or ""
+            then, wait = waits.wait_of(step, definition, phase, services.now_ms())
+        bytes_max = services.bounds.value_bytes_max
+        state, task = definition.input.pack(self.value, bytes_max, services.handles)
+        record, position = node.record, self.position
+        if node.restarted or record.attempt > 1 or record.rerun:
+            # An earlier run of this phase may have got further, and its keys are taken.
+            while services.table.record(f"{record.id}/{self.prefix}{position + 1}") is not None:
+                position += 1
+            node.restarted = False
+        if self.entries:
+            self.commit_entries()
+        if record.blocked_by == "signal":
+            services.table.unblock(node, "signal")
+        node.value = task if node.definition is definition else None
+        record = transitions.checkpoint(
+            node.record, state, definition.version, then, wait, position
+        )
+        services.table.save(node, record, "phase" if wait is None else "waiting", then)
+        if self._replies:
+            self.commit_replies()
+
+
+class ToolBody(Body):
+    """One attempt of one call."""
+
+    definition: Tool[..., Any]
+
+    def __init__(self, services: Services, node: Node, tool: Tool[..., Any]) -> None:
+        RunningContext.__init__(self, services, node, tool)
+        record = node.record
+        self.retry, self.timeout = tool.retry, tool.timeout
+        if tool.replay == "unsafe":
+            self.in_unsafe_tool, self.blocks = True, False
+            self.reruns = tool.retry is not None or tool.settles
+        elif record.by_model:  # Its model is told, unless that would mean compensating.
+            self.blocks = record.handler
+        if record.era:
+            self.prefix = keys.body_space(record.era)
+
+    def code(self) -> Awaitable[Any]:
+        tool, arguments = self.definition, self.value
+        if not tool.in_thread:
+            return tool.invoke(self, arguments)  # type: ignore[no-any-return]
+        body = functools.partial(self._in_thread, arguments)
+        return self.services.loop.in_thread(body, for_tool=True)
+
+    def _in_thread(self, arguments: Any) -> Any:
+        self.services.confirm()
+        self.home = threading.get_ident()
+        return self.definition.invoke(self, arguments)
+
+    def settle(self, result: Any, error: BaseException | None) -> None:
+        services, node, tool = self.services, self.node, self.definition
+        # A thread can't be stopped, so its result is real. Other code may have been cut short.
+        if error is None and (tool.in_thread or not (self.timed_out or self.stopped)):
+            try:
+                ending = self.completion(result)
+            except BadValue as refusal:
+                self._fail(failures.ending_of(refusal), None)  # No retry: it has had its effect.
+            else:
+                end_call(services, node, tool, ending, None, self.entries)
+        elif not self.stopped and not self.tries_again(error, ending := self.failure(error)):
+            self._fail(ending, self.said_no_effect(error))
+
+    def _fail(self, ending: Ending, effect: Effect | None) -> None:
+        if self.node.record.settles and effect is None:
+            self.services.endings.doubt(self.node, ending)
+        else:
+            end_call(self.services, self.node, self.definition, ending, effect)
+
+
+class AbortHandler(RunningContext):
+    """The compensation of a task or a call."""
+
+    space: Space = "abort"
+
+    def code(self) -> Awaitable[Any]:
+        node, definition = self.node, self.definition
+        self.prefix = keys.key_space("abort", node.record.round)
+        value = self.value
+        reason = transitions.reason_below(node.record) or "failed"
+        if isinstance(definition, Tool) and definition.handler:
+            return definition.handler(self, definition.call_of(value), reason)
+        return value.abort(self, reason) if definition.has_handler else self.flush()
+
+    @property
+    def blocks(self) -> bool:  # type: ignore[override]
+        """A requested abort doesn't wait for other code."""
+        return not self.node.record.forced
+
+    def settle(self, result: Any, error: BaseException | None) -> None:
+        services, node = self.services, self.node
+        if self.stopped:
+            return
+        if error is None:
+            self.commit_entries()
+        why = None if error is None else failures.describe(error)
+        undoes = self.definition.has_handler and not self.definition.keeps_own_record
+        services.table.save(node, transitions.handled(node.record, why, compensated=undoes))
+        end_waits_of_cleanup(services, node)
+
+
+def end_waits_of_cleanup(services: Services, node: Node) -> None:
+    """Abort the keyed waits that a handler or a reconciler has left behind."""
+    for id in list(node.helpers or ()):
+        if (helper := services.table.live(id)) and not helper.record.has_code:
+            services.endings.abort(helper, "leftover")

@@ -1,0 +1,214 @@
+"""The `Context` that running code is given. That protocol says what each method promises."""
+
+import functools
+import inspect
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from harness.define.context import Caller
+from harness.define.errors import DefinitionError
+from harness.define.handle import Handle
+from harness.define.outcome import Outcome
+from harness.define.policies import Duration
+from harness.rules import keys, transitions
+from harness.rules.orders import Terms, terms_of
+from harness.runtime.code.waiting import WaitingContext
+from harness.runtime.core.admission import slot_of
+from harness.runtime.io.loop import protected
+from harness.runtime.io.output import Output
+
+
+@protected
+class RunningContext(WaitingContext):
+    """The facts about running code, the work that it starts, and what it reports."""
+
+    @property
+    def id(self) -> str:
+        return self.node.record.id
+
+    @property
+    def name(self) -> str:
+        return self.node.record.name
+
+    @property
+    def attempt(self) -> int:
+        return self.node.record.attempt
+
+    @property
+    def restarted(self) -> bool:
+        return self.node.restarted or self.node.record.rerun
+
+    @property
+    def deps(self) -> Any:
+        return self.services.harness().deps
+
+    @property
+    def harness(self) -> Any:
+        return self.services.harness()
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return msgspec.json.decode(self.node.root.metadata) or {}
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.node.record.idempotency_key(self.node.root)
+
+    @property
+    def caller(self) -> Caller | None:
+        parent = self.node.record.parent
+        return None if parent is None else Caller(parent, self.node.caller_name)
+
+    @property
+    def scratch(self) -> dict[Any, Any]:
+        if self.node.scratch is None:
+            self.node.scratch = {}
+        return self.node.scratch
+
+    @property
+    def outcome(self) -> Outcome[Any]:
+        if self.space != "abort":
+            raise DefinitionError(
+                f"{self.id} has no outcome yet: only its abort handler can read it"
+            )
+        return self.services.handles.read(self.node.record)
+
+    async def call(
+        self,
+        work: Any,
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
+    ) -> Any:
+        handles = self.services.handles
+        self.check_wait(handles)
+        terms = None if timeout is None and priority is None else self._terms(timeout, priority)
+        handle = self.start_work(work, self.key(key), terms)
+        return handles.read(await handles.end_of(handle, self), handle).unwrap()
+
+    def call_blocking(
+        self,
+        work: Any,
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
+    ) -> Any:
+        if threading.get_ident() == self.services.loop.thread:
+            raise DefinitionError("`call_blocking` would stall every task: use `await ctx.call`")
+        terms, part = self._terms(timeout, priority), self.key(key)
+        return self.relay(lambda: self.start_work(work, part, terms).result())
+
+    def start(
+        self,
+        work: Any,
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
+        at: Duration | datetime | None = None,
+        background: bool = False,
+    ) -> Handle[Any]:
+        plain = timeout is None and priority is None and at is None and not background
+        terms = None if plain else self._terms(timeout, priority, at, background)
+        return self.on_loop(self.start_work, work, self.key(key), terms)
+
+    def _terms(self, *options: Any) -> Terms:
+        return terms_of(self.services.now_ms(), *options)
+
+    async def map(
+        self,
+        works: Iterable[Any],
+        *,
+        window: int = 100,
+        each: Callable[[Outcome[Any]], object] | None = None,
+        key: str | None = None,
+    ) -> list[Any]:
+        if not isinstance(window, int) or window < 1:
+            raise DefinitionError(f"`window` must be a whole number from 1, not {window!r}")
+        handles = self.services.handles
+        self.check_wait(handles)
+        stem = None if key is None else f"{self.prefix}@map.{self.named(key)}."
+        # The window moves in order, so a replay starts the same works at the same points.
+        started = (
+            self.start_work(work, self.key(None) if stem is None else f"{stem}{n}", None)
+            for n, work in enumerate(works, 1)
+        )
+        flight, results, done = deque(itertools.islice(started, window)), [], 0
+        while flight:
+            outcome = await handles.outcome_of(flight.popleft())
+            if each is None:
+                results.append(outcome.unwrap())
+            elif inspect.isawaitable(handling := each(outcome)):
+                await handling
+            done += 1
+            if self.node.details is None:
+                self._report_soon()
+            self.node.details = Raw(b'{"done":%d}' % done)
+            flight += itertools.islice(started, 1)
+        return results
+
+    async def child(self, key: str | int) -> Handle[Any] | None:
+        services, part = self.services, key if isinstance(key, int) else self.named(key)
+        record = services.table.record(f"{self.id}/{keys.body_space(self.node.record.era)}{part}")
+        if record is not None and record.unaccounted and record.redo is None:
+            services.starter.reattach(record)
+        return None if record is None else Handle(record.id, services.handles)
+
+    def limited(self, arguments: Any) -> AbstractAsyncContextManager[None]:
+        if not self.definition.limits or self.node.slot is not None:
+            return nullcontext()
+        places = slot_of(self.definition, arguments, rates=True)
+        return self.services.supervisor.slot(self.node, self, places)
+
+    def output(self, text: str | bytes) -> None:
+        node, loop = self.node, self.services.loop
+        if self.over:
+            return
+        if node.output is None:
+            node.output = Output(node.record.output, self.services.bounds.output_bytes_max)
+        if node.output.write(text):
+            if threading.get_ident() == loop.thread:
+                self._report_soon()
+            else:
+                loop.from_thread(self._report_soon)
+
+    async def details(self, value: Any) -> None:
+        if not self.over:
+            self.node.details = self.services.pack(value)
+            await self.flush()
+
+    def append(self, stream: str, entry: Any, *, at_once: bool = False) -> None:
+        services, node = self.services, self.node
+        if threading.get_ident() != services.loop.thread:
+            self.on_loop(functools.partial(self.append, stream, entry, at_once=at_once))
+            return
+        data, record = services.pack_entry(stream, entry), node.record
+        if self.over:
+            self.check_active()
+        if stream not in record.streams and stream.endswith("/@" + record.id):
+            services.table.save(node, transitions.own_stream(record, stream))
+        if at_once:
+            services.writer.entry(stream, data, record.id)
+        elif self.entries is None:
+            self.entries = [(stream, data)]
+        else:
+            self.entries.append((stream, data))
+
+    async def flush(self) -> None:
+        if not self.over:
+            self.services.supervisor.store_report(self.node)
+        await self.services.barrier.durable()
+
+    def _report_soon(self) -> None:
+        if not self.over:
+            self.services.supervisor.report_soon(self.node)

@@ -1,0 +1,145 @@
+"""What stands behind every `Handle`: waiting for work to end, and reading what came of it."""
+
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from harness.define.errors import BadValue, HarnessError, KeyConflict
+from harness.define.handle import Handle
+from harness.define.outcome import Outcome
+from harness.define.registry import Registry
+from harness.rules import loading, transitions
+from harness.rules.records import Record, Space
+from harness.runtime.core.endings import Endings
+from harness.runtime.core.life import Life
+from harness.runtime.core.node import Node
+from harness.runtime.core.table import Table
+from harness.runtime.core.waiters import Waiter, Waiters
+from harness.runtime.io.loop import Loop, protected
+from harness.runtime.io.writer import Barrier, Writer
+
+
+class Waiting(Protocol):
+    """What a handle tells the code that uses it."""
+
+    node: Node
+    space: Space
+    to_lose: list[str] | None
+    failures_seen: int
+
+    def check_wait(self, handles: "Handles") -> bool: ...
+    def begin_wait(self, id: str) -> None: ...
+    def end_wait(self, id: str) -> None: ...
+    def wait_ended(self) -> None: ...
+    def wait_was_cancelled(self, id: str, failures_before: int) -> None: ...
+    async def lose(self, id: str) -> None: ...
+    def mismatch(self, error: KeyConflict, by_model: bool) -> KeyConflict: ...
+
+
+current: ContextVar[Waiting | None] = ContextVar("current", default=None)
+
+
+@protected
+class Handles:
+    """It is the `Host` of every handle."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        life: Life,
+        writer: Writer,
+        barrier: Barrier,
+        registry: Registry,
+        table: Table,
+        endings: Endings,
+        waiters: Waiters,
+    ) -> None:
+        self._loop, self._life, self._writer, self._barrier = loop, life, writer, barrier
+        self._registry, self._table = registry, table
+        self._endings, self._waiters = endings, waiters
+
+    async def outcome_of(self, handle: Handle[Any]) -> Outcome[Any]:
+        """What `handle.outcome()` gives."""
+        return self.read(await self.end_of(handle), handle)
+
+    async def abort_id(self, id: str) -> bool:
+        """What `handle.abort()` gives."""
+        self._life.check_open()
+        aborted = self._endings.request_abort(self._table.record(id))
+        await self._barrier.durable()
+        return aborted
+
+    async def state_of(self, handle: Handle[Any]) -> Any:
+        """What `handle.state()` gives."""
+        self._life.check_alive()
+        record = self._table.existing(handle.id)
+        await self._barrier.durable()
+        definition = handle.definition or self._registry.definitions.get(record.name)
+        return loading.fields_of(record, definition, self)
+
+    def idempotency_key_of(self, id: str) -> str:
+        """What `handle.idempotency_key` is."""
+        record = self._table.existing(id)
+        return record.idempotency_key(self._table.existing(record.root))
+
+    def read(self, record: Record, handle: Handle[Any] | None = None) -> Outcome[Any]:
+        """The outcome of work that is over, with its value as today's code declares it."""
+        definition = (handle and handle.definition) or self._registry.definitions.get(record.name)
+        codec, code = loading.result_codec(record, definition), current.get()
+        ending = record.ending or transitions.final_ending(record)
+        try:
+            if code is None:
+                return loading.outcome_of(record, ending, codec, self)
+            code.failures_seen += ending.code is not None
+            whole = record.seq <= self._writer.opening_seq
+            return loading.outcome_of(
+                record, ending, codec, self, whole=whole, as_it_ended=code.space == "body"
+            )
+        except BadValue as error:
+            unfit = KeyConflict(
+                f"what {record.id} returned no longer fits {error}: restore its type"
+            )
+            raise (unfit if code is None else code.mismatch(unfit, record.by_model)) from None
+
+    async def end_of(self, handle: Handle[Any], checked: Waiting | None = None) -> Record:
+        """The last record of some work, once that is durable. `checked` has passed `check_wait`."""
+        id, code = handle.id, current.get()
+        if code is not None and code is not checked and not code.check_wait(self):
+            code = None
+        if code is not None and code.to_lose and id in code.to_lose:
+            await code.lose(id)
+        record: Record | None = handle.ended
+        if record is None:
+            self._life.check_alive()
+            node = self._table.nodes.get(id)
+            record = self._table.existing(id) if node is None else node.record
+            if node is not None or record.ended_ms is None:
+                record = await self._until_ended(record, code)
+        if code is not None:
+            code.wait_ended()
+        return record
+
+    async def _until_ended(self, record: Record, code: Waiting | None) -> Record:
+        id, failures_before = record.id, code.failures_seen if code else 0
+        waiter = Waiter(
+            self._loop.flag(), code.node if code else None, code.end_wait if code else None
+        )
+        try:
+            if record.ended_ms is not None:
+                await self._barrier.durable()
+                return record
+            self._waiters.add(id, waiter)
+            if code is not None:
+                code.begin_wait(id)
+            await waiter.flag.wait()
+        except BaseException as error:
+            if record.ended_ms is None and waiter.record is None:
+                self._waiters.remove(id, waiter)
+                if code is not None:
+                    code.end_wait(id)
+            if code is not None and not isinstance(error, Exception):
+                code.wait_was_cancelled(id, failures_before)
+            raise
+        if waiter.record is None:
+            self._life.check_alive()
+            raise HarnessError(f"the harness was closed while waiting for {id}")
+        return waiter.record

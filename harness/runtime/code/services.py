@@ -1,0 +1,57 @@
+"""All that running code can reach. It changes records through these, and never schedules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from msgspec import Raw
+
+from harness.define.policies import Bounds
+from harness.define.registry import Registry
+from harness.define.values import codec_of
+from harness.rules import keys
+from harness.runtime.code.handles import Handles
+from harness.runtime.core.agenda import Agenda
+from harness.runtime.core.endings import Endings
+from harness.runtime.core.life import Life
+from harness.runtime.core.mail import Mail
+from harness.runtime.core.sending import Sending
+from harness.runtime.core.starter import Starter
+from harness.runtime.core.supervisor import Supervisor
+from harness.runtime.core.table import Table
+from harness.runtime.io.loop import Loop
+from harness.runtime.io.writer import Barrier, Writer
+
+
+@attrs.frozen(kw_only=True)
+class Services:
+    """The parts of the runner that an attempt uses."""
+
+    loop: Loop
+    life: Life
+    now_ms: Callable[[], int]
+    confirm: Callable[[], None]
+    """Raises unless this is still the journal's one runner."""
+    harness: Callable[[], Any]
+    bounds: Bounds
+    restart_limit: int
+    registry: Registry
+    writer: Writer
+    barrier: Barrier
+    table: Table
+    agenda: Agenda
+    endings: Endings
+    supervisor: Supervisor
+    starter: Starter
+    mail: Mail
+    sending: Sending
+    handles: Handles
+
+    def pack(self, value: Any) -> Raw:
+        """The JSON of a value that has no declared type but its own class."""
+        return codec_of(type(value)).dump(value, self.bounds.value_bytes_max, self.handles)
+
+    def pack_entry(self, stream: str, entry: Any) -> str:
+        """An entry as a stream holds it, once the stream's name is known to be sound."""
+        keys.check_stream(stream, self.bounds.key_chars_max)
+        return bytes(self.pack(entry)).decode()

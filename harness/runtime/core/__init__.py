@@ -1,0 +1,1 @@
+"""Unfinished work in memory, and the scheduler, which applies what the rules decide."""

@@ -1,0 +1,310 @@
+"""Limits, rates and exclusive keys: queues by priority, in which the oldest work goes first.
+
+Work holds a slot until it gives its ticket back. While it waits, it lends the slot to one piece of
+the work that it owns or waits for, so recursion can't deadlock. A slot is thus a stack of holds.
+"""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from harness.define.registry import Registry
+from harness.journal import Store
+from harness.rules.records import RATES
+from harness.runtime.core.node import Node, Ticket
+from harness.runtime.core.table import Table
+from harness.runtime.core.waiters import Waiters
+from harness.runtime.io.loop import Loop
+from harness.runtime.io.timers import Timers
+from harness.runtime.io.writer import Writer
+
+EXCLUSIVE = "="
+"""The place of the exclusive keys, which all definitions share and nobody borrows."""
+THREADS = ("threads", "")
+"""A gate and not a pool, so that a call which waits for a thread is not recorded as begun."""
+_THREADS_BUSY_MAX = 40
+_THREADS_WAITING_MAX = 120  # Past this, a thread that waits for other work counts as busy.
+Queue = list[tuple[int, int, int, Ticket]]
+
+
+@attrs.define(eq=False)
+class _Hold:
+    ticket: Ticket
+    slot: "_Slot"
+    place: tuple[str, str]
+    borrowers: Queue = attrs.field(factory=list)
+
+
+@attrs.define(eq=False)
+class _Slot:
+    gate: "_Gate"
+    holds: list[_Hold] = attrs.field(factory=list)
+
+
+@attrs.define(eq=False)
+class _Gate:
+    name: str
+    most: int
+    period_ms: int = 0
+    slots: dict[_Slot, None] = attrs.field(factory=dict)
+    beginnings: deque[int] = attrs.field(factory=deque)  # By the steady clock.
+    queue: Queue = attrs.field(factory=list)
+
+
+class Gates:
+    """A gate exists while it has a holder, a queue or a recent beginning.
+
+    `on_stall` is told of work that has begun to wait at a gate, or whose borrower has left.
+    """
+
+    on_stall: Callable[[Node], None]
+
+    def __init__(
+        self,
+        store: Store,
+        writer: Writer,
+        loop: Loop,
+        now_ms: Callable[[], int],
+        registry: Registry,
+        table: Table,
+        waiters: Waiters,
+    ) -> None:
+        self._store, self._writer, self._loop, self._now_ms = store, writer, loop, now_ms
+        self._registry, self._table, self._waiters = registry, table, waiters
+        self._gates: dict[str, _Gate] = {}
+        self._order = itertools.count()
+        self._opened_ms = loop.steady_ms()
+        self._timers = Timers(loop, loop.steady_ms, self._open)
+        self._waiting_threads: set[Node] = set()
+
+    def request(
+        self, node: Node, places: list[tuple[str, str]], then: Callable[[], object]
+    ) -> Ticket:
+        """A ticket that is granted now, or else later with a call of `then`."""
+        for place in places:  # A rate's timer may be late, and a newcomer mustn't gain by that.
+            if (gate := self._gate(place)).period_ms and gate.queue:
+                self._open(gate.name)
+        ticket = Ticket(node, places, then)
+        self._try(ticket)
+        return ticket
+
+    def force(self, ticket: Ticket) -> None:
+        """Grant a ticket whatever the limits say, as for work that held it before a restart."""
+        self._grant(ticket, [(place, self._gate(place), None) for place in ticket.places])
+
+    def try_again(self, ticket: Ticket) -> bool:
+        """Look at a queued ticket afresh, and tell its work if it is granted."""
+        if granted := self._try(ticket):
+            ticket.then()
+        return granted
+
+    def give_back(self, ticket: Ticket) -> None:
+        """Free what a ticket holds, or take it out of its queue."""
+        ticket.returned, ticket.queued_at = True, None
+        self._waiting_threads.discard(ticket.node)
+        holds: list[_Hold] = ticket.holds
+        for hold in holds:
+            hold.slot.holds.remove(hold)
+            if not hold.slot.holds:
+                del hold.slot.gate.slots[hold.slot]
+        if len(holds) > 1:
+            holds.sort(key=lambda hold: hold.slot.gate.queue[0][:2] if hold.slot.gate.queue else ())
+        for hold in holds:
+            if not hold.slot.holds:
+                self._open(hold.slot.gate.name)
+            elif not self._lend(lender := hold.slot.holds[-1]) and hold.slot.gate.queue:
+                self.on_stall(lender.ticket.node)
+
+    def on_wait(self, node: Node) -> None:
+        """Lend what some work holds, now that it waits."""
+        for hold in self._holds_of(node):
+            self._lend(hold)
+            if hold.place == THREADS:
+                self._waiting_threads.add(node)
+                self._open(hold.slot.gate.name)
+
+    def on_resume(self, node: Node) -> None:
+        """Note that some code has stopped waiting."""
+        self._waiting_threads.discard(node)
+
+    def holder(self, key: str) -> Node | None:
+        """The work that holds an exclusive key."""
+        gate = self._gates.get(f"{EXCLUSIVE}/{key}")
+        return next(iter(gate.slots)).holds[0].ticket.node if gate and gate.slots else None
+
+    def ways_past(self, ticket: Ticket) -> Iterator[list[Node]]:
+        """For each slot at a queued ticket's gate, the work that must go on before it is free."""
+        gate: _Gate = ticket.queued_at
+        if gate.period_ms:
+            yield []
+        above = set(self._above(ticket.node))
+        for slot in gate.slots:
+            holders = [hold.ticket.node for hold in slot.holds]
+            lender = max((n for n, node in enumerate(holders) if node in above), default=-1)
+            yield holders[lender + 1 :] or holders[-1:]
+
+    def queued_behind(self, node: Node) -> Iterator[Node]:
+        """The work that is queued for what this holds."""
+        for hold in self._holds_of(node):
+            gate = hold.slot.gate
+            yield from (ticket.node for *_, ticket in gate.queue if ticket.queued_at is gate)
+
+    def next_ms(self) -> int | None:
+        """When a rate next lets queued work through, by the wall clock."""
+        queued = (gate for gate in self._gates.values() if gate.queue and gate.beginnings)
+        due_ms = min((gate.beginnings[0] + gate.period_ms for gate in queued), default=None)
+        return None if due_ms is None else due_ms - self._loop.steady_ms() + self._now_ms()
+
+    def regroup(self) -> list[Ticket]:
+        """Follow a change of the limits. Gives the queued tickets, which are in no queue now."""
+        old, self._gates, queued = self._gates, {}, dict[Ticket, None]()
+        for gate in old.values():
+            queued |= {ticket: None for *_, ticket in gate.queue if ticket.queued_at is gate}
+            if gate.beginnings:
+                self._gates[gate.name] = _Gate(gate.name, 0, gate.period_ms, {}, gate.beginnings)
+        for slot in (slot for gate in old.values() for slot in gate.slots):
+            slot.gate = self._gate(slot.holds[0].place)
+            slot.gate.slots[slot] = None
+        for ticket in queued:
+            ticket.queued_at = None
+        return list(queued)
+
+    def _gate(self, place: tuple[str, str]) -> _Gate:
+        where, key = place
+        sharing, period_ms = [where], 0
+        if where == EXCLUSIVE:
+            most = 1
+        elif place == THREADS:
+            most = _THREADS_BUSY_MAX
+        elif (found := self._registry.limits.get(where)) is None:
+            most = 2**62  # The limit has been removed.
+        else:
+            (limit, sharing), most = found, found[0].count
+            period_ms = 0 if limit.every is None else limit.period_ms
+        if (gate := self._gates.get(name := f"{sharing[0]}/{key}")) is None:
+            gate = self._gates[name] = _Gate(name, most)
+            if period_ms:
+                gate.beginnings += self._stored_beginnings(sharing, key, most)
+        gate.most, gate.period_ms = most, period_ms
+        return gate
+
+    def _stored_beginnings(self, sharing: list[str], key: str, most: int) -> list[int]:
+        """Beginnings are stored, so that a restart doesn't refill the allowance."""
+        now_ms, steady_ms = self._now_ms(), self._loop.steady_ms()
+        streams = (f"{RATES}{where}/{key}" for where in sharing)
+        times = (e.at_ms for stream in streams for e in self._store.latest(most, stream=stream))
+        # A time ahead of now is from a clock that was wrong. It was before this runner, at least.
+        return sorted(steady_ms - (now_ms - t) if t <= now_ms else self._opened_ms for t in times)
+
+    def _is_free(self, gate: _Gate) -> bool:
+        if not gate.period_ms:
+            spare = len(self._waiting_threads) if gate.name == "threads/" else 0
+            return len(gate.slots) < gate.most + min(spare, _THREADS_WAITING_MAX)
+        while gate.beginnings and gate.beginnings[0] + gate.period_ms <= self._loop.steady_ms():
+            gate.beginnings.popleft()
+        return len(gate.beginnings) < gate.most
+
+    def _try(self, ticket: Ticket) -> bool:
+        ways: list[tuple[tuple[str, str], _Gate, _Slot | None]] = []
+        for place in ticket.places:
+            gate, slot = self._gate(place), None
+            if not self._is_free(gate):
+                lenders = [] if place[0] == EXCLUSIVE else self._lenders(gate, ticket.node)
+                if (slot := next((h.slot for h in lenders if self._can_lend(h)), None)) is None:
+                    self._enqueue(ticket, gate, lenders)
+                    for other in ticket.places:
+                        self._tidy(self._gate(other))
+                    return False
+            ways.append((place, gate, slot))
+        self._grant(ticket, ways)
+        return True
+
+    def _enqueue(self, ticket: Ticket, gate: _Gate, lenders: list[_Hold]) -> None:
+        entry = *ticket.node.rank(), next(self._order), ticket
+        if ticket.queued_at is not gate:
+            ticket.queued_at = gate
+            heapq.heappush(gate.queue, entry)
+        for hold in lenders:
+            heapq.heappush(hold.borrowers, entry)
+        self._tidy(gate)
+
+    def _grant(
+        self, ticket: Ticket, ways: list[tuple[tuple[str, str], _Gate, _Slot | None]]
+    ) -> None:
+        ticket.granted, ticket.queued_at = True, None
+        for place, gate, borrowed in ways:
+            if gate.period_ms:
+                gate.beginnings.append(self._loop.steady_ms())
+                self._writer.entry(RATES + "/".join(place), "null", ticket.node.record.id)
+                self._tidy(gate)
+            else:
+                gate.slots[slot := borrowed or _Slot(gate)] = None
+                slot.holds.append(hold := _Hold(ticket, slot, place))
+                ticket.holds.append(hold)
+
+    def _holds_of(self, node: Node) -> list[_Hold]:
+        return [hold for ticket in (node.claim, node.slot) if ticket for hold in ticket.holds]
+
+    def _above(self, node: Node) -> Iterator[Node]:
+        """The work that owns this or waits for it, at any remove, nearest first."""
+        found, seen = [node], {node}
+        for each in found:
+            for other in (each.owner, *self._waiters.of(each.record.id)):
+                if other is not None and other not in seen:
+                    seen.add(other)
+                    found.append(other)
+                    yield other
+
+    def _lenders(self, gate: _Gate, node: Node) -> list[_Hold]:
+        holds = (hold for above in self._above(node) for hold in self._holds_of(above))
+        return [hold for hold in holds if hold.slot.gate is gate] if gate.slots else []
+
+    def _can_lend(self, hold: _Hold) -> bool:
+        """Whether it is the slot's last holder, and waits for something that isn't over."""
+        node = hold.ticket.node
+        if hold.ticket.returned or hold.slot.holds[-1] is not hold:
+            return False
+        if node.attempt is None:
+            return hold.ticket is node.claim and (
+                node.record.wait is not None or bool(node.children)
+            )
+        awaited = map(self._table.nodes.get, node.attempt.awaiting)
+        return any(
+            other is None or other.children or other.record.handler or not other.record.ending
+            for other in awaited
+        )
+
+    def _lend(self, hold: _Hold) -> bool:
+        while hold.borrowers and self._can_lend(hold):
+            *_, ticket = heapq.heappop(hold.borrowers)
+            if ticket.queued_at is not None and self._retry(ticket):
+                ticket.then()
+                return True
+        return False
+
+    def _retry(self, ticket: Ticket) -> bool:
+        before = ticket.queued_at
+        if not (granted := self._try(ticket)) and ticket.queued_at is not before:
+            self.on_stall(ticket.node)
+        return granted
+
+    def _open(self, name: str) -> None:
+        granted = []
+        while (gate := self._gates.get(name)) and self._is_free(gate) and gate.queue:
+            *_, ticket = heapq.heappop(gate.queue)
+            if ticket.queued_at is gate:
+                ticket.queued_at = None
+                granted += [ticket] if self._retry(ticket) else []
+        if gate:
+            self._tidy(gate)
+        for ticket in granted:
+            ticket.then()
+
+    def _tidy(self, gate: _Gate) -> None:
+        if gate.beginnings and gate.period_ms:
+            self._timers.set(gate.name, gate.beginnings[0] + gate.period_ms)
+        elif not gate.slots and not gate.queue:
+            self._gates.pop(gate.name, None)

@@ -1,0 +1,181 @@
+"""Signals: queued for each task, and each consumed once."""
+
+import functools
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+
+from msgspec import Raw
+
+from harness.define.context import Delivery
+from harness.define.errors import BadValue
+from harness.define.handle import Host
+from harness.define.registry import Registry
+from harness.define.signals import Family
+from harness.define.task import TaskDefinition
+from harness.define.values import codec_of
+from harness.journal import Store
+from harness.rules import transitions
+from harness.rules.records import Queued, Record
+from harness.runtime.core.agenda import Agenda
+from harness.runtime.core.node import Node
+from harness.runtime.core.table import Table
+from harness.runtime.io.writer import Writer
+
+
+class Unreadable(Exception):
+    """The next signal doesn't fit today's code. It stays queued, and its task is blocked."""
+
+
+class Mail:
+    """Every pending signal to unfinished work is in memory."""
+
+    def __init__(
+        self,
+        store: Store,
+        writer: Writer,
+        table: Table,
+        agenda: Agenda,
+        registry: Registry,
+        host: Host,
+    ) -> None:
+        self._store, self._writer, self._table, self._agenda = store, writer, table, agenda
+        self._registry, self._host = registry, host
+        # Both are by task, and then by the signal's name.
+        self._queues: dict[str, dict[str, deque[Queued]]] = {}
+        self._listeners: dict[str, dict[str, OrderedDict[Node, None]]] = {}
+        self._unsaved_keys: set[tuple[str, str]] = set()
+        self._unreadable: dict[str, Queued] = {}
+
+    def restore(self, signals: Iterable[Queued]) -> None:
+        """Take in stored signals that were never delivered."""
+        for queued in signals:
+            self._queues.setdefault(queued.task, {}).setdefault(queued.name, deque()).append(queued)
+
+    def restore_for(self, id: str) -> None:
+        """Take in what was left for work that has been reopened."""
+        self.restore(queued for queued in self._store.signals_to(id) if queued.pending)
+
+    def foresee(self, record: Record | None, name: str, key: str | None) -> Delivery:
+        """What sending a signal would answer."""
+        if record is None or not record.has_code:
+            return "not_found"
+        id = record.id
+        if key is not None and ((id, key) in self._unsaved_keys or self._store.signalled(id, key)):
+            return "duplicate"
+        if record.ended_ms is not None or (record.stopping and not record.handler):
+            return "closed"
+        awaited = name in self._listeners.get(id, ()) or (
+            record.wait and name in record.wait.signals
+        )
+        return "delivered" if awaited or self.is_expected(record.name, name) else "unexpected"
+
+    def is_expected(self, work: str, signal: str) -> bool:
+        """Whether the code of this name could take a signal, as far as can be told."""
+        definition = self._registry.definitions.get(work)
+        hooked = self._registry.before_hooks or self._registry.after_hooks
+        if definition is None or (hooked and definition.kind == "tool"):
+            return True
+        return definition.expects(signal)
+
+    def queue(self, node: Node, name: str, value: Raw, key: str | None) -> None:
+        """Store a signal, and hand it over if its task is waiting for it."""
+        writer, id = self._writer, node.record.id
+        self._table.save(node, transitions.note(node.record), "signal", name)
+        queued = Queued(writer.seq, id, name, key, bytes(value).decode())
+        writer.batch.signals.append(queued)
+        self.restore([queued])
+        if key is not None:
+            self._unsaved_keys.add((id, key))
+            writer.after(functools.partial(self._unsaved_keys.discard, (id, key)))
+        self._agenda.advance(node)
+        self._offer(id)
+
+    def check(self, id: str, work: str, name: str, value: Raw) -> None:
+        """Refuse a signal that came as bare JSON and doesn't fit what its task declares."""
+        definition = self._registry.definitions.get(work)
+        phases = definition.phases.values() if isinstance(definition, TaskDefinition) else ()
+        listener = next(iter(self._listeners.get(id, {}).get(name, ())), None)
+        for family in (*(phase.takes() for phase in phases), listener and listener.takes):
+            if family and name in family:
+                codec_of(family[name]).decode_whole(value, self._host)
+
+    def listen(self, wait: Node, family: Family) -> None:
+        """Have a keyed wait advanced when its turn for one of these signals has come."""
+        wait.takes, by_name = family, self._listeners.setdefault(wait.record.parent or "", {})
+        for name in family:
+            by_name.setdefault(name, OrderedDict())[wait] = None
+
+    def stop_listening(self, wait: Node) -> None:
+        """No code waits on it any more, so it mustn't use up a signal."""
+        family, wait.takes, id = wait.takes, None, wait.record.parent or ""
+        if family:
+            by_name = self._listeners[id]
+            for name in family:
+                del by_name[name][wait]
+                if not by_name[name]:
+                    del by_name[name]
+            if not by_name:
+                del self._listeners[id]
+            self._offer(id)
+
+    def _offer(self, id: str) -> None:
+        if listeners := self._listeners.get(id):
+            names = [name for name in self._queues.get(id, ()) if name in listeners]
+            for wait in [next(iter(listeners[name])) for name in names]:
+                self._agenda.advance(wait)
+
+    def has(self, id: str, names: Iterable[str]) -> bool:
+        """Whether any such signal is queued."""
+        return any(name in self._queues.get(id, ()) for name in names)
+
+    def since(self, id: str, seq: int) -> Iterator[Queued]:
+        """A task's queued signals that came after `seq`."""
+        for queue in self._queues.get(id, {}).values():
+            yield from takewhile(lambda queued: queued.seq > seq, reversed(queue))
+
+    def peek(self, node: Node, family: Family) -> Queued | None:
+        """A task's oldest signal among these. Raises `Unreadable`."""
+        queues = self._queues.get(node.record.id, {})
+        heads = [queue[0] for name, queue in queues.items() if name in family]
+        if (queued := min(heads, key=lambda each: each.seq, default=None)) is None:
+            return None
+        try:
+            codec_of(family[queued.name]).decode_whole(queued.value.encode(), self._host)
+        except BadValue as error:
+            self._unreadable[queued.task] = queued
+            remedy = "install code that can, or `discard` it"
+            self._table.block(node, "signal", f"it can't read the signal {error}: {remedy}")
+            raise Unreadable from None
+        return queued
+
+    def consume(self, node: Node, queued: Queued) -> None:
+        """Use up the signal that `peek` gave."""
+        queues = self._queues[queued.task]
+        queues[queued.name].popleft()
+        if not queues[queued.name]:
+            del queues[queued.name]
+        if not queues:
+            del self._queues[queued.task]
+        self._writer.touch().consumed.append(queued.seq)
+        if self._unreadable.get(queued.task, queued) is queued:
+            self._unreadable.pop(queued.task, None)
+            self._table.unblock(node, "signal")
+
+    def discard(self, node: Node) -> bool:
+        """Drop the signal that blocks some work, if one does."""
+        if (queued := self._unreadable.get(node.record.id)) is None:
+            return False
+        self.consume(node, queued)
+        self._table.save(node, transitions.note(node.record), "rejected", queued.name)
+        self._agenda.advance(node)
+        for waits in list(self._listeners.get(queued.task, {}).values()):
+            self._agenda.advance(next(iter(waits), node))
+        return True
+
+    def forget(self, record: Record) -> None:
+        """Drop what is kept for work that has ended. A failure's signals stay, for a retry."""
+        if self._queues and (queues := self._queues.pop(record.id, None)):
+            self._unreadable.pop(record.id, None)
+            if record.status == "completed":
+                self._writer.touch().consumed += [q.seq for each in queues.values() for q in each]

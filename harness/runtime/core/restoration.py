@@ -1,0 +1,51 @@
+"""Whether a journal is a restored backup, and since when it has been let run."""
+
+import msgspec
+
+from harness.define.errors import JournalError
+from harness.journal import Store
+from harness.rules.commands import decode_command
+from harness.rules.records import BACKUP, RESTORED, Record, Wait
+from harness.runtime.io.writer import Writer
+
+
+class Restoration:
+    """Work whose `vouched` is below `seq` is older, so the original may have gone on with it."""
+
+    def __init__(self, store: Store, writer: Writer) -> None:
+        self._store, self._writer = store, writer
+        self.seq = self._at_ms = 0
+        self._awaits_operator = False
+        self._commands: list[str] = []  # Those that were queued in the backup, by `uid`.
+        for entry in store.latest(stream=RESTORED):
+            self._awaits_operator = entry.detail == BACKUP
+            if not self._awaits_operator:
+                self.seq, self._at_ms = entry.seq, entry.at_ms
+                self._commands = msgspec.json.decode(entry.detail, type=list[str])
+
+    def check(self) -> None:
+        """Raise unless work may run."""
+        if self._awaits_operator:
+            raise JournalError(
+                f"{self._store.name} is a backup, and runs nothing until you say that its original "
+                "has stopped for good: use `harness restore`, or `h.restore()` while paused"
+            )
+
+    def confirm(self, now_ms: int) -> bool:
+        """Let a backup run. False if this is none."""
+        if not self._awaits_operator:
+            return False
+        self._commands = [decode_command(text).uid for text in self._store.pending_commands()]
+        self.seq = self._writer.entry(RESTORED, msgspec.json.encode(self._commands).decode())
+        self._at_ms, self._awaits_operator = now_ms, False
+        return True
+
+    def vouching_for(self, uid: str | None) -> int:
+        """The `vouched` of a root that is started now, by the host or by a command."""
+        return 0 if uid in self._commands else self.seq
+
+    def is_outwaited(self, record: Record, wait: Wait) -> bool:
+        """Whether the original was still in this wait when it stopped, whatever it was sent."""
+        return (
+            0 <= record.vouched < self.seq and wait.is_pause and (wait.until_ms or 0) > self._at_ms
+        )

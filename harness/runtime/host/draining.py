@@ -1,0 +1,41 @@
+"""Lets running code finish, and begins nothing that it doesn't need."""
+
+from harness.rules.actions import Need
+from harness.runtime.core.node import Node
+from harness.runtime.host.assembly import Runner
+
+_LOOK_AGAIN_SECONDS = 0.05
+
+
+async def drain(runner: Runner, seconds: float) -> bool:
+    """Whether all was finished in time."""
+    loop, supervisor = runner.loop, runner.supervisor
+    runner.life.move("draining")
+    give_up_ms = loop.steady_ms() + round(seconds * 1000)
+    while True:
+        runner.life.check_alive()
+        await runner.barrier.durable()
+        nodes = [node for node in runner.table.nodes.values() if node.record.ended_ms is None]
+        # An unsafe call that waits for other work would be interrupted by the close.
+        unsafe = [node for node in nodes if node.record.replay == "unsafe"]
+        _need(runner, unsafe, 2)
+        _need(runner, [node for node in nodes if node.attempt is not None], 1)
+        if not supervisor.executing and not unsafe:
+            if not runner.writer.busy:
+                return True
+        elif (left_ms := give_up_ms - loop.steady_ms()) > 0:
+            await loop.wait(supervisor.next_idle(), min(left_ms / 1000, _LOOK_AGAIN_SECONDS))
+        else:
+            return False
+
+
+def _need(runner: Runner, found: list[Node], need: Need) -> None:
+    """Let all that this work waits for begin, be it through a handle, a limit or a key."""
+    found, seen = list(found), set(found)
+    for node in found:
+        for other in {each for way in runner.deadlocks.ways(node) for each in way} - seen:
+            seen.add(other)
+            found.append(other)
+            if other.drain_need < need:
+                other.drain_need = need
+                runner.agenda.advance(other)

@@ -1,0 +1,377 @@
+"""What a host does with an open journal."""
+
+import builtins
+import itertools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Mapping
+from datetime import datetime
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+from harness.define.context import Delivery
+from harness.define.extension import Locals
+from harness.define.handle import Handle
+from harness.define.outcome import Reason
+from harness.define.policies import Duration, seconds_of
+from harness.define.questions import Question
+from harness.define.signals import Query, Signal, reply_codec
+from harness.define.tool import Work
+from harness.journal import Event, Location, Reader, Record, copy_journal
+from harness.rules import loading, orders, retries
+from harness.rules.commands import NOT_GIVEN, check_settlement
+from harness.rules.recovery import Recovery
+from harness.runtime.core.questions import Answered
+from harness.runtime.core.sending import message_of
+from harness.runtime.host.assembly import Runner
+from harness.runtime.host.draining import drain
+from harness.runtime.host.lifecycle import Lifecycle
+from harness.runtime.host.operations import NewWork, Operations, Target
+from harness.runtime.host.pruning import Pruning
+from harness.runtime.io.loop import protected
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_ASKER_PATIENCE_MS = 1000
+
+
+@protected
+class Harness(Locals):
+    """An open journal and its scheduler. What a method returns is durable.
+
+    An `id` is the one that the host gave, a stored one such as `order-1/charge`, or a `Handle`.
+    """
+
+    def __init__(
+        self, runner: Runner, do: Operations, pruning: Pruning, lifecycle: Lifecycle, deps: Any
+    ) -> None:
+        super().__init__()
+        self._runner, self._do, self._pruning, self._lifecycle = runner, do, pruning, lifecycle
+        self._life, self._durable = runner.life, runner.barrier.durable
+        self.deps = deps
+        """What was passed to `open_harness`."""
+        self.registry = runner.registry
+        """The installed extensions, with `install` and `uninstall`."""
+        self.bounds = runner.bounds
+        """The sizes past which input is refused."""
+        self.journal: Reader = runner.store
+        """Read-only queries on what is committed."""
+        self.on_commit = runner.writer.on_commit
+        """A list of functions, each of which is told the seconds that every commit took."""
+
+    @property
+    def recovery(self) -> Recovery:
+        """What the last recovery did or, while paused, what it would do."""
+        return self._lifecycle.recovery
+
+    @property
+    def paused(self) -> bool:
+        """Whether it waits for `resume`."""
+        return self._life.stage == "paused"
+
+    def now_ms(self) -> int:
+        """The time by the harness's clock, in milliseconds since the epoch."""
+        return self._runner.now_ms()
+
+    async def _acknowledged(self, operation: Callable[..., T], *arguments: Any) -> T:
+        """What an operation gives, once all that it rests on is durable."""
+        self._life.check_open()
+        answer = operation(*arguments)
+        await self._durable()
+        return answer
+
+    async def call(
+        self,
+        work: Work[T],
+        *,
+        id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
+    ) -> T:
+        """Start work and wait for its result, or raise `Failed`."""
+        self._life.check_open()
+        (handle,) = self._do.start(self._new([(id, work)], metadata, timeout, priority))
+        return (await self._runner.handles.outcome_of(handle)).unwrap()  # type: ignore[no-any-return]
+
+    async def start(
+        self,
+        work: Work[T],
+        *,
+        id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
+        at: Duration | datetime | None = None,
+    ) -> Handle[T]:
+        """Start work, or find the work that has this id.
+
+        It begins no sooner than `at`, and ahead of queued work with a lower `priority`. `timeout`
+        is stored, and aborts it.
+        """
+        works = self._new([(id, work)], metadata, timeout, priority, at)
+        return (await self._acknowledged(self._do.start, works))[0]
+
+    async def start_all(
+        self,
+        works: Iterable[Work[T]] | Mapping[str, Work[T]],
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
+        at: Duration | datetime | None = None,
+    ) -> builtins.list[Handle[T]]:
+        """Start many works in one commit: all of them, or none if one is refused."""
+        pairs = works.items() if isinstance(works, Mapping) else ((None, work) for work in works)
+        new = self._new(pairs, metadata, timeout, priority, at)
+        return await self._acknowledged(self._do.start, new)
+
+    def _new(
+        self,
+        works: Iterable[tuple[str | None, object]],
+        metadata: Mapping[str, Any] | None,
+        timeout: Duration | None = None,
+        priority: int | None = None,
+        at: Duration | datetime | None = None,
+    ) -> builtins.list[NewWork]:
+        runner, bytes_max = self._runner, self.bounds.value_bytes_max
+        meta, definitions = orders.pack_metadata(metadata, bytes_max), runner.registry.definitions
+        plain = timeout is None and priority is None and at is None
+        terms = None if plain else orders.terms_of(runner.now_ms(), timeout, priority, at)
+        return [
+            NewWork(id, orders.describe(work, definitions, bytes_max, runner.handles), meta, terms)
+            for id, work in works
+        ]
+
+    async def handle(self, id: str) -> Handle[Any] | None:
+        """The work with this id, or None."""
+        runner = self._runner
+        self._life.check_alive()
+        if (record := runner.table.resolve(id)) is None:
+            return None
+        if record.seq > runner.writer.durable_seq:
+            await self._durable()
+        return Handle(record.id, runner.handles)
+
+    async def send(
+        self,
+        id: Target,
+        signal: Signal,
+        *,
+        key: str | None = None,
+        start: Work[Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Delivery:
+        """Queue a signal. One with a `key` that this task was sent before is a `duplicate`.
+
+        If the id is free, `start` is started under it, with `metadata`, in the same commit.
+        """
+        message = message_of(signal, key, self.bounds, self._runner.handles)
+        new = None if start is None else self._new([(None, start)], metadata)[0]
+        return await self._acknowledged(self._do.send, id, message, new)
+
+    @overload
+    async def request(
+        self,
+        id: Target,
+        signal: Query[T],
+        *,
+        key: str | None = None,
+        start: Work[Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> T: ...
+    @overload
+    async def request(
+        self,
+        id: Target,
+        signal: Signal,
+        *,
+        key: str | None = None,
+        start: Work[Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Any: ...
+    async def request(
+        self,
+        id: Target,
+        signal: Signal,
+        *,
+        key: str | None = None,
+        start: Work[Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """`send`, and wait for what the code that receives it gives to `ctx.reply`.
+
+        The same `key` again gives the same reply. If none comes, this raises `Failed`.
+        """
+        self._life.check_open()
+        handles = self._runner.handles
+        message = message_of(signal, key, self.bounds, handles)
+        new = None if start is None else self._new([(None, start)], metadata)[0]
+        record = await handles.end_of(self._do.request(id, message, new))
+        return loading.reply_of(record, reply_codec(type(signal)), handles)
+
+    async def discard(self, id: Target) -> bool:
+        """Drop the signal that blocks some work, since no code can read it. False if none does."""
+        return await self._acknowledged(self._do.discard, id)
+
+    async def abort(self, id: Target, *, reason: Reason = "requested") -> bool:
+        """Abort work and all that it owns. False if there is no such unfinished work."""
+        return await self._acknowledged(self._do.abort, id, reason)
+
+    async def hold(self, id: Target) -> bool:
+        """Keep work from beginning until `release`. False if it has begun already."""
+        return await self._acknowledged(self._do.hold, id, True)
+
+    async def release(self, id: Target) -> bool:
+        """Let held work begin. False if it wasn't held."""
+        return await self._acknowledged(self._do.hold, id, False)
+
+    def questions(self) -> builtins.list[Question]:
+        """The open questions, oldest first."""
+        records = [node.record for node in self._runner.questions.open.values()]
+        return [loading.question_of(record) for record in records if not record.stopping]
+
+    async def answer(self, question_id: str, value: Any) -> Answered:
+        """Answer one question, once. A value that doesn't fit it raises `BadValue`."""
+        runner, loop = self._runner, self._runner.loop
+        self._life.check_open()
+        record = runner.table.resolve(question_id)
+        node = runner.questions.open.get(record.id) if record else None
+        # Just after a restart, let the asker come back and say what type it expects.
+        give_up_ms = loop.steady_ms() + _ASKER_PATIENCE_MS
+        while node and node.answer is None and runner.supervisor.executing:
+            if loop.steady_ms() >= give_up_ms:
+                break
+            await loop.wait(runner.supervisor.next_idle(), 0.01)
+        return await self._acknowledged(self._do.answer, question_id, value, False)
+
+    async def settle(self, id: Target, *, result: Any = NOT_GIVEN, no_effect: bool = False) -> None:
+        """Say what became of a call in doubt: that it had this `result`, or `no_effect`.
+
+        A call that is held goes on from there. For one that has ended, a retry does.
+        """
+        check_settlement(result, no_effect)
+        data = None if no_effect else self._runner.services.pack(result)
+        await self._acknowledged(self._do.settle, id, data)
+
+    async def retry(
+        self,
+        id: Target,
+        *,
+        repeat_interrupted: bool = False,
+        repeat_compensated: bool | None = None,
+        ignore_unaccounted: bool = False,
+    ) -> Handle[Any]:
+        """Reopen failed work under the same id, at the phase that failed.
+
+        `repeat_interrupted` orders calls in doubt to be made again. `repeat_compensated` says
+        whether abort handlers undid the work. `ignore_unaccounted` lets new unsafe calls begin
+        although the code hasn't asked for all the earlier ones.
+        """
+        self._life.check_open()
+        await self._do.until_end_is_durable(id)
+        told = retries.Consent(repeat_interrupted, repeat_compensated)
+        return await self._acknowledged(self._do.retry, id, told, ignore_unaccounted)
+
+    async def append(self, stream: str, entry: Any) -> None:
+        """Add an entry to a stream."""
+        await self._acknowledged(self._do.append, stream, self._runner.services.pack(entry))
+
+    def watch(
+        self, after: int | None = None, *, stream: str | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Committed events in order, or one stream's entries, until the harness closes.
+
+        It starts after the event whose `seq` is `after`, and by default from now.
+        """
+        return self._follow(self._runner.writer.durable_seq if after is None else after, stream)
+
+    async def _follow(self, cursor: int, stream: str | None) -> AsyncGenerator[Event, None]:
+        writer, loop = self._runner.writer, self._runner.loop
+        while not (self._life.stage == "closed" or writer.failed):
+            events = self.journal.events(cursor, stream=stream)
+            page = [event for event in events if event.seq <= writer.durable_seq]
+            await (loop.pause() if page else writer.next_event(stream).wait())
+            for event in page:
+                cursor = event.seq
+                yield event
+
+    def record(self, id: Target) -> Record | None:
+        """The committed record of some work."""
+        return self.journal.record(id.id) if isinstance(id, Handle) else self.journal.resolve(id)
+
+    def live(self) -> builtins.list[Record]:
+        """The committed records of all unfinished work, oldest first."""
+        return [*self.journal.records(status="unfinished")][::-1]
+
+    def list(
+        self,
+        *,
+        status: str | Collection[str] | None = None,
+        name: str | None = None,
+        roots: bool = False,
+        since_ms: int | None = None,
+        until_ms: int | None = None,
+        limit: int = 100,
+    ) -> builtins.list[Record]:
+        """Committed records, newest first. The times are those of their starts."""
+        records = self.journal.records(
+            status=status, name=name, roots=roots, since_ms=since_ms, until_ms=until_ms
+        )
+        return [*itertools.islice(records, limit)]
+
+    def next_due_ms(self) -> int | None:
+        """When a stored timer or a rate limit next lets work go on."""
+        times = self._runner.timers.next_ms(), self._runner.gates.next_ms()
+        return min(filter(None, times), default=None)
+
+    async def idle(self) -> None:
+        """Wait until all work has ended, or waits for a time, a signal, an answer or code."""
+        supervisor = self._runner.supervisor
+        while True:
+            self._life.check_alive()
+            await self._durable()
+            if supervisor.executing:
+                await supervisor.next_idle().wait()
+            elif not self._runner.writer.busy:
+                return
+
+    async def drain(self, timeout: Duration) -> bool:
+        """Let running code finish, and begin only what it needs. False if time ran out first.
+
+        No unsafe body begins, unless a running one needs it, so a close then interrupts none.
+        """
+        return await drain(self._runner, seconds_of(timeout, "`timeout`"))
+
+    async def resume(self) -> None:
+        """Recover and run a harness that was opened with `paused=True`."""
+        self._life.check_alive()
+        if self.paused:
+            await self._lifecycle.resume()
+
+    async def restore(self) -> bool:
+        """Let a backup run, since its original has stopped for good. False if this is no backup.
+
+        Each unsafe call that the original may have gone on to make will be treated as in doubt.
+        """
+        self._life.check_alive()
+        confirmed = self._runner.restoration.confirm(self.now_ms())
+        await self._durable()
+        return confirmed
+
+    async def prune(self, older_than: Duration) -> int:
+        """Delete work that ended this long ago and that no live work needs. Gives the count."""
+        self._life.check_alive()
+        return await self._pruning.prune(seconds_of(older_than, "`older_than`"))
+
+    async def backup(self, to: Location) -> None:
+        """Copy all that is committed into a new journal, while work goes on."""
+        self._life.check_alive()
+        await self._durable()
+        await self._runner.loop.in_thread(lambda: copy_journal(self.journal.reopen, to))
+
+    def apply(
+        self,
+        fn: Callable[Concatenate["Harness", P], Awaitable[T]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Awaitable[T]:
+        """`fn(h, ...)`. A function that goes through this also works on a blocking harness."""
+        return fn(self, *args, **kwargs)

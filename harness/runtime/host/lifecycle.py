@@ -1,0 +1,191 @@
+"""A runner's beginning and end: recovery, extensions' lifespans, and the close."""
+
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import attrs
+
+from harness.define.errors import JournalError
+from harness.rules import transitions
+from harness.rules.records import CLOSED, NULL, OPENED, RUNS, Ending, Record
+from harness.rules.recovery import Recovery, plan_recovery
+from harness.runtime.host.assembly import Runner
+from harness.runtime.host.listener import Listener
+from harness.runtime.host.recovering import Plan
+from harness.runtime.io.loop import Flag, Job, protected
+
+_SHUT_DOWN = Ending("aborted", NULL, "aborted", "the harness shut down, and its asker can't resume")
+
+
+@attrs.define
+class _Lifespan:
+    ready: Flag
+    stop: Flag
+    gone: Flag
+    job: Job = attrs.field(init=False)
+
+
+@protected
+class Lifecycle:
+    """Takes a runner from paused to running to closed."""
+
+    def __init__(self, runner: Runner, listener: Listener) -> None:
+        self._runner, self._listener, self._life = runner, listener, runner.life
+        self.recovery = Recovery()
+        self.error: BaseException | None = None
+        self.stop_host: Callable[[], object] | None = None
+        self._lifespans: dict[Callable[[Any], AsyncIterator[None]], _Lifespan] = {}
+        self._listening: Job | None = None
+        self._opened_seq = 0
+        runner.loop.on_error = self.halt
+
+    def preview(self) -> Plan:
+        """Decide what a recovery would do now, and store nothing."""
+        plan = Plan(self._runner)
+        self.recovery = plan.summary
+        return plan
+
+    async def resume(self) -> None:
+        """Record the recovery, ready the extensions, and let work run."""
+        runner = self._runner
+        runner.restoration.check()
+        self.preview().carry_out()
+        self._life.move("starting")
+        self._opened_seq = runner.writer.entry(RUNS, OPENED)
+        if any(each.lifespans for each in runner.registry.extensions.values()):
+            await runner.barrier.durable()
+            await self._enter_lifespans()
+        # Ahead of the timers, so that a signal which was sent in time beats its timeout.
+        await self._listener.apply_all()
+        runner.registry.on_change = self._on_new_code
+        runner.scheduler.on_new_code(set())  # A lifespan may have installed some.
+        runner.agenda.release()
+        runner.suspects.try_next()
+        self._listening = runner.loop.start(self._listener.listen)
+        try:
+            await runner.barrier.durable()
+        finally:
+            self._life.move("running")
+            runner.supervisor.let_code_run()
+
+    def _on_new_code(self, changed: set[str]) -> None:
+        runner = self._runner
+
+        async def ready_first() -> None:
+            try:
+                await self._enter_lifespans()
+            finally:
+                runner.agenda.release()
+                runner.supervisor.count_down()
+
+        lifespans = [fn for each in runner.registry.extensions.values() for fn in each.lifespans]
+        if not all(fn in self._lifespans for fn in lifespans):
+            runner.agenda.hold()
+            runner.supervisor.executing += 1
+            runner.loop.start(ready_first)
+        runner.scheduler.on_new_code(changed)
+
+    async def _enter_lifespans(self) -> None:
+        loop, registry = self._runner.loop, self._runner.registry
+        for fn in [fn for each in registry.extensions.values() for fn in each.lifespans]:
+            if self._life.is_over:
+                return
+            if (lifespan := self._lifespans.get(fn)) is None:
+                lifespan = self._lifespans[fn] = _Lifespan(loop.flag(), loop.flag(), loop.flag())
+                lifespan.job = loop.start(functools.partial(self._live, fn, lifespan))
+            await lifespan.ready.wait()
+
+    async def _live(self, fn: Callable[[Any], AsyncIterator[None]], lifespan: _Lifespan) -> None:
+        """Each lifespan has a task of its own, so it can hold a nursery or a task group."""
+        try:
+            async with asynccontextmanager(fn)(self._runner.harness):
+                lifespan.ready.set()
+                await lifespan.stop.wait()
+        except Exception as error:
+            self.halt(error)
+        finally:
+            lifespan.ready.set()
+            lifespan.gone.set()
+
+    def halt(self, error: BaseException) -> None:
+        """Stop at once, for a failed commit, Ctrl-C or a fault. The host gets `error`."""
+        self.error = self.error or error
+        self._stop_work()
+        if self._runner.writer.failed:
+            self._release_waiters()
+        if self.stop_host is not None:
+            self.stop_host()
+            self.stop_host = None
+
+    def _stop_work(self) -> None:
+        runner = self._runner
+        self._life.move("closing")
+        runner.agenda.hold()
+        runner.registry.on_change = None
+        for node in list(runner.table.nodes.values()):
+            if (attempt := node.attempt) is not None:
+                attempt.call_off()
+                attempt.cancel()
+
+    def _release_waiters(self) -> None:
+        runner = self._runner
+        runner.waiters.release()
+        runner.barrier.release()
+        runner.writer.wake_watchers()
+        runner.supervisor.wake_idlers()
+
+    async def close(self) -> None:
+        """Stop all code, and store that this runner left in good order. It can't be cancelled."""
+        loop = self._runner.loop
+        self.stop_host, done = None, loop.flag()
+        self._stop_work()
+
+        async def wind_down() -> None:
+            try:
+                await self._wind_down()
+            finally:
+                done.set()
+
+        loop.start(wind_down)
+        try:
+            await loop.wait_shielded(done)
+        finally:
+            self._life.move("closed")
+            self._release_waiters()
+            await loop.close()
+
+    async def _wind_down(self) -> None:
+        runner = self._runner
+        if self._listening is not None:
+            self._listening.cancel()
+        for lifespan in self._lifespans.values():
+            if not lifespan.ready.is_set():
+                await runner.loop.pause()
+                lifespan.job.cancel()
+        while runner.supervisor.executing:
+            await runner.supervisor.next_idle().wait()
+        for lifespan in reversed(self._lifespans.values()):
+            lifespan.stop.set()
+            await lifespan.gone.wait()
+        if self._opened_seq:
+            self._cancel_doomed_questions()
+            runner.writer.entry(RUNS, CLOSED)
+        with suppress(JournalError):  # `halt` has the cause.
+            await runner.barrier.durable()
+
+    def _cancel_doomed_questions(self) -> None:
+        runner, table = self._runner, self._runner.table
+        records: dict[str, Record] = {}
+        for node in table.nodes.values():
+            above = node if node.record.kind == "question" and not node.record.stopping else None
+            while above is not None:
+                records[above.record.id], above = above.record, above.owner
+        definitions = runner.registry.definitions
+        for each in plan_recovery(records.values(), definitions, crashed=False, restart_limit=2):
+            if each.action == "expire":
+                cancelled = transitions.conclude(each.before, _SHUT_DOWN)
+                record = transitions.finish(cancelled, runner.now_ms())
+                table.save(table.nodes[record.id], record, "ended", "aborted")
+                runner.questions.ended(record)

@@ -1,0 +1,157 @@
+"""Applies the commands that other processes leave, each exactly once."""
+
+import functools
+import logging
+import math
+import time
+from contextlib import suppress
+from typing import Any, assert_never
+
+import msgspec
+
+from harness.define.errors import BadValue, HarnessError, JournalError
+from harness.define.outcome import Failed
+from harness.define.tool import Call
+from harness.define.values import storable
+from harness.rules import commands, failures, keys, orders, retries
+from harness.rules.commands import Command, Reply
+from harness.rules.orders import Order, Terms
+from harness.runtime.core.sending import Message
+from harness.runtime.host.assembly import Runner
+from harness.runtime.host.operations import NewWork, Operations
+from harness.runtime.host.pruning import Closing, Pruning
+
+log = logging.getLogger("harness")
+_POLL_SECONDS = 0.025  # For a store with no doorbell.
+_BELL_PATIENCE_SECONDS = 1  # A doorbell can be deleted, and a notification lost.
+
+
+class Listener:
+    """A command's reply commits with its effect."""
+
+    def __init__(self, runner: Runner, operations: Operations, pruning: Pruning) -> None:
+        self._runner, self._operations, self._store = runner, operations, runner.store
+        self._pruning = pruning
+
+    async def listen(self) -> None:
+        """Apply commands as they come, until this is cancelled."""
+        runner, loop = self._runner, self._runner.loop
+        while not runner.life.is_over:
+            if prunes := await self.apply_all():
+                number, command = prunes[0]
+                with suppress(Closing):  # The next runner goes on with it.
+                    count = await self._pruning.prune(command.older_than_seconds, self.apply_all)
+                    self._reply(command, Reply(count))
+                    await self._drop([number])
+            elif self._store.doorbell is None:
+                await loop.wait(loop.flag(), _POLL_SECONDS)
+            else:
+                patience = math.inf if loop.virtual else _BELL_PATIENCE_SECONDS
+                await loop.wait_readable(self._store.doorbell, patience)
+
+    async def apply_all(self) -> list[tuple[int, commands.Prune]]:
+        """Apply the commands that are waiting now, except the slow prunes, which it gives."""
+        while not self._runner.life.is_over:
+            prunes, done, applied = [], [], set()
+            for number, text in self._store.commands():
+                try:
+                    command = commands.decode_command(text)
+                except (msgspec.DecodeError, RecursionError) as error:
+                    log.error("dropped a command that this release can't read: %s", error)
+                    done.append(number)
+                    continue
+                # One that a crash left here has its reply, and is not applied again.
+                replies = commands.reply_stream(command.uid)
+                if command.uid in applied or self._store.latest(stream=replies):
+                    done.append(number)
+                elif isinstance(command, commands.Prune):
+                    prunes.append((number, command))
+                else:
+                    self._reply(command, await self._reply_to(command))
+                    applied.add(command.uid)
+                    done.append(number)
+            if not done:
+                return prunes
+            await self._drop(done)
+        return []
+
+    async def _drop(self, numbers: list[int]) -> None:
+        await self._runner.barrier.durable()
+        await self._runner.loop.in_thread(functools.partial(self._store.drop_commands, numbers))
+
+    def _reply(self, command: Command, reply: Reply) -> None:
+        stream = commands.reply_stream(command.uid)
+        self._runner.writer.entry(stream, msgspec.json.encode(reply).decode())
+
+    async def _reply_to(self, command: Command) -> Reply:
+        try:
+            if isinstance(command, commands.Retry):
+                await self._operations.until_end_is_durable(command.id)
+            return Reply(self._apply(command))
+        except JournalError:
+            raise
+        except Failed as failed:
+            return Reply(failed.message, BadValue.__name__)
+        except HarnessError as error:
+            return Reply(storable(str(error)), type(error).__name__)
+        except Exception as error:
+            # Such as a validator's own. If it stopped the runner, it would stop each later one.
+            return Reply(failures.describe(error), BadValue.__name__)
+
+    def _apply(self, command: Command) -> Any:
+        do = self._operations
+        match command:
+            case commands.Start():
+                return do.start([self._new_work(command, command.uid)])[0].id
+            case commands.StartAll():
+                works = [self._new_work(start, command.uid) for start in command.starts]
+                return [handle.id for handle in do.start(works)]
+            case commands.Send():
+                return self._send(command)
+            case commands.Discard():
+                return do.discard(command.id)
+            case commands.Answer():
+                return do.answer(command.id, msgspec.json.decode(command.value), stored=True)
+            case commands.Abort():
+                return do.abort(command.id, command.reason)
+            case commands.Hold():
+                return do.hold(command.id, command.held)
+            case commands.Settle():
+                return do.settle(command.id, None if command.no_effect else command.result)
+            case commands.Retry():
+                told = retries.Consent(command.repeat_interrupted, command.repeat_compensated)
+                return do.retry(command.id, told, command.ignore_unaccounted).id
+            case commands.Append():
+                return do.append(command.stream, command.entry)
+            case commands.Prune():
+                raise HarnessError("a prune is applied in steps")
+            case _:
+                assert_never(command)
+
+    def _send(self, command: commands.Send) -> str:
+        key, chars_max = command.key, self._runner.bounds.key_chars_max
+        key = None if key is None else keys.checked(key, "a key", chars_max)
+        message = Message(command.signal, command.value, key, command.checked)
+        start = self._new_work(command.start, command.uid) if command.start else None
+        if command.request:
+            return self._operations.request(command.id, message, start).id
+        return self._operations.send(command.id, message, start)
+
+    def _new_work(self, start: commands.Start, uid: str) -> NewWork:
+        runner = self._runner
+        definitions = runner.registry.definitions
+        # The client may be ahead of a deploy, so what this code can't read waits for code that can.
+        if (definition := definitions.get(start.name)) is None or start.version:
+            kind = definition.kind if definition else "tool"
+            order = Order(kind, storable(start.name), start.input, start.version, definition)
+            order.ending = orders.wrong_caller(definition, by_model=False)
+        else:
+            call: Call[object] = Call(start.name, msgspec.json.decode(start.input))
+            order = orders.describe(
+                call, definitions, runner.bounds.value_bytes_max, runner.handles
+            )
+        timeout_ms = start.timeout_ms
+        if timeout_ms is not None:
+            timeout_ms -= max(0, round(time.time() * 1000) - max(start.sent_ms, start.at_ms or 0))
+        terms = Terms(timeout_ms, start.priority, start.at_ms)
+        return NewWork(start.id, order, start.metadata, terms, uid)

@@ -1,0 +1,222 @@
+"""What a host can do to work, each written once. `Harness` and clients' commands both come here.
+
+An operation checks everything before it changes anything, and never waits. Its caller waits for the
+commit before it answers.
+"""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import attrs
+from msgspec import Raw
+
+from harness.define.context import Delivery
+from harness.define.errors import BadValue, HarnessError
+from harness.define.handle import Handle
+from harness.define.outcome import Failed, Outcome, Reason
+from harness.define.tool import Tool
+from harness.rules import doubt, keys, loading, orders, retries, transitions
+from harness.rules.orders import Order, Terms
+from harness.rules.records import NULL, Record
+from harness.runtime.code import settling
+from harness.runtime.core.questions import Answered
+from harness.runtime.core.sending import Message, Recipient
+from harness.runtime.host.assembly import Runner
+from harness.runtime.host.pruning import Pruning
+from harness.runtime.io.loop import protected
+
+Target = str | Handle[Any]
+
+
+@attrs.define
+class NewWork:
+    """Root work to be started. Without an `id`, it gets one."""
+
+    id: str | None
+    order: Order
+    metadata: Raw = NULL
+    terms: Terms | None = None
+    command: str | None = None  # The `uid` of the command that asks for it.
+
+
+@protected
+class Operations:
+    """The methods of `Harness` say what each does."""
+
+    def __init__(self, runner: Runner, pruning: Pruning) -> None:
+        self._runner, self._table, self._pruning = runner, runner.table, pruning
+
+    def start(self, works: Sequence[NewWork]) -> list[Handle[Any]]:
+        """Start all, or none."""
+        runner, chars_max = self._runner, self._runner.bounds.key_chars_max
+        ids = [None if w.id is None else keys.checked(w.id, "an id", chars_max) for w in works]
+        existing = self._table.records([id for id in ids if id is not None])
+        for id, work in zip(ids, works, strict=True):
+            if id not in existing:
+                _check_startable(work.order, id)
+            elif not orders.is_same(existing[id], work.order, runner.handles):
+                raise orders.conflict(existing[id], work.order)
+        return [
+            Handle(id, runner.handles, work.order.definition)
+            if id is not None and (id in existing or id in self._table.nodes)
+            else self._start_new(id, work)
+            for id, work in zip(ids, works, strict=True)
+        ]
+
+    def _start_new(self, id: str | None, work: NewWork) -> Handle[Any]:
+        vouched = self._runner.restoration.vouching_for(work.command)
+        seed = work.command and f"{work.command}/{id}"
+        return self._runner.starter.root(id, work.order, work.metadata, work.terms, vouched, seed)
+
+    def send(self, target: Target, message: Message, start: NewWork | None) -> Delivery:
+        """Queue a signal, after starting its task if need be."""
+        return self._runner.sending.send(target, message, self._recipient(start))
+
+    def request(self, target: Target, message: Message, start: NewWork | None) -> Handle[Any]:
+        """As `send`, and give the record that will hold the reply."""
+        return self._runner.sending.request(target, message, self._recipient(start))
+
+    def _recipient(self, work: NewWork | None) -> Recipient | None:
+        if work is None:
+            return None
+        _check_startable(work.order, work.id)
+        return Recipient(work.order.name, lambda id: self._start_new(id, work))
+
+    def discard(self, target: Target) -> bool:
+        """Drop the signal that blocks some work."""
+        record = self._table.resolve(target)
+        if record is None or record.blocked_by != "signal":
+            return False
+        return self._runner.mail.discard(self._table.node_of(record))
+
+    def answer(self, target: Target, value: Any, stored: bool) -> Answered:
+        """End a question. `stored` says that the answer came through a file."""
+        return self._runner.questions.answer(self._table.resolve(target), value, stored=stored)
+
+    def abort(self, target: Target, reason: Reason) -> bool:
+        """Abort work and all that it owns."""
+        if reason not in get_args(Reason):
+            raise BadValue(f"`reason` must be one of {get_args(Reason)}, not {reason!r}")
+        return self._runner.endings.request_abort(self._table.resolve(target), reason)
+
+    def hold(self, target: Target, held: bool) -> bool:
+        """Keep work from beginning, or let it."""
+        record = self._table.resolve(target)
+        if record is None or not record.has_code or record.stopping:
+            return False
+        if record.began_ms is not None or record.in_hooks:
+            return False
+        if record.held != held:
+            node = self._table.node_of(record)
+            self._table.save(
+                node, transitions.hold(record, held), "held", "held" if held else "released"
+            )
+            self._runner.admission.free_all(node)
+            self._runner.agenda.advance(node)
+        return held or record.held
+
+    def append(self, stream: str, entry: Raw) -> None:
+        """Add an entry to a stream."""
+        keys.check_stream(stream, self._runner.bounds.key_chars_max)
+        self._runner.writer.entry(stream, bytes(entry).decode())
+
+    def settle(self, target: Target, result: Raw | None) -> None:
+        """Store what a person has found of a call in doubt: its result, or None for no effect."""
+        runner, record = self._runner, self._existing(target)
+        if not record.in_doubt and not self._may_be_in_doubt(record):
+            what = (
+                "was settled before" if record.settled else f"is {record.status}, and not in doubt"
+            )
+            raise HarnessError(f"{record.id} {what}: `inspect` lists the calls that are")
+        value = None if result is None else self._result_of(record, result)
+        if record.doubt is not None:
+            self._settle_unfinished(record, value)
+        elif record.ended_ms is None and self._table.node_of(record).attempt:
+            raise HarnessError(f"{record.id} still has code running: settle it once it has ended")
+        else:
+            detail = "no effect" if value is None else "effect"
+            self._table.amend(doubt.settle_late(record, value), "settled", detail)
+            if node := self._table.live(record.id):
+                runner.agenda.advance(node)
+
+    def _may_be_in_doubt(self, record: Record) -> bool:
+        return record.effect == "unrecorded" and record.status != "completed"
+
+    def _result_of(self, record: Record, result: Raw) -> Raw:
+        runner = self._runner
+        if (definition := runner.registry.definitions.get(record.name)) is None:
+            raise HarnessError(f"{record.name} is not installed, so its result can't be checked")
+        codec = loading.result_codec(record, definition)
+        value = codec.decode_whole(result, runner.handles)
+        return codec.dump(value, runner.bounds.value_bytes_max, runner.handles)
+
+    def _settle_unfinished(self, record: Record, value: Raw | None) -> None:
+        runner, node = self._runner, self._table.node_of(record)
+        if node.children:
+            raise HarnessError(
+                f"{record.id} still owns unfinished work: settle it once that has ended"
+            )
+        if (attempt := node.attempt) is not None:  # Its `reconcile` is no longer needed.
+            attempt.call_off()
+            attempt.cancel()
+        if value is not None:
+            settling.took_effect(runner.services, node, value, None)
+        else:
+            tool = runner.registry.definitions.get(record.name)
+            settling.had_no_effect(runner.services, node, tool if isinstance(tool, Tool) else None)
+        runner.agenda.advance(node)
+
+    async def until_end_is_durable(self, target: Target) -> None:
+        """What `retry` needs first, since it reads back what the work has left."""
+        while (record := self._table.resolve(target)) and record.ended_ms is not None:
+            if record.id not in self._table.nodes:
+                return
+            await self._runner.barrier.durable()
+
+    def retry(self, target: Target, told: retries.Consent, ignore_unaccounted: bool) -> Handle[Any]:
+        """Reopen failed work, or let work go on that a retry has left blocked."""
+        runner, record = self._runner, self._existing(target)
+        if record.ended_ms is None and (record.round or ignore_unaccounted):
+            if ignore_unaccounted:
+                self._ignore_unaccounted(record)
+            return Handle(record.id, runner.handles)  # Asking twice is harmless.
+        definitions = runner.registry.definitions
+        marked = retries.plan_retry(record, self._table.below(record.id), definitions, told)
+        if record.name not in definitions:
+            raise HarnessError(
+                f"{record.name} is not installed: install it, and then retry {record.id}"
+            )
+        loading.load(retries.reopen(marked[0], 0), definitions[record.name], runner.handles)
+        handle = runner.starter.retry(marked)
+        if ignore_unaccounted:
+            self._ignore_unaccounted(self._table.existing(record.id))
+        return handle
+
+    def _ignore_unaccounted(self, top: Record) -> None:
+        runner, table = self._runner, self._table
+        runner.agenda.hold()
+        try:
+            for record in (top, *table.below(top.id)):
+                if record.vouched < runner.restoration.seq or record.unaccounted:
+                    table.amend(retries.account_for(doubt.vouch(record, runner.restoration.seq)))
+                if node := table.live(record.id) if record.ended_ms is None else None:
+                    if record.accounting:
+                        runner.accounts.close(node)
+                    if record.doubt is not None and record.doubt.by_hand:
+                        self._settle_unfinished(node.record, None)
+        finally:
+            runner.agenda.release()
+
+    def _existing(self, target: Target) -> Record:
+        if (record := self._table.resolve(target)) is None:
+            raise HarnessError(f"there is no work {target!r}: `inspect` lists the ids")
+        if self._pruning.is_going(record.root):
+            raise HarnessError(f"{record.id} has been pruned")
+        return record
+
+
+def _check_startable(order: Order, id: str | None) -> None:
+    if (ending := order.ending) is not None:
+        raise Failed(
+            Outcome("failed", code=ending.code, message=ending.message, id=id or order.name)
+        )
