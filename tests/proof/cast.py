@@ -1,13 +1,11 @@
-"""Tasks, tools and hooks with every policy, which act out a `Node` and note all that they do."""
+"""Tasks, tools and hooks that act out a `Node` and note all that they do."""
 
-import itertools
+import functools
 import time
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import anyio
-from msgspec import Struct
 
 from harness import (
     Blocked,
@@ -16,6 +14,7 @@ from harness import (
     Extension,
     Failed,
     Handle,
+    HarnessError,
     Join,
     Limit,
     Next,
@@ -29,53 +28,33 @@ from harness import (
     Task,
     phase,
 )
-from tests.proof.programs import ATTEMPTS, POLICIES, TIMEOUT_SECONDS, Node, name_of
+from harness.extend import current_context
+from tests.proof.errors import ODD, Boom, Flaky
+from tests.proof.ledger import ledger, note
+from tests.proof.programs import ATTEMPTS, GATES, SECONDS, TIMEOUT_SECONDS, Node
 
-tools, tasks, hooks = Extension("tools"), Extension("tasks"), Extension("hooks")
-WORK = {}
-
-
-class Note(Struct, array_like=True):
-    life: int
-    label: str
-    what: str
-    detail: list
-
-
-class Ledger:
-    """The record of effects, which owes nothing to the journal."""
-
-    def __init__(self):
-        self.reset()
-
-    def reset(self, write=None):
-        self.notes = []
-        self.write = write or self.notes.append
-        self.life = 0
-        self.busy = Counter()
-
-    def note(self, label, what, *detail):
-        self.write(Note(self.life, label, what, list(detail)))
-
-
-ledger = Ledger()
-note = ledger.note
+ENDLESS = "would never end"  # What the refusal of a wait that closes a cycle says.
+hooks = Extension("hooks")
 
 
 class Ping(Signal):
     number: str
 
 
-class Flaky(Exception):
-    """Says that nothing has happened, so even an unsafe tool may be tried again."""
-
-
-class Boom(Exception):
-    pass
-
-
 def work(node):
-    return WORK[node.name](node)
+    return declare(node.kind)[1](node)
+
+
+def extension_of(kind):
+    return declare(kind)[0]
+
+
+def extensions_for(kinds, features):
+    return [*map(extension_of, kinds), *[hooks] * ("hooks" in features)]
+
+
+def took_effect(abort_answer):
+    return abort_answer in (True, "aborted")
 
 
 def saw(outcome, child):
@@ -85,24 +64,40 @@ def saw(outcome, child):
 @contextmanager
 def running(node, ctx, index):
     """Note the beginning and the end of a body or a phase."""
-    note(node.label, "began", index, ctx and ctx.attempt, ctx and ctx.idempotency_key)
+    note(node.label, "began", index, ctx.attempt, ctx.idempotency_key, ctx.restarted)
     try:
         yield
     except Flaky:
         note(node.label, "flaked")
         raise
-    note(node.label, "returned", index)
-
-
-async def busy(node, seconds, counted):
-    key = ledger.life, node.name
-    ledger.busy[key] += counted
-    if counted and node.policy == "limit" and ledger.busy[key] > 1:
-        note(node.label, "broke its limit")
-    try:
-        await anyio.sleep(seconds or 0)
+    else:
+        note(node.label, "returned", index)
     finally:
-        ledger.busy[key] -= counted
+        note(node.label, "left")
+
+
+def pool_of(node):
+    """Something like a pool of connections, which its owner has sized to fit a limit."""
+    if not node.pooled:
+        return nullcontext()
+    name, gate = min(node.limits().items())
+    return ledger.pools.setdefault((ledger.life, name), anyio.Semaphore(gate.count))
+
+
+async def call(ctx, child, careless, **options):
+    try:
+        value = await ctx.call(work(child), **options)
+    except Failed as failed:
+        saw(failed.outcome, child)
+        if careless:
+            raise
+    else:
+        saw(Outcome("completed", value), child)
+
+
+async def call_later(ctx, child, seconds):
+    await anyio.sleep(seconds)
+    await call(ctx, child, False, key=child.label)
 
 
 async def settle(handle, child, careless):
@@ -117,9 +112,12 @@ def act_plainly(ctx, node, op, site):
     match op.do:
         case "boom" if op.careless:
             raise Boom
+        case "odd" if op.careless:
+            note(node.label, "raised oddly")
+            raise ODD[op.variant % len(ODD)]()
         case "block" if op.careless:
             raise Blocked("Boom")
-        case "flaky" if ctx.attempt <= 1 + op.keyed + op.careless:
+        case "flaky" if ctx.attempt <= 1 + op.variant % ATTEMPTS:
             raise Flaky
         case "output":
             ctx.output("text")
@@ -138,35 +136,34 @@ async def act(ctx, node, ops, place):
         child = op.nodes[0] if op.nodes else None
         match op.do:
             case "busy":
-                await busy(node, op.seconds, counted=isinstance(place, int))
+                await anyio.sleep(op.seconds or 0)
             case "stubborn":
                 with suppress(anyio.get_cancelled_exc_class()):
                     await anyio.sleep(op.seconds or 0)
             case "call":
-                try:
-                    value = await ctx.call(work(child), key=key, timeout=op.seconds)
-                except Failed as failed:
-                    saw(failed.outcome, child)
-                    if op.careless:
-                        raise
-                else:
-                    saw(Outcome("completed", value), child)
+                await call(ctx, child, op.careless, key=key, timeout=op.seconds)
             case "start":
                 started.append((ctx.start(work(child), key=key, timeout=op.seconds), child))
             case "background":
                 ctx.start(work(child), key=key, background=True)
+            case "detach":
+                started.append((ctx.start(work(child), key=key, background=True), child))
             case "wait":
                 for handle, each in started:
                     await settle(handle, each, op.careless)
             case "abort" if started:
                 note(started[0][1].label, "abort asked")
-                if await started[0][0].abort():
+                if took_effect(await started[0][0].abort()):
                     note(started[0][1].label, "abort stored")
             case "gather":
                 async with anyio.create_task_group() as nursery:
                     for each in op.nodes:
                         handle = ctx.start(work(each), key=each.label)
                         nursery.start_soon(settle, handle, each, False)
+            case "stagger":
+                async with anyio.create_task_group() as nursery:
+                    for turn, each in enumerate(op.nodes):
+                        nursery.start_soon(call_later, ctx, each, turn * (op.seconds or 0))
             case "map":
                 outcomes = []
                 await ctx.map(map(work, op.nodes), window=2, each=outcomes.append, key=key)
@@ -198,44 +195,51 @@ async def handle_abort(ctx, node, reason):
     note(node.label, "handler began", reason)
     try:
         await act(ctx, node, node.handler, "handler")
-    except (Boom, Failed):
-        note(node.label, "handler ended")
+    except Exception as error:
+        # Any other error of the harness says that the process is stopping.
+        if (
+            not isinstance(error, HarnessError)
+            or isinstance(error, Failed)
+            or ENDLESS in str(error)
+        ):
+            note(node.label, "handler ended")
         raise
     note(node.label, "handler ended")
+
+
+def given(call):
+    note(call.args["node"].label, "given", call.args.get("mark", ""))
+    return call.args["node"]
 
 
 @hooks.before_tool
 async def before(ctx, call):
     node = call.args["node"]
     await act(ctx, node, node.before, "before")
-    return call.replace(mark="rewritten") if rewrites(node) else None
+    note(node.label, "passed its hook")
+    return call.replace(mark=node.mark) if node.mark else None
 
 
 @hooks.after_tool
 async def after(ctx, call, outcome):
-    node = call.args["node"]
+    node = given(call)
     await act(ctx, node, node.after, "after")
 
 
-def rewrites(node):
-    return any(op.do == "rewrite" for op in node.before)
-
-
 async def tool(ctx: Context, node: Node, mark: str = "") -> str:
+    note(node.label, "given", mark)
     with running(node, ctx, 0):
-        assert mark == "rewritten" * rewrites(node)
-        await act(ctx, node, node.phases[0].ops, 0)
+        async with pool_of(node):
+            await act(ctx, node, node.phases[0].ops, 0)
     return node.label
 
 
 async def bare(node: Node, mark: str = "") -> str:
-    with running(node, None, 0):
-        assert mark == "rewritten" * rewrites(node)
-        await act(None, node, node.phases[0].ops, 0)
-    return node.label
+    return await tool(current_context(), node, mark)
 
 
 def thread(ctx: Context, node: Node, mark: str = "") -> str:
+    note(node.label, "given", mark)
     with running(node, ctx, 0):
         for number, op in enumerate(node.phases[0].ops):
             if op.do == "busy":
@@ -248,7 +252,7 @@ def thread(ctx: Context, node: Node, mark: str = "") -> str:
 
 
 async def tool_handler(ctx, call, reason):
-    await handle_abort(ctx, call.args["node"], reason)
+    await handle_abort(ctx, given(call), reason)
 
 
 def task_class(has_handler, **options):
@@ -265,7 +269,8 @@ def task_class(has_handler, **options):
             plan = self.node.phases[self.index]
             with running(self.node, ctx, self.index):
                 self.index += 1  # A rerun that saw this change would skip a phase.
-                self.joined = await act(ctx, self.node, plan.ops, self.index - 1)
+                async with pool_of(self.node):
+                    self.joined = await act(ctx, self.node, plan.ops, self.index - 1)
             if plan.step == "sleep":
                 return Sleep(plan.seconds or 0, then=self.go)
             if plan.step == "receive":
@@ -298,29 +303,51 @@ def task_class(has_handler, **options):
     return Acting
 
 
+def key_for(args, key):
+    """A key that is another one if it is made from the arguments as they were before the hooks."""
+    return key if getattr(args, "mark", "") == args.node.mark else f"unedited {key}"
+
+
 def lock_of(args):
-    return NoWait("a") if args.node.lock == "a, or fail" else args.node.lock
+    key = key_for(args, args.node.lock)
+    return NoWait(key) if args.node.impatient else key
 
 
-OPTIONS = {
-    "plain": {},
-    "retry": {"retry": Retry(ATTEMPTS, delay=0.005, on=Flaky)},
-    "timeout": {"timeout": TIMEOUT_SECONDS},
-    "limit": {"limit": 1},
-    "rate": {"limit": Limit(1, every=0.005)},
-    "exclusive": {"exclusive": lock_of},
-    "approval": {"approval": True},
-}
+def limit_of(gate):
+    per = (lambda args: key_for(args, args.node.host)) if gate.per else None
+    return Limit(gate.count, per=per, every=gate.every_ms / 1000 or None)
 
-for replay, policy, has_handler in itertools.product(("safe", "unsafe"), POLICIES, (False, True)):
-    options = OPTIONS[policy]
-    for fn in tool, bare, thread:
-        name = name_of(fn.__name__, replay, policy, has_handler)
-        WORK[name] = tools.tool(name=name, replay=replay, **options)(fn)
-        if has_handler:
-            WORK[name].on_abort(tool_handler)
-    if policy != "approval":
-        of_phase, of_task = (options, {}) if policy in ("retry", "timeout") else ({}, options)
-        name = name_of("task", replay, policy, has_handler)
-        declare = tasks.task(name=name, replay=replay, **of_task)
-        WORK[name] = declare(task_class(has_handler, **of_phase))
+
+SHARED = {option: limit_of(gate) for option, gate in GATES.items() if gate.shared}
+BODIES = {"tool": tool, "bare": bare, "thread": thread}
+# The options that go on a task's phase, and those that go on the task. A tool takes both.
+OF_CODE = {"retry": Retry(ATTEMPTS, delay=0.005, on=Flaky), "timeout": TIMEOUT_SECONDS}
+OF_WORK = {"exclusive": lock_of, "approval": True}
+
+
+@functools.lru_cache(256)
+def declare(kind):
+    """An extension with the one definition of this kind, and what describes work for it."""
+    extension, options = Extension(kind.name), kind.options
+    of_code = {option: OF_CODE[option] for option in options if option in OF_CODE}
+    of_work = {option: OF_WORK[option] for option in options if option in OF_WORK}
+    limits = [SHARED.get(each) or limit_of(GATES[each]) for each in options if each in GATES]
+    of_work |= {"name": kind.name, "replay": kind.replay, "limit": limits or None}
+    if kind.form == "task":
+        describe = extension.task(**of_work)(task_class("handler" in options, **of_code))
+    else:
+        describe = extension.tool(**of_work, **of_code)(BODIES[kind.form])
+        if "handler" in options:
+            describe.on_abort(tool_handler)
+    if "lifespan" in options:
+
+        @extension.lifespan
+        async def connect(h):
+            await anyio.sleep(SECONDS[len(options) % 2])
+            note(kind.name, "connected")
+            try:
+                yield
+            finally:
+                note(kind.name, "disconnected")
+
+    return extension, describe

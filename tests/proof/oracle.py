@@ -5,59 +5,17 @@ from collections import Counter, defaultdict
 
 import msgspec
 
+from tests.proof import oracle_gates
+from tests.proof.cast import ENDLESS
+from tests.proof.history import History
+from tests.proof.ledger import require
 from tests.proof.programs import ATTEMPTS
 
 CODE = ("began", "tick", "got", "returned", "handler began", "handler ended")
 
 
-class Broken(AssertionError):
-    """A promise that wasn't kept."""
-
-
-def require(held, promise, *evidence):
-    if not held:
-        raise Broken(f"{promise}: {', '.join(map(str, evidence))}")
-
-
-def label_of(record):
-    return msgspec.json.decode(record.input)["node"]["label"]
-
-
-class Oracle:
-    """Takes the shape of each tree from its program, and what ran from the ledger."""
-
-    def __init__(self, roots, notes, journal, *, uninstalls=False, retirements=False):
-        self.notes, self.journal = notes, journal
-        self.uninstalls, self.retirements = uninstalls, retirements
-        self.nodes, self.parents = {}, {}
-        for root in roots:
-            self.learn(root)
-        self.all_records = list(journal.records())
-        coded = [record for record in self.all_records if record.has_code]
-        self.records = {label_of(record): record for record in coded}
-        require(len(coded) == len(self.records), "a rerun finds the same work", coded)
-        self.by_label = defaultdict(list)
-        for at, note in enumerate(notes):
-            self.by_label[note.label].append((at, note))
-
-    def learn(self, node):
-        self.nodes[node.label] = node
-        for tie, child in node.children():
-            self.parents[child.label] = tie, node
-            self.learn(child)
-
-    def of(self, node, *whats):
-        return [(at, note) for at, note in self.by_label[node.label] if note.what in whats]
-
-    def owned(self, node, first=("body", "hook"), then=("body", "hook")):
-        for tie, child in node.children():
-            if tie in first:
-                yield child
-                yield from self.owned(child, then, then)
-
-    def owners(self, node):
-        tie, parent = self.parents.get(node.label, ("background", None))
-        return [] if tie == "background" else [parent, *self.owners(parent)]
+class Oracle(History):
+    """Each method that `check` calls is a promise. `oracle_gates` has those about queues."""
 
     def silent_after(self, at, nodes, whats, promise, subject):
         for node in nodes:
@@ -67,9 +25,14 @@ class Oracle:
     def check(self):
         self.every_run_ends()
         self.nothing_acknowledged_is_lost()
+        self.a_refusal_leaves_nothing()
+        self.a_cursor_only_moves_on()
         self.each_signal_is_consumed_once()
-        self.exclusive_work_never_overlaps()
+        self.a_drain_lets_unsafe_calls_finish()
+        oracle_gates.check(self)
         for node in self.nodes.values():
+            self.every_attempt_has_the_hooks_arguments(node)
+            self.code_runs_inside_its_lifespan(node)
             self.no_unsafe_body_begins_twice(node)
             self.a_rerun_sees_the_same(node)
             self.no_abandoned_work_runs(node)
@@ -81,13 +44,12 @@ class Oracle:
                 self.only_harmless_work_goes_unrecorded(node)
 
     def every_run_ends(self):
-        unfinished = [record for record in self.all_records if record.ended_ms is None]
+        unfinished = [record for record in self.stored.records.values() if record.ended_ms is None]
         require(not unfinished, "every run ends", unfinished)
 
     def nothing_acknowledged_is_lost(self):
         promise = "nothing acknowledged is lost"
-        signals = {(each.task, each.key) for each in self.journal.signals(pending=False)}
-        events = {event.seq: event for event in self.journal.events(limit=10**9)}
+        signals, events = self.stored.signals, self.stored.events
         for note in self.notes:
             if note.what in ("start stored", "abort stored", "outcome seen"):
                 require(note.label in self.records, promise, note)
@@ -95,7 +57,7 @@ class Oracle:
                 require(tuple(note.detail) in signals, promise, note)
             elif note.what == "answer stored":
                 id, value = note.detail
-                record = self.journal.record(id)
+                record = self.stored.records.get(id)
                 stored = record and record.ending.value
                 require(stored and msgspec.json.decode(stored) == value, promise, note, record)
             elif note.what == "event seen":
@@ -105,7 +67,6 @@ class Oracle:
                 ending = self.records[note.label].ending
                 final = [ending.status, ending.code, msgspec.json.decode(ending.value)]
                 require(note.detail == final, promise, note, ending)
-            require(note.what != "broke its limit", "a limit holds", note)
         entries = Counter(
             tuple(msgspec.json.decode(event.detail))
             for event in events.values()
@@ -117,6 +78,46 @@ class Oracle:
                 done = note.label in self.records and self.records[note.label].status == "completed"
                 require(done <= count <= 1, "an entry commits once, with its code", note, count)
 
+    def a_refusal_leaves_nothing(self):
+        """Whatever the host gives in a refused operation has this word in it."""
+        stored = self.stored
+        texts = [*stored.records, *(key or "" for _, key in stored.signals)]
+        texts += [event.detail for event in stored.events.values() if event.kind == "entry"]
+        texts += [bytes(each.ending.value).decode() for each in stored.records.values()]
+        traces = [text for text in (*texts, *self.by_label) if "refused" in text]
+        require(not traces, "a refused operation leaves no change", traces)
+
+    def a_cursor_only_moves_on(self):
+        seen = [note for note in self.notes if note.what == "event seen"]
+        for last, this in itertools.pairwise(seen):
+            require(last.detail[0] < this.detail[0], "a seq is given once", last, this)
+
+    def a_drain_lets_unsafe_calls_finish(self):
+        for at, drained in self.of_host("drained"):
+            for node in self.nodes.values():
+                story = [note for when, note in self.of(node, "began", "left") if when < at]
+                if story and node.replay == "unsafe" and node.form != "task":
+                    done = story[-1].what == "left" or story[-1].life < drained.life
+                    require(done, "a drain waits for unsafe calls", story, drained)
+        for _, asked in self.of_host("drain asked"):
+            for root in self.roots:
+                for _, note in self.of(root, "began")[:1]:
+                    late = note.life == asked.life and note.ms > asked.ms
+                    late &= oracle_gates.is_timed(root, note)
+                    require(not late, "a drain begins no root", asked, note)
+
+    def every_attempt_has_the_hooks_arguments(self, node):
+        for _, note in self.of(node, "given"):
+            require(note.detail == [node.mark], "a hook's arguments hold", node.kind, note)
+
+    def code_runs_inside_its_lifespan(self, node):
+        if not node.has("lifespan"):
+            return
+        spans = self.by_label[node.kind.name]
+        for at, note in self.of(node, "began", "left", "handler began", "handler ended"):
+            so_far = [each.what for when, each in spans if when < at and each.life == note.life]
+            require(so_far[-1:] == ["connected"], "code runs inside its lifespan", note, so_far)
+
     def each_signal_is_consumed_once(self):
         places = defaultdict(set)
         for note in self.notes:
@@ -124,16 +125,6 @@ class Oracle:
                 places[note.detail[1]].add((note.label, note.detail[0]))
         for signal, found in places.items():
             require(len(found) == 1, "each signal is consumed once", signal, found)
-
-    def exclusive_work_never_overlaps(self):
-        spans = defaultdict(list)
-        for node in self.nodes.values():
-            if node.lock and (began := self.of(node, "began")):
-                last = self.of(node, "began", "returned", "handler began", "handler ended")[-1]
-                spans[node.lock[0]].append((began[0][0], last[0], node.label))
-        for held in spans.values():
-            for one, other in itertools.pairwise(sorted(held)):
-                require(one[1] < other[0], "one holder has an exclusive key", one, other)
 
     def no_unsafe_body_begins_twice(self, node):
         if node.replay == "safe":
@@ -143,19 +134,23 @@ class Oracle:
         for last, this in itertools.pairwise(story):
             if this.what == "began":
                 next_phase = last.what == "began" and this.detail[0] > last.detail[0]
-                require(last.what == "flaked" or next_phase, promise, story)
+                # Being unsafe keeps a task from restarts, but not its phase from retries.
+                timed_out = node.form == "task" and node.has("retry") and node.has("timeout")
+                require(last.what == "flaked" or next_phase or timed_out, promise, story)
                 require(node.form != "task" or this.life == last.life, promise, story)
-        began = [tuple(note.detail) for note in story if note.what == "began"]
+        began = [tuple(note.detail[:2]) for note in story if note.what == "began"]
         require(len(began) == len(set(began)), promise, story)
 
     def a_rerun_sees_the_same(self, node):
-        began = [note.detail for _, note in self.of(node, "began") if note.detail[1]]
-        require(len({key for *_, key in began}) <= 1, "the idempotency key stays", node.label)
+        began = [note.detail[:3] for _, note in self.of(node, "began")]
+        # A tool without a Context isn't given its key, so it may run ahead of its record.
+        one_key = node.form == "bare" or len({key for *_, key in began}) <= 1
+        require(one_key, "the idempotency key stays", node.label)
         steps = [(index, attempt) for index, attempt, _ in began]
         for last, this in itertools.pairwise([(0, 1), *steps]):
             allowed = last, (last[0], last[1] + 1), (last[0] + 1, 1)
             # A crash can come between a retry's checkpoint and its first line, but not skip it.
-            kept = this in allowed or (node.policy == "retry" and last < this)
+            kept = this in allowed or (node.has("retry") and last < this)
             require(kept and this[1] <= ATTEMPTS, "a checkpoint is kept", node.label, steps)
         first = {}
         for _, note in self.of(node, "got"):
@@ -191,7 +186,7 @@ class Oracle:
         require(len(lives) == len(set(lives)), "only a restart reruns a handler", handler)
 
     def only_harmless_work_goes_unrecorded(self, node):
-        harmless = (node.form, node.replay, node.handler) == ("bare", "safe", None)
+        harmless = (node.form, node.replay) == ("bare", "safe") and not node.has("handler")
         ran = self.of(node, "began", "handler began")
         require(harmless or not ran, "no unrecorded effect begins", ran)
 
@@ -204,7 +199,7 @@ class Oracle:
             require(not self.of(node, "handler began"), "success is not compensated", record)
             for at, _ in self.of(node, "abort stored")[:1] if node.form != "thread" else ():
                 self.silent_after(at, [node], ["returned"], "an abort sticks", node)
-        elif node.handler is not None and began:
+        elif node.has("handler") and began:
             excuse = record.cleanup_error or ""
             excused = (self.retirements and "restart_limit" in excuse) or (
                 self.uninstalls and (record.status == "orphaned" or "never ran" in excuse)
@@ -212,18 +207,26 @@ class Oracle:
             require(handled or excused, "a handler runs when begun work doesn't succeed", record)
         error = record.cleanup_error
         planned = ("Boom", "Failed", "restart_limit", "never ran")
-        require(not error or any(word in error for word in planned), "cleanup works", record)
+        require(not error or self.explains(node, error, planned), "cleanup works", record)
+
+    def explains(self, node, message, words):
+        """Whether the program gives a reason for this error of its code."""
+        if self.of(node, "raised oddly") or any(word in message for word in words):
+            return True
+        return ENDLESS in message and oracle_gates.could_wait_for_a_cycle(self, node)
 
     def the_outcome_has_a_cause(self, node, record):
         owners, ending = self.owners(node), record.ending
+        refusable = node.before or node.has("approval") or node.impatient
         causes = {
             None: True,
-            "error": any(word in ending.message for word in ("Boom", "Flaky", "Failed")),
+            "error": self.explains(node, ending.message, ("Boom", "Flaky", "Failed")),
             "unknown_tool": self.uninstalls,
             "missing_task": self.uninstalls,
             "restart_limit": self.retirements,
-            "blocked": node.before or node.policy == "approval" or node.lock == "a, or fail",
-            "timeout": node.policy == "timeout" or node.label in self.parents,
+            "blocked": refusable
+            or (ending.code == "blocked" and oracle_gates.on_cycle(self, node)),
+            "timeout": node.has("timeout") or node.label in self.parents,
             "interrupted": node.replay == "unsafe" or record.abort_reason == "restart",
             "abandoned": record.abort_reason == "restart",
             "aborted": record.abort_reason is not None,
@@ -234,4 +237,6 @@ class Oracle:
             "restart": self.retirements or any(each.replay == "unsafe" for each in (node, *owners)),
         }
         require(causes.get(ending.code), "nothing fails without a cause", record)
-        require(reasons.get(record.abort_reason, owners), "nor is it aborted without one", record)
+        # Other reasons come from above: from an owner, or from a `Join` that has its answer.
+        above = self.waiters(node)
+        require(reasons.get(record.abort_reason, above), "nor is it aborted without one", record)

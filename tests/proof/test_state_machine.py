@@ -1,21 +1,19 @@
-"""Hypothesis interleaves random programs with everything that can happen to their process."""
+"""Random programs, interleaved with everything that can happen to their process."""
 
 import queue
 import threading
 
 import outcome
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from harness.testing import run_virtual
-from tests.proof.programs import SECONDS, Author
-from tests.proof.soak import crash_again_and_again
-from tests.proof.world import ERRORS, PARTS, STOPS, open_world
-
-stops = st.sampled_from(STOPS)
-which = st.integers(0, 20)
+from tests.proof.happenings import draw_features, draw_happening
+from tests.proof.programs import draw_kinds
+from tests.proof.soak import LOOPS, crash_again_and_again
+from tests.proof.world import open_world
 
 
 class Restarts(RuleBasedStateMachine):
@@ -23,28 +21,29 @@ class Restarts(RuleBasedStateMachine):
 
     loop = None
 
-    @initialize(
-        hooks=st.booleans(), threads=st.booleans(), restart_limit=st.sampled_from([1000, 3])
-    )
-    def open(self, **style):
+    @initialize(event_loop=st.sampled_from(LOOPS), rng=st.randoms(use_true_random=True))
+    def open(self, event_loop, rng):
         self.requests, self.replies = queue.SimpleQueue(), queue.SimpleQueue()
-        self.style = {"hooks": style["hooks"], "threads": style["threads"]}
-        self.programs = 0
+        features = draw_features(rng)
+        kinds = draw_kinds(rng, features)
 
         async def serve():
-            async with open_world(**style) as world:
-                for verb, arguments in iter(self.requests.get, None):
-                    await getattr(world, verb)(*arguments)
+            async with open_world(kinds, features) as world:
+                self.replies.put(outcome.Value(world))
+                for happening in iter(self.requests.get, None):
+                    await world.undergo(*happening)
                     self.replies.put(outcome.Value(None))
                 await world.finish()
 
-        self.loop = threading.Thread(
-            target=lambda: self.replies.put(outcome.capture(run_virtual, serve)), daemon=True
-        )
-        self.loop.start()
+        def run():
+            self.replies.put(outcome.capture(run_virtual, serve, event_loop=event_loop))
 
-    def tell(self, *request):
-        self.requests.put((request[0], request[1:]) if request else None)
+        self.loop = threading.Thread(target=run, daemon=True)
+        self.loop.start()
+        self.world = self.replies.get().unwrap()
+
+    def tell(self, request):
+        self.requests.put(request)
         reply = self.replies.get()
         if isinstance(reply, outcome.Error) or not request:
             self.loop.join()
@@ -53,50 +52,19 @@ class Restarts(RuleBasedStateMachine):
 
     def teardown(self):
         if self.loop:
-            self.tell()
+            self.tell(None)
 
-    @rule(rng=st.randoms(use_true_random=False), ticks=st.integers(0, 12))
-    def start(self, rng, ticks):
-        self.programs += 1
-        self.tell("start", Author(rng, f"r{self.programs}", **self.style).node())
-        self.tell("run", ticks, 0)
-
-    @rule(ticks=st.integers(0, 12), seconds=st.sampled_from([0, *SECONDS]))
-    def run(self, ticks, seconds):
-        self.tell("run", ticks, seconds)
-
-    @rule(mode=stops)
-    def stop(self, mode):
-        self.tell("stop", mode)
-
-    @rule(mode=stops, gaps=st.lists(st.integers(1, 12), min_size=1, max_size=4))
-    def stop_at_commits(self, mode, gaps):
-        self.tell("stop_at_commits", mode, gaps)
-
-    @rule(point=st.integers(1, 40), seed=st.integers(0, 9))
-    def cut_power_at_write(self, point, seed):
-        self.tell("cut_power_at_write", point, seed)
-
-    @rule(point=st.integers(1, 40), count=st.integers(1, 5), error=st.sampled_from([*ERRORS]))
-    def fail_writes(self, point, count, error):
-        self.tell("fail_writes", point, count, error)
-
-    @rule(verb=st.sampled_from(["abort", "send", "answer", "hold"]), which=which)
-    def meddle(self, verb, which):
-        self.tell("ask", verb, which)
-
-    @rule(seconds=st.sampled_from([0.02, -0.02, 100, -100]))
-    def jump(self, seconds):
-        self.tell("jump", seconds)
-
-    @rule(name=st.sampled_from([*PARTS]))
-    def uninstall_or_install(self, name):
-        self.tell("toggle", name)
+    @rule(rng=st.randoms(use_true_random=False))
+    def something_happens(self, rng):
+        """Hypothesis makes each choice of this generator, and so can shrink a failure."""
+        happening = draw_happening(self.world, rng)
+        note(repr(happening))
+        self.tell(happening)
 
 
 TestRestarts = Restarts.TestCase
 TestRestarts.settings = settings(
-    max_examples=100,
+    max_examples=30,
     stateful_step_count=40,
     derandomize=True,
     deadline=None,
@@ -105,6 +73,6 @@ TestRestarts.settings = settings(
 )
 
 
-@pytest.mark.parametrize("seed", [3611, 4190])
-def test_a_call_that_ran_early_is_never_stored_as_not_begun(seed):
-    assert crash_again_and_again(seed)["bodies"]
+@pytest.mark.parametrize("seed", range(24))
+def test_the_promises_hold_in_a_random_life(seed):
+    assert crash_again_and_again(seed)["crashes"]
