@@ -138,7 +138,7 @@ def _failure(outcome: Outcome[Any]) -> str:
     lines = [f"Error ({outcome.code}): {outcome.message}"]
     if not outcome.began:
         lines.append("The call was not run.")
-    elif outcome.code != "error":
+    elif outcome.in_doubt or outcome.code != "error":
         lines.append("The call had begun, so its effect is unknown. Check before you repeat it.")
     if outcome.output:
         lines.append(f"Its output so far:\n{clip(outcome.output, _OUTPUT_CHARS_MAX)}")

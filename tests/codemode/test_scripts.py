@@ -244,3 +244,16 @@ async def test_a_model_sees_signatures_and_its_budget_covers_the_agents_that_a_s
 def test_a_wrong_grant_is_refused_when_it_is_declared(make):
     with pytest.raises(DefinitionError):
         make()
+
+
+async def test_a_script_and_its_author_are_told_of_a_call_in_doubt(tmp_path):
+    ext = Extension("bank")
+
+    @ext.tool
+    async def pay() -> None:
+        raise TimeoutError("the bank didn't answer")
+
+    run = ext.add(CodeMode([pay]))
+    async with open_harness(tmp_path / "j.db", ext) as h:
+        with pytest.raises(Failed, match=r"(?s)effect is unknown.*Its calls \(1 in doubt\)"):
+            await h.call(run("await pay()"))

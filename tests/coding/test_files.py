@@ -282,8 +282,9 @@ async def test_a_broken_or_vast_glob_is_refused(call, space):
 async def test_an_edit_must_name_one_place_unless_it_asks_for_all(call, space, root):
     populate(root, {"f": "x x aaa"})
     for old, complaint in [("y", "is not in"), ("x", "more than once"), ("aa", "more than once")]:
-        with pytest.raises(Failed, match=complaint):
+        with pytest.raises(Failed, match=complaint) as refusal:
             await call(space.edit("f", old, "z"))
+        assert not refusal.value.in_doubt
     assert await call(space.edit("f", "x", r"\1", replace_all=True)) == "Replaced 2 places in f."
     assert (root / "f").read_text() == r"\1 \1 aaa"
 

@@ -42,6 +42,14 @@ async def test_a_script_too_long_for_an_argument_runs_like_any_other(tmp_path, s
     assert (tmp_path / "rows").read_text() == rows
 
 
+async def test_a_command_that_cannot_start_is_not_in_doubt(tmp_path, space):
+    other = Workspace(tmp_path, prefix="other_", grant=["NO_SUCH_TOKEN"])
+    async with opened(tmp_path, space, other) as h:
+        for work in (other.shell("true"), space.shell("echo \0")):
+            outcome = await (await h.start(work)).outcome()
+            assert (outcome.status, outcome.in_doubt) == ("failed", False)
+
+
 async def test_a_foreground_command_leaves_nothing_running(tmp_path, space):
     async with opened(tmp_path, space) as h:
         shown = await h.call(space.shell("set -m; nohup sleep 30 &>/dev/null & echo $!"))

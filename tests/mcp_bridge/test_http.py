@@ -8,6 +8,7 @@ from harness import Failed, open_harness
 from harness_ext.mcp import McpServer, ServerUnavailable
 from tests.mcp_bridge.scripted import TOOLS, on_http
 
+DOUBTFUL = ("ConnectionLost", "ToolError")
 pytestmark = pytest.mark.usefixtures("hasty")
 
 
@@ -42,6 +43,7 @@ async def test_a_call_is_sent_again_only_if_that_is_harmless(path, status, unsaf
                 queue.append((status, b"<h1>Its words</h1>"))
                 outcome = await (await h.start(server.call(tool))).outcome()
                 assert (outcome.value or outcome.message).startswith(expected)
+                assert outcome.in_doubt == (tool == "say" and expected in DOUBTFUL)
                 assert methods == ["tools/call"] * (2 if outcome.value else 1)
                 assert outcome.value or f"HTTP {status} <h1>Its words" in outcome.message
 

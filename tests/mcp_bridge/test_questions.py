@@ -6,6 +6,7 @@ import pytest
 
 from harness import BadValue, open_harness
 from harness_ext.mcp import McpServer
+from tests.mcp_bridge.scripted import on_http
 from tests.mcp_bridge.test_client import SERVER, calls_in, until
 
 
@@ -70,3 +71,19 @@ async def test_a_question_is_never_put_to_another_tenants_call(path, server):
         assert "decline" in await first.result()
         (question,) = await questions(h)
         assert (question.asker, question.prompt) == (second.id, "s asks: Bo's?")
+
+
+async def test_a_call_that_fails_after_its_answer_is_in_doubt(path, hasty):
+    params = {"message": "Pay?", "requestedSchema": {"type": "object", "properties": {}}}
+    requests = {"sure": {"method": "elicitation/create", "params": params}}
+
+    def ask_then_fail(request, headers):
+        if "inputResponses" in request.get("params", {}):
+            return 502, b""
+
+    with on_http(ask_then_fail) as (url, methods):
+        async with open_harness(path, server := McpServer("s", url=url)) as h:
+            result = {"resultType": "input_required", "inputRequests": requests}
+            handle = await h.start(server.call("say", result=result))
+            await h.answer((await questions(h))[0].id, True)
+            assert (await handle.outcome()).in_doubt and methods.count("tools/call") == 2

@@ -85,7 +85,9 @@ async def test_a_key_gives_one_effect_even_across_the_servers_death():
             await charge(client, "fatal", "second")
     async with client_of("--tool", "charge", "--tool", "Checkout") as client:
         assert (await charge(client, "4242", "first")).structured_content == {"result": 1}
-        assert "its effect is unknown" in (await charge(client, "fatal", "second")).content[0].text
+        doubt = await charge(client, "fatal", "second")
+        assert "its effect is unknown" in doubt.content[0].text
+        assert doubt.meta["durable-harness/in-doubt"] is True
         with pytest.raises(MCPError, match="use another id or key"):
             await charge(client, "other", "first")
         assert (await client.call_tool("Checkout", {"card": "1"})).content[0].text == "1"

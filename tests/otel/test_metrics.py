@@ -62,8 +62,8 @@ async def test_gauges_show_the_queue_its_age_blocked_work_and_doubt(tmp_path, me
         await begun(h, "running")
         await h.start_all([charge()] * 3)
         now[0] += 5
-        names = "queue.depth", "work.blocked", "work.unfinished"
-        assert meters.values(*names) == [3, 1, 5]
+        names = "queue.depth", "work.blocked", "calls.in_doubt", "work.unfinished"
+        assert meters.values(*names) == [3, 1, 1, 5]
         ages = meters.points("harness.work.oldest_age")
         ages = {each.attributes["harness.task.status"]: each.value for each in ages if each.value}
         assert ages == {"blocked": 65, "running": 5, "pending": 5}
@@ -73,14 +73,18 @@ async def test_gauges_show_the_queue_its_age_blocked_work_and_doubt(tmp_path, me
             await other.start(charge())
             assert meters.values("queue.depth") == [4]
         assert meters.values("queue.depth") == [3]
-    assert meters.reader.get_metrics_data() is None
+    assert meters.values(*names) == []
 
 
 async def test_commits_and_model_requests_are_measured(tmp_path, meters):
     app = Extension("app")
     clerk = app.add(Agent("clerk", model=ScriptedModel([Usage(100, 20), "Hello."])))
     async with meters.open(tmp_path / "j.db", app) as h:
+        commits = []
+        h.on_commit.append(commits.append)
         await h.call(clerk("Hi"))
+        (timed,) = meters.points("harness.commit.duration")
+        assert timed.count >= len(commits) > 0 and timed.sum >= sum(commits) > 0
     (request,) = meters.points("gen_ai.client.inference.duration")
     assert (request.count, request.attributes["gen_ai.request.model"]) == (1, "scripted")
     assert meters.points("gen_ai.client.inference.usage.input_tokens")[0].value == 100

@@ -124,6 +124,7 @@ async def test_work_that_a_restart_cuts_in_two_has_one_trace_and_one_span_each(p
     ]
     (cut_off,), (order,) = second.named("execute_tool charge"), second.named("task Checkout")
     assert cut_off.attributes["error.type"] == "interrupted"
+    assert cut_off.attributes["harness.task.in_doubt"]
     assert cut_off.status.status_code is StatusCode.ERROR
     assert (order.start_time, order.end_time) == (
         record.created_ms * 10**6,
@@ -131,6 +132,20 @@ async def test_work_that_a_restart_cuts_in_two_has_one_trace_and_one_span_each(p
     )
     story = [(event.name, event.attributes.get("harness.detail")) for event in order.events]
     assert ("harness.recovered", "rerun") in story and ("harness.waiting", "ship") in story
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_work_that_is_retried_in_place_never_has_one_span_id_twice(process, at_once):
+    async with process.open() as h:
+        await (await h.start(refuse("card"), id="r")).outcome()
+        while not (at_once or process.spans):
+            await trio.sleep(0.01)
+        await (await h.retry("r")).outcome()
+    first, *further = process.spans
+    assert first.parent is None and (at_once or further)
+    for span in further:
+        assert span.parent.span_id == first.context.span_id != span.context.span_id
+    assert "harness.reopened" in [event.name for event in process.spans[-1].events]
 
 
 async def chat(process, **options):

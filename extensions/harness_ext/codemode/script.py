@@ -110,7 +110,7 @@ class Script:
         tally, unseen = Counter[str](), list[str]()
         for key, (_, handle) in self._calls.items():
             outcome = await handle.outcome()
-            tally[outcome.status] += 1
+            tally["in doubt" if outcome.in_doubt else outcome.status] += 1
             if outcome.status != "completed" and key not in self._seen:
                 unseen.append(await self._failure(key))
         if failure and tally:

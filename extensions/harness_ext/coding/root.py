@@ -7,7 +7,7 @@ import re
 import time
 from pathlib import Path
 
-from harness import BadValue, Context
+from harness import BadValue, Context, NoEffect
 from harness_ext.process.ledger import is_journal
 
 SCAN_SECONDS_MAX = 20
@@ -15,7 +15,7 @@ _WIDE_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-1
 _HOME = re.compile(r"(~|\$HOME|\$\{HOME\})(/|$)|~[\w.-]+/")
 
 
-class Refused(BadValue):
+class Refused(NoEffect, BadValue):
     """A tool can't do what it was asked, and has changed nothing."""
 
 

@@ -14,6 +14,7 @@ from harness_ext.coding import files, search
 from harness_ext.coding.replacing import replace_file
 from harness_ext.coding.root import Patience, Refused, inside
 from harness_ext.process import stream_process, supervise
+from harness_ext.process.child import only_effect
 
 _SHELL_CHARS_MAX = 30_000
 _FOREGROUND_SECONDS = 120
@@ -141,16 +142,17 @@ class Workspace:
         if "\0" in command:
             raise Refused("bash can't take a NUL in a command: write it as \\0, for `printf`")
         is_long = len(command.encode()) > _ARGUMENT_BYTES_MAX
-        summary = await stream_process(
-            ctx,
-            ["bash", "-c", _RUN_INPUT if is_long else command],
-            stdin=f"{command}\0" if is_long else None,
-            cwd=self.root,
-            grant=self._grant,
-            merge_stderr=True,
-            timeout=timeout,
-            stdout_chars_max=_SHELL_CHARS_MAX,
-        )
+        with only_effect():
+            summary = await stream_process(
+                ctx,
+                ["bash", "-c", _RUN_INPUT if is_long else command],
+                stdin=f"{command}\0" if is_long else None,
+                cwd=self.root,
+                grant=self._grant,
+                merge_stderr=True,
+                timeout=timeout,
+                stdout_chars_max=_SHELL_CHARS_MAX,
+            )
         if summary.status == "timeout":
             return _noted(summary.stdout, f"Timed out after {summary.duration_seconds:.1f} s")
         return _noted(summary.stdout, f"Exit code {summary.exit_code}")

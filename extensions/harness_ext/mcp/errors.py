@@ -1,9 +1,9 @@
 """How a call to a server can fail, and what that says about its effect."""
 
-from harness import HarnessError
+from harness import HarnessError, NoEffect
 
 
-class CallRefused(HarnessError):
+class CallRefused(NoEffect, HarnessError):
     """The server's tool never ran, so nothing has happened."""
 
 

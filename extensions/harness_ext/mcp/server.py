@@ -152,7 +152,7 @@ class _Offer:
         told = result_of(ToolCall("", definition.name), outcome, 2**62)
         content = [_block_of(part) for part in told.parts]
         if outcome.status != "completed":
-            doubt = {IN_DOUBT: outcome.began}
+            doubt = {IN_DOUBT: outcome.in_doubt}
             return types.CallToolResult(content=content, is_error=True, _meta=doubt)
         schema, wrapped = _output_schema(definition)
         if schema is None:

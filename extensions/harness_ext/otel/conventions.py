@@ -30,7 +30,10 @@ TOKENS = {
     "cache_write.input_tokens": "cache_write_tokens",
     "reasoning.output_tokens": "reasoning_tokens",
 }
-MILESTONES = ("phase", "waiting", "retry", "signal", "abort", "held", "blocked", "recovered")
+MILESTONES = (
+    *("phase", "waiting", "retry", "signal", "abort", "held", "blocked", "recovered"),
+    *("doubt", "settled", "reopened"),
+)
 # The others can quote an exception or a value.
 _PLAIN_DETAILS = ("phase", "waiting", "abort", "held")
 

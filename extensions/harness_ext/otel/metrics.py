@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,8 @@ with needs_extra("otel"):
     from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 _STATUSES = ("pending", "held", "running", "waiting", "blocked", "ending")
-# The SDK's own buckets are for milliseconds.
+# The SDK's own buckets are for milliseconds, and would put every commit in the first.
+_COMMIT_BUCKETS_SECONDS = [0.0001 * 2**n for n in range(17)]
 _REQUEST_BUCKETS_SECONDS = [0.01 * 2**n for n in range(14)]
 
 
@@ -67,6 +68,12 @@ class Metrics:
             meter.create_observable_gauge(name, [count], unit, about)
         about = "The time since the oldest unfinished work of each status was started"
         meter.create_observable_gauge("harness.work.oldest_age", [self._ages], "s", about)
+        self._commits = meter.create_histogram(
+            "harness.commit.duration",
+            "s",
+            "The time to make one commit durable",
+            explicit_bucket_boundaries_advisory=_COMMIT_BUCKETS_SECONDS,
+        )
         self._requests = meter.create_histogram(
             "gen_ai.client.inference.duration",
             "s",
@@ -81,10 +88,13 @@ class Metrics:
     @contextmanager
     def watching(self, h: Harness) -> Iterator[None]:
         """Include a harness, while it is open."""
+        note: Callable[[float], object] = self._commits.record
         self._open[h] = _Census()
+        h.on_commit.append(note)
         try:
             yield
         finally:
+            h.on_commit.remove(note)
             del self._open[h]
 
     def note_request(self, exchange: Exchange, seconds: float, error: str | None) -> None:

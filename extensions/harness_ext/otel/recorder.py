@@ -46,6 +46,7 @@ class Recorder:
         self._cursor = max((event.seq for event in h.journal.latest()), default=0)
         self._opened_seq = self._cursor
         self._eventful: set[str] = set()
+        self._overtaken: set[str] = set()
         self._recent: OrderedDict[str, Trace] = OrderedDict()
         self._journal: Reader | None = None
         self._thread = anyio.CapacityLimiter(1)
@@ -104,30 +105,42 @@ class Recorder:
             if not (page := journal.events(self._cursor)):
                 return
             self._eventful.update(e.task for e in page if e.kind in conventions.MILESTONES)
-            ended = journal.records_by_id([e.task for e in page if e.kind == "ended"])
+            ends = {e.task: e.seq for e in reversed(page) if e.kind == "ended"}
+            ended = journal.records_by_id([*ends])
             roots = journal.records_by_id([*{r.root for r in ended.values()} - ended.keys()])
             traces: dict[str, Trace] = {}
             for record in ended.values():
                 root = ended.get(record.root) or roots.get(record.root)
-                if root is not None and record.ended_ms is not None and record.kind != "memo":
+                if root is not None and record.kind != "memo":
                     with harmless():
                         if root.id not in traces:
                             traces[root.id] = self._traces.of_record(root)
-                        self._record(journal, traces[root.id], record)
+                        self._record(
+                            journal, traces[root.id], record, ends[record.id], page[-1].seq
+                        )
             self._eventful -= ended.keys()
             self._cursor = page[-1].seq
             if len(self._eventful) > _EVENTFUL_KEPT:  # Parked tasks must take no memory.
                 self._eventful, self._opened_seq = set(), self._cursor
 
-    def _record(self, journal: Reader, within: Trace, record: Record) -> None:
+    def _record(
+        self, journal: Reader, within: Trace, record: Record, ended_seq: int, read_seq: int
+    ) -> None:
+        # Most calls just begin and end, and reading their histories would double the cost.
+        eventful = record.round or record.id in self._eventful or record.seq <= self._opened_seq
+        history = journal.history(record, _EVENTS_MAX) if eventful else []
+        reopenings = [event for event in history if event.kind == "reopened"]
+        # Retried so soon that its first end is no longer stored: its first span covers both.
+        if reopenings and reopenings[0].seq > ended_seq:
+            self._overtaken.add(record.id)
+        if record.ended_ms is None or any(e.kind == "ended" and e.seq > read_seq for e in history):
+            return
+        again = reopenings[-1] if reopenings and record.id not in self._overtaken else None
+        self._overtaken.discard(record.id)
         shown = self._content and within.flags.sampled
         definition = self._h.registry.definitions.get(record.name) if shown else None
-        span = self._traces.start(within, record, *conventions.of_work(record, definition))
-        if not span.is_recording():
-            return
-        # Most calls just begin and end, and reading their histories would double the cost.
-        eventful = record.id in self._eventful or record.seq <= self._opened_seq
-        for event in journal.history(record, _EVENTS_MAX) if eventful else ():
+        span = self._traces.start(within, record, *conventions.of_work(record, definition), again)
+        for event in history[history.index(again) :] if again else history:
             if (about := conventions.of_event(event, self._content)) is not None:
                 span.add_event(f"harness.{event.kind}", about, event.at_ms * 10**6)
         if record.ending and record.status != "completed":

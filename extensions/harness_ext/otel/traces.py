@@ -14,7 +14,7 @@ import attrs
 import msgspec
 
 from harness.extend import needs_extra
-from harness.journal import Record
+from harness.journal import Event, Record
 
 with needs_extra("otel"):
     from opentelemetry import trace
@@ -83,9 +83,13 @@ class Traces:
         metadata = msgspec.json.decode(root.metadata) or {}
         return self.of(root.idempotency_key(root), root.name, metadata)
 
-    def start(self, within: Trace, record: Record, name: str, about: dict[str, Any]) -> trace.Span:
-        """Start the span of some work, at the time when the work was started."""
-        _next_ids.set(within.ids_of(record.id))
+    def start(
+        self, within: Trace, record: Record, name: str, about: dict[str, Any], again: Event | None
+    ) -> trace.Span:
+        """Start the span of some work at its start, or a further one where it was run `again`."""
+        _next_ids.set(within.ids_of(record.id if again is None else f"{record.id} {again.seq}"))
         parent = within.above if record.parent is None else within.inside(record.parent, Context())
-        start_ns = record.created_ms * 10**6
+        if again is not None:  # Below its first, which is what all its children know.
+            parent = within.inside(record.id, Context())
+        start_ns = (record.created_ms if again is None else again.at_ms) * 10**6
         return self._tracer.start_span(name, parent, attributes=about, start_time=start_ns)

@@ -2,15 +2,15 @@
 
 import os
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import IO, Any
 
 import anyio
 import psutil
 from anyio.abc import Process
 
-from harness import Harness, HarnessError
+from harness import Harness, HarnessError, NoEffect
 from harness_ext.process.family import Family, Mark
 from harness_ext.process.ledger import ledger_of
 
@@ -19,7 +19,16 @@ Streams = tuple[int | IO[Any] | None, int | IO[Any], int | IO[Any] | None]
 
 
 class CannotStart(HarnessError):
-    """A command never began, so it has had no effect."""
+    """A command never began, so it has had no effect, though its tool may have had others."""
+
+
+@contextmanager
+def only_effect() -> Iterator[None]:
+    """Around the command of a tool that does nothing else, and so has no effect without it."""
+    try:
+        yield
+    except CannotStart as error:
+        raise NoEffect(f"{type(error).__name__}: {error}") from None
 
 
 @asynccontextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from harness import Context, Extension, Tool
+from harness_ext.process.child import only_effect
 from harness_ext.process.ledger import supervise
 from harness_ext.process.output import Summary
 from harness_ext.process.runner import stream_process
@@ -24,9 +25,10 @@ def process_tool(name: str, *, grant: Collection[str] = ()) -> Tool[..., Summary
         timeout: float | None = None,
     ) -> Summary:
         """Run a command, given as a list of words, with no shell. `timeout` is in seconds."""
-        return await stream_process(
-            ctx, argv, stdin=stdin, cwd=cwd, env=env, timeout=timeout, grant=grant
-        )
+        with only_effect():
+            return await stream_process(
+                ctx, argv, stdin=stdin, cwd=cwd, env=env, timeout=timeout, grant=grant
+            )
 
     return Tool(run, name=name)
 
