@@ -3,7 +3,7 @@
 from harness import HarnessError, NoEffect
 
 
-class CallRefused(NoEffect, HarnessError):
+class CallRefused(NoEffect):
     """The server's tool never ran, so nothing has happened."""
 
 

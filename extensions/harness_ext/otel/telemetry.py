@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, closing, nullcontext
 
 from harness import Context, DefinitionError, Extension, Harness
 from harness.agent import Exchange, ModelMessage, around_request
-from harness.extend import needs_extra
+from harness.extend import needs_extra, redact
 from harness_ext.otel import conventions
 from harness_ext.otel.logs import add_task_ids_to_logs
 from harness_ext.otel.metrics import Metrics, metrics_of
@@ -132,7 +132,7 @@ class Telemetry(Extension):
             return reply
         except BaseException as error:
             span.set_attribute("error.type", type(error).__name__)
-            span.set_status(trace.StatusCode.ERROR, str(error) if self._content else None)
+            span.set_status(trace.StatusCode.ERROR, redact(str(error)) if self._content else None)
             raise
         finally:
             context.detach(token)

@@ -6,23 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from harness import BadValue
+from harness.extend import REDACTED, URL_PASSWORD, looks_secret
 
-REDACTED = "[REDACTED]"
 # Blanking every "1" or "on" would destroy the output, and hide nothing.
 _SECRET_CHARS_MIN = 4
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|WEBHOOK|CONNECTION_?STRING|_PWD$"
-    r"|(KEY|TOKEN|COOKIE)S?(?![A-Z])|(?<![A-Z])(O?AUTH|AUTHORIZATION|CREDS|DSN|JWT|PASS|PAT)(?![A-Z])"
-)
-# Git refuses to run if GIT_CONFIG_COUNT promises a key that is missing.
-_HARMLESS_NAME = re.compile(r"GIT_CONFIG_KEY_\d+|\w*MAX_\w*TOKENS")
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
-
-
-def looks_secret(name: str, value: str = "") -> bool:
-    """Whether a variable is named like a secret, or holds a private key or a URL's password."""
-    named = _SECRET_NAME.search(name.upper()) and not _HARMLESS_NAME.fullmatch(name)
-    return bool(named or _URL_PASSWORD.search(value) or "PRIVATE KEY-----" in value)
 
 
 def child_environment(
@@ -59,7 +46,7 @@ class Redactor:
     """Puts `[REDACTED]` in place of secrets, whether they are written plainly or inside JSON."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        plain = {part for each in secrets for part in (each.strip(), *_URL_PASSWORD.findall(each))}
+        plain = {part for each in secrets for part in (each.strip(), *URL_PASSWORD.findall(each))}
         plain = {each for each in plain if len(each) >= _SECRET_CHARS_MIN}
         quoted = {spelling for each in plain for spelling in _in_json(each)}
         self._secrets = sorted(plain | quoted, key=len, reverse=True)
