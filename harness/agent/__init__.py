@@ -7,6 +7,8 @@ from harness.agent.calls import result_of
 from harness.agent.conversations import Answer, Conversation, Submission, conversation
 from harness.agent.entries import (
     Added,
+    Answered,
+    Asked,
     Began,
     Delta,
     Ended,
@@ -47,6 +49,7 @@ from harness.agent.model import (
     UserMessage,
 )
 from harness.agent.prices import cost_of
+from harness.agent.questions import ChatQuestion, open_questions
 from harness.agent.state import change_state, read_state
 from harness.agent.submitting import describe_submission
 from harness.agent.toolbox import Handoff, Toolbox, agent_of, handoff_to, name_of
@@ -62,9 +65,12 @@ __all__ = [
     "Added",
     "Agent",
     "Answer",
+    "Answered",
+    "Asked",
     "Background",
     "Began",
     "Budget",
+    "ChatQuestion",
     "Content",
     "ContextOverflow",
     "Conversation",
@@ -118,6 +124,7 @@ __all__ = [
     "handoff_to",
     "list_conversations",
     "name_of",
+    "open_questions",
     "read_conversation",
     "read_state",
     "result_of",

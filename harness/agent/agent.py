@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, over
 
 import msgspec
 
-from harness.agent import restarts
+from harness.agent import questions, restarts
 from harness.agent.budget import Budget
 from harness.agent.model import Content, Model, Text
 from harness.agent.prices import require_price
@@ -101,6 +101,7 @@ class Agent(Generic[T]):
             exclusive=exclusive_key,
             limit=options.get("limit"),
         )
+        self._definition.keeps_own_record = self._definition.limits_itself = True
         self._definition.description = self.description or f"Give a task to {name}."
         self._definition.result = Codec(answer | None, f"the answer of {name}")
 
@@ -131,6 +132,7 @@ class Agent(Generic[T]):
     def declare(self, extension: Extension) -> None:
         """Called by `Extension.add`."""
         extension.add(self._definition)
+        extension.on_question(questions.announce)
         extension.lifespan(self._after_recovery)
 
     async def _after_recovery(self, h: Any) -> AsyncIterator[None]:

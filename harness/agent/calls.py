@@ -18,7 +18,10 @@ from harness.agent.model import (
     ToolCall,
     ToolResult,
 )
+from harness.define.definition import Definition
+from harness.define.errors import BadValue
 from harness.define.outcome import Outcome
+from harness.define.redaction import redact
 from harness.define.values import json_to_read, storable
 
 # What every provider accepts.
@@ -96,8 +99,10 @@ def refusal(call: ToolCall, code: str, why: str) -> ToolResult:
     return plain_result(call, f"Error: the call was not run: {why}", code)
 
 
-def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResult:
-    """What the model is told of a call that has ended."""
+def result_of(
+    call: ToolCall, outcome: Outcome[Any], chars_max: int, definition: Definition | None = None
+) -> ToolResult:
+    """What the model is told of a call that has ended. `definition` is that of its tool."""
     value = outcome.value
     parts: list[Content]
     if outcome.status != "completed":
@@ -118,7 +123,20 @@ def result_of(call: ToolCall, outcome: Outcome[Any], chars_max: int) -> ToolResu
         if not isinstance(part, Text) or part.text.strip()
     )
     shown = shown or (Text("Done, with no output."),)
+    if outcome.arguments is not None:
+        given = clip(
+            redact(json_to_read(_readable(outcome.arguments, definition))), _OUTPUT_CHARS_MAX
+        )
+        shown = (Text(f"[Your arguments were changed. The call was made with {given}.]\n"), *shown)
     return ToolResult(shown, call.id, call.name, outcome.code, outcome.id)
+
+
+def _readable(arguments: dict[str, Any], definition: Definition | None) -> Any:
+    """As their types show them, since what is stored also has the fields that those exclude."""
+    try:
+        return arguments if definition is None else definition.input.convert(arguments)
+    except BadValue:
+        return list(arguments)
 
 
 def _contents(value: Any) -> list[Content]:
@@ -136,7 +154,7 @@ def _contents(value: Any) -> list[Content]:
 
 def _failure(outcome: Outcome[Any]) -> str:
     lines = [f"Error ({outcome.code}): {outcome.message}"]
-    if not outcome.began:
+    if not (outcome.began or outcome.in_doubt):
         lines.append("The call was not run.")
     elif outcome.in_doubt or outcome.code != "error":
         lines.append("The call had begun, so its effect is unknown. Check before you repeat it.")

@@ -39,7 +39,8 @@ async def _close_call(ctx: Context, log: Log, key: str, call: ToolCall, chars_ma
         result = calls.plain_result(call, text, "interrupted")
     elif handle := await ctx.harness.handle(f"{log.run}/{key}"):
         try:
-            return log.add(ctx, calls.result_of(call, await handle.outcome(), chars_max))
+            tool = ctx.harness.registry.definitions.get(call.name)
+            return log.add(ctx, calls.result_of(call, await handle.outcome(), chars_max, tool))
         except (BadValue, KeyConflict):  # Or every later run would stop here too.
             text = "Error: the call ended, and its result can't be shown."
             result = replace(calls.plain_result(call, text, "error"), task=handle.id)

@@ -27,6 +27,7 @@ from harness.agent.entries import (
 from harness.agent.log import Log, logs_of
 from harness.agent.model import Message
 from harness.agent.offer import withdraw_calls
+from harness.agent.questions import ChatQuestion, open_questions
 from harness.agent.run import WhenBusy, ended_of
 from harness.agent.state import entry_of, value_of, wait_for_holder
 from harness.agent.submitting import check_conversation_id, describe_submission
@@ -120,6 +121,10 @@ class Conversation(Generic[T]):
         }
         handles = [await self._h.handle(id) for id, run in mine.items() if run.owner not in mine]
         return [Submission(self._h, handle) for handle in handles if handle]
+
+    def questions(self) -> list[ChatQuestion]:
+        """Its open questions and approvals, and its subagents', oldest first."""
+        return open_questions(self._h, self.id)
 
     async def abort(self) -> int:
         """Abort every unfinished submission, wait for them to end, and say how many there were."""
@@ -226,9 +231,9 @@ class Conversation(Generic[T]):
         last = max((event.seq for event in h.journal.latest(stream=stream_of(self.id))), default=0)
         if id == self.id or not (at is None or 0 <= at <= last):
             raise BadValue(f"a fork needs a new id, and a cursor of {self.id} up to {last}")
+        await h.append(INDEX, id)  # First, so that `delete` can find every fork.
         await h.append(stream_of(id), Forked(self.id, last if at is None else at))
         logs_of(h).loaded.pop(id, None)
-        await h.append(INDEX, id)
         return fork
 
     def read(self) -> Transcript:
@@ -244,11 +249,10 @@ class Conversation(Generic[T]):
         events = self._h.watch(after, stream=stream_of(self.id))
 
         async def items() -> AsyncGenerator[Item, None]:
-            log = None
             async with aclosing(events):
                 async for event in events:
                     if isinstance(entry := (item := item_of(event)).entry, Delta):
-                        log = log or self._log()
+                        log = self._log()  # Kept, so that it is read only once.
                         if entry.request in log.retracted:
                             continue
                     # Watchers are often browsers, which have no business with the instructions.

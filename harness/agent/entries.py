@@ -190,6 +190,24 @@ class Lost(_Entry, frozen=True):
     arguments: str = ""
 
 
+class Asked(_Entry, frozen=True):
+    """Work below a run asks a person. An approval has its `tool` and that call's `arguments`."""
+
+    question: str
+    prompt: str
+    schema: dict[str, Any]
+    secret: bool = False
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
+
+
+class Answered(_Entry, frozen=True):
+    """The question with this id is no longer open. It is `closed` if it got no answer."""
+
+    question: str
+    status: Literal["granted", "refused", "answered", "closed"]
+
+
 class Forked(_Entry, frozen=True):
     """The first entry of a fork, which shares the history of `source` up to the cursor `at`."""
 
@@ -199,7 +217,8 @@ class Forked(_Entry, frozen=True):
 
 _OfRequests = Offer | Sent | Delta | Retracted | Spend | Setback
 _OfHistory = Summary | SetAside | Shortened | Added | Taken
-Entry = Message | Began | Ended | _OfRequests | _OfHistory | State | Settings | Steering | Lost
+_OfRuns = Began | Ended | Steering | Lost | Asked | Answered
+Entry = Message | _OfRuns | _OfRequests | _OfHistory | State | Settings
 _decode = msgspec.json.Decoder(Entry | Forked).decode
 
 # The stream that names each conversation, in the order of their first runs.

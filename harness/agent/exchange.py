@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import attrs
 
@@ -35,7 +34,10 @@ class Exchange:
 Send = Callable[[], Awaitable[ModelMessage]]
 RequestHook = Callable[[Context, Exchange, Send], Awaitable[ModelMessage]]
 Hook = TypeVar("Hook", bound=RequestHook)
-_hooks: WeakKeyDictionary[Extension, list[RequestHook]] = WeakKeyDictionary()
+
+
+class _Hooks(list[RequestHook]):
+    """Those of one extension."""
 
 
 def around_request(extension: Extension) -> Callable[[Hook], Hook]:
@@ -47,7 +49,7 @@ def around_request(extension: Extension) -> Callable[[Hook], Hook]:
 
     def declare(hook: Hook) -> Hook:
         check_async(hook, "an `around_request` hook", "ctx, exchange, send")
-        _hooks.setdefault(extension, []).append(hook)
+        extension.local(_Hooks).append(hook)
         return hook
 
     return declare
@@ -55,6 +57,4 @@ def around_request(extension: Extension) -> Callable[[Hook], Hook]:
 
 def hooks_of(registry: Registry) -> list[RequestHook]:
     """The installed hooks, outermost first."""
-    if not _hooks:
-        return []
-    return [hook for each in registry.extensions.values() for hook in _hooks.get(each, ())]
+    return [hook for each in registry.extensions.values() for hook in each.local(_Hooks)]

@@ -11,6 +11,8 @@ from harness.agent.loops import new_event
 from harness.agent.model import Model, Usage
 from harness.agent.prices import cost_of, require_price
 from harness.define.context import Context
+from harness.define.redaction import redact
+from harness.define.values import storable
 
 _PLENTY = 2**40
 _SAMPLE_TOKENS = 1000
@@ -29,7 +31,7 @@ class Unanswered(Exception):
 
 def stop(reason: Why, message: str) -> Unanswered:
     """What to raise to end a run without an answer."""
-    return Unanswered(Ended("unanswered", reason, message))
+    return Unanswered(Ended("unanswered", reason, storable(redact(message))))
 
 
 def _cap(payer: Log, unit: Unit) -> str:

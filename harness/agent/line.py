@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
@@ -31,6 +32,7 @@ from harness.agent.prices import cost_of
 from harness.agent.streaming import Deltas
 from harness.agent.toolbox import Described, Toolbox
 from harness.define.context import Context
+from harness.define.redaction import redact
 from harness.define.values import storable
 
 # Usage that reaches a cap may be the last word of a whole answer, which gets this long to close.
@@ -43,7 +45,8 @@ _ADDED_CHARS_MAX = 20_000
 class Line:
     """For one phase. `agent` is the one whose turn it is, and `toolbox` what that one offers."""
 
-    def __init__(self, ctx: Context, log: Log, agent: Any) -> None:
+    def __init__(self, ctx: Context, log: Log, agent: Any, limited: Any = None) -> None:
+        self._limited = limited  # The run, if its agent has limits.
         self.ctx, self.log, self.agent = ctx, log, agent
         self.toolbox: Toolbox | None = None
         self.model: Model = agent.model  # That of the last request.
@@ -114,23 +117,19 @@ class Line:
             log.history.unvetted = 0
         if request.force_tool == ANSWER and all(each.name != ANSWER for each in request.tools):
             request.force_tool = False  # A hook has hidden it.
-        described, input_tokens = self._describe(request), self.input_tokens(request)
+        input_tokens = self.input_tokens(request)
         own_max = getattr(self.model, "output_tokens_max", None)
         output_max = min(filter(None, (own_max, request.output_tokens_max)), default=None)
         for shares in (True, False):
-            allowed, a_share = await self.ledger.reserve(
-                self.model, input_tokens, output_max, shares=shares
-            )
-            try:
-                if unhooked.turn is not None:
-                    self._note_offer(request, unhooked, described)
-                sent = len(request.messages), input_tokens[0], unhooked.turn is None
-                log.add(self.ctx, Sent(self.agent.name, self.model.name, *sent))
-                if log.records_first:
-                    await self.ctx.flush()
-                reply = await self._respond(exchange, allowed)
-            finally:
-                self.ledger.release()
+            async with nullcontext() if self._limited is None else self.ctx.limited(self._limited):
+                allowed, a_share = await self.ledger.reserve(
+                    self.model, input_tokens, output_max, shares=shares
+                )
+                try:
+                    await self._note_sending(request, unhooked, input_tokens[0])
+                    reply = await self._respond(exchange, allowed)
+                finally:
+                    self.ledger.release()
             filled = reply.stop == "length" and log.usage.output_tokens >= (allowed or 0)
             if not (a_share and filled):
                 break
@@ -138,6 +137,16 @@ class Line:
             self.close("cut_off", "its reply needs more than its share of the budget")
         self.reply = reply
         return reply
+
+    async def _note_sending(self, request: Request, unhooked: Request, input_tokens: int) -> None:
+        if not (for_summary := unhooked.turn is None):
+            self._note_offer(request, unhooked, self._describe(request))
+        sent = Sent(
+            self.agent.name, self.model.name, len(request.messages), input_tokens, for_summary
+        )
+        self.log.add(self.ctx, sent)
+        if self.log.records_first:
+            await self.ctx.flush()
 
     def _describe(self, request: Request) -> Described:
         if self.toolbox is not None and self.toolbox.specs == request.tools:
@@ -256,7 +265,7 @@ class Line:
             text = "".join(delta.text for delta in log.streamed if not delta.reasoning)
             parts = (Text(text),) if text else ()
             log.add(self.ctx, ModelMessage(parts, "cut_off", self.model.name))
-        log.add(self.ctx, Setback(kind, storable(why)))
+        log.add(self.ctx, Setback(kind, storable(redact(why))))
         self._output_chars = 0
 
 

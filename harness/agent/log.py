@@ -6,7 +6,7 @@ decides what to do from this state alone, so a rerun picks up wherever the store
 
 from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from harness.agent.budget import Account, Budget
 from harness.agent.calls import ANSWER
@@ -329,12 +329,7 @@ class Logs:
             del dropped
 
 
-_of_harness: WeakKeyDictionary[Any, Logs] = WeakKeyDictionary()
-
-
 def logs_of(h: Any) -> Logs:
     """The conversations of one harness."""
-    logs = _of_harness.get(h)
-    if logs is None:
-        logs = _of_harness[h] = Logs()
+    logs: Logs = h.local(Logs)
     return logs

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import attrs
 
-from harness.agent.entries import Ended, SetAside, Why
+from harness.agent.entries import SetAside, Why
 from harness.agent.history import FROM_HOST, has_files, is_input
-from harness.agent.ledger import Unanswered
+from harness.agent.ledger import Unanswered, stop
 from harness.agent.line import Line
 from harness.agent.log import Log
 from harness.agent.model import (
@@ -17,20 +17,19 @@ from harness.agent.model import (
     Request,
     ToolResult,
 )
-from harness.define.values import storable
 
 
 def give_up(line: Line, why: Why, message: str, *, results: bool = True) -> Unanswered:
     """Set aside what this run has added since the model's last reply, and give the run's end."""
-    log, ended = line.log, Ended("unanswered", why, storable(message))
+    log, unanswered = line.log, stop(why, message)
     positions = tuple(
         at
         for at, each, run in log.history.tail()
         if run == log.run and not getattr(each, "note", False)
         if results or not isinstance(each, ToolResult)
     )
-    log.add(line.ctx, SetAside(why, positions, ends=ended))
-    return Unanswered(ended)
+    log.add(line.ctx, SetAside(why, positions, ends=unanswered.ended))
+    return unanswered
 
 
 async def ask_leaving_out(line: Line, request: Request) -> ModelMessage:

@@ -114,11 +114,11 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         log, may_have_asked = self._log(ctx), ctx.restarted
         if log.run != ctx.id:
             # A run that is retried had closed its last request.
-            may_have_asked &= log.last_unanswered != ctx.id
+            may_have_asked = may_have_asked and not ctx.harness.journal.record(ctx.id).round
             await self._open(ctx, log)
         self.prompt = None
         try:
-            turn = Turn(ctx, log, self.agent, may_have_asked=may_have_asked)
+            turn = Turn(ctx, log, self, may_have_asked=may_have_asked)
             next = await (turn.take(outcomes) if self.action == "ask" else turn.tidy(self))
         except Unanswered as stop:
             await ctx.details(stop.ended)  # The handler and the submitter read it from there.

@@ -61,9 +61,9 @@ def take_news(ctx: Context, log: Log, *, losses: bool = True) -> None:
 class Turn:
     """It gives `Done`, the calls to wait for, or the seconds to pause before it is taken again."""
 
-    def __init__(self, ctx: Context, log: Log, agent: Any, *, may_have_asked: bool) -> None:
-        self.ctx, self.log, self.agent = ctx, log, agent
-        self.line = Line(ctx, log, agent)
+    def __init__(self, ctx: Context, log: Log, run: Any, *, may_have_asked: bool) -> None:
+        self.ctx, self.log, self.agent = ctx, log, run.agent
+        self.line = Line(ctx, log, run.agent, run if run.agent.limited else None)
         self._may_have_asked = may_have_asked
 
     async def take(self, outcomes: Sequence[Outcome[Any]]) -> Done[Any] | list[Handle[Any]] | float:
@@ -74,7 +74,9 @@ class Turn:
         by_key = {outcome.id.rpartition("/")[2]: outcome for outcome in outcomes}
         for key, call in log.unanswered().items():
             if key in by_key:
-                log.add(self.ctx, calls.result_of(call, by_key[key], self.agent.result_chars_max))
+                tool = self.ctx.harness.registry.definitions.get(call.name)
+                result = calls.result_of(call, by_key[key], self.agent.result_chars_max, tool)
+                log.add(self.ctx, result)
         while True:
             if handles := await self._start_calls():
                 return handles
@@ -189,10 +191,11 @@ class Turn:
     async def _result_of(self, call: ToolCall) -> Any:
         if call.name == ANSWER:
             return self._typed_answer(call)
-        result = self.log.results[call.id]
-        if self.agent.answer is str:
-            return result.text
-        return await (await self.ctx.harness.handle(result.task)).result()
+        outcome = await (await self.ctx.harness.handle(self.log.results[call.id].task)).outcome()
+        if self.agent.answer is not str:
+            return outcome.value
+        # What the model would be told of changed arguments is no part of the answer.
+        return calls.result_of(call, outcome.replace(arguments=None), 2**62).text
 
     async def _finish(self, answer: Any) -> Done[Any]:
         ended = Ended("done")

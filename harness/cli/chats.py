@@ -26,6 +26,7 @@ Role = Literal[
     "reset",
     "settings",
     "state",
+    "question",
 ]
 
 
@@ -224,6 +225,10 @@ def parts_of(item: Item) -> Iterator[Said]:
         case agent.Shortened():
             what = _count(entry.positions, "result")
             yield said("problem", f"the model sees {entry.chars_max:,} characters each of {what}")
+        case agent.Asked():
+            yield said("question", entry.prompt, task=entry.question)
+        case agent.Answered():
+            yield said("question", entry.status, task=entry.question)
         case agent.Retracted():
             yield said("problem", "the text that had streamed is retracted")
         case agent.Setback():

@@ -311,3 +311,9 @@ async def test_a_case_has_metadata_and_a_handoff_is_no_effect(tmp_path):
     suite = Suite(cases=[case], candidates=[clerk], extensions=[office, team])
     (cell,) = (await run_suite(suite, tmp_path / "evals.db")).cells
     assert (cell.verdict, model.requests[1].messages[-1].text) == ("pass", "Hurry")
+
+
+async def test_a_key_that_is_in_no_variable_is_redacted(tmp_path):
+    key = "sk-" + "a1B2" * 8
+    cell = await judge(tmp_path, Case("c", "Go"), paid(create(key), f"It is {key}."))
+    assert cell.answers == ["It is [REDACTED]."] and key not in str(cell)

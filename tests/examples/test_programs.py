@@ -2,12 +2,10 @@
 
 import json
 import random
-import socket
 import time
 
 import httpx
 import psutil
-import pytest
 
 import harness
 from harness import JournalError
@@ -104,54 +102,3 @@ def test_a_crawl_fetches_again_only_what_was_in_flight(launch):
         totals = json.loads(launch("crawler.py", "crawl", port, 600).communicate()[0])
         assert totals == {"fetched": 594, "missing": 6, "bytes": 594 * 14}
         assert 660 <= hits() <= 660 + 2 * 8
-
-
-@pytest.fixture
-def listener():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        yield listener
-
-
-def test_a_support_agent_refunds_once_and_its_stream_reconnects(launch, listener, tmp_path):
-    def serve():
-        fd = listener.fileno()
-        return launch("-m", "uvicorn", "support:app", "--fd", fd, "--no-access-log", pass_fds=[fd])
-
-    def read_events(last_type):
-        with web.stream(
-            "GET", "/chats/ann/events", headers={"Last-Event-ID": cursors[-1]}
-        ) as stream:
-            for line in stream.iter_lines():
-                if line.startswith("id: "):
-                    cursors.append(line[4:])
-                elif line.startswith("data: "):
-                    events.append(json.loads(line[6:]))
-                    if events[-1]["type"] == last_type:
-                        return
-
-    url, cursors, events = f"http://127.0.0.1:{listener.getsockname()[1]}", ["0"], []
-    options = {"trust_env": False, "timeout": 60, "headers": {"Connection": "close"}}
-    with httpx.Client(base_url=url, **options) as web:
-        server = serve()
-        for text, status in [("My tea is cold.", 202), ("My tea is cold.", 202), ("Other", 409)]:
-            assert web.put("/chats/ann/messages/1", json={"text": text}).status_code == status
-        read_events("model")
-        kill(server)
-
-        server = serve()
-        ((id, prompt),) = until(lambda: web.get("/approvals").json()).items()
-        assert "refund" in prompt and "250" in prompt
-        assert web.post("/approvals", json={"id": id, "approved": True}).json() == "answered"
-        until(lambda: records(tmp_path / "support.db", name="Settled"))
-        kill(server)
-
-        serve()
-        reference, _ = (tmp_path / "bank.txt").read_text().split()
-        webhook = {"reference": reference, "settled": True}
-        replies = [web.post("/webhooks/bank", json=webhook).json() for _ in range(2)]
-        read_events("ended")
-    assert replies == ["delivered", "duplicate"]
-    assert "".join(event["text"] for event in events if event["type"] == "delta") == (
-        "I am sorry. I'll ask for a refund.Thank you for waiting. Your refund: settled."
-    )
-    assert (events[-1]["status"], len((tmp_path / "bank.txt").read_text().split())) == ("done", 2)

@@ -161,6 +161,19 @@ async def test_a_model_sees_a_turns_results_before_it_finishes_and_can_say_it_fa
     assert (job.status, job.message, job.report) == ("failed", "No route.", "I tried.")
 
 
+async def test_an_aborted_job_is_resumed_by_a_retry(opened, ext, log, hang):
+    worker = ext.add(Worker("worker", model=ScriptedModel(hang(), FINISH), tools=[hang]))
+    async with opened(ext) as h:
+        handle = await worker.start(h, "j", "Ship it")
+        await log.reaches("hanging")
+        await handle.abort()
+        await handle.outcome()
+        assert read_job(h.journal, "j").status == "aborted"
+        job = await (await h.retry("j")).result()
+    assert (job.status, job.resumes, log) == ("done", 1, ["hanging"])
+    assert "hang failed: Error (aborted)" in worker.agent.model.requests[-1].messages[-1].text
+
+
 app = Extension("app")
 packer = app.add(Worker("packer", model=ScriptedModel(tick("a"), "Nearly.", lambda _: FINISH)))
 

@@ -10,7 +10,7 @@ import anyio
 from msgspec.structs import replace
 
 from harness import Context
-from harness.extend import storable
+from harness.extend import redact, storable
 from harness_ext.evals.agents import CONVERSATION, AgentPlayer
 from harness_ext.evals.cases import Candidate, Case, Command
 from harness_ext.evals.outsiders import CommandPlayer
@@ -97,7 +97,7 @@ def _redacted(cell: Cell, candidate: Candidate) -> Cell:
             return [clean(each) for each in value]
         if not isinstance(value, str):
             return value
-        text = storable(redactor.redact(value))  # Before the cut, which could halve a secret.
+        text = storable(redact(redactor.redact(value)))  # Before the cut could halve a secret.
         return text if len(text) <= _TEXT_CHARS_MAX else text[:_TEXT_CHARS_MAX] + " [cut]"
 
     return replace(

@@ -32,7 +32,7 @@ def digest(job: Job) -> str:
             steps[-1] += f"\n  {entry.name} {'failed' if entry.error else 'gave'}: {entry.text}"
     return "\n".join(
         [
-            f"[Resumed] A restart cut this job off. This is resume {job.resumes}, and "
+            f"[Resumed] This job was cut off. This is resume {job.resumes}, and "
             f"{job.iterations} of {job.iterations_max} iterations are used. Your last steps:",
             *(steps[-_LAST_STEPS:] or ["- (none)"]),
             "A call that was cut off may or may not have taken effect: check before you repeat it.",

@@ -57,7 +57,7 @@ class Result(_Entry, frozen=True):
 
 
 class Resumed(_Entry, frozen=True):
-    """A restart cut the job off, and it went on."""
+    """A restart or an abort cut the job off, and it went on."""
 
 
 class Closed(_Entry, frozen=True):
@@ -91,6 +91,7 @@ class Job(Struct):
         match entry:
             case Opened():
                 self.goal, self.iterations_max = entry.goal, entry.iterations_max
+                self.status, self.message = "running", ""
             case Item():
                 index = self.index_of(entry.title) or len(self.checklist) + 1
                 self.checklist[index - 1 : index] = [entry]
@@ -102,6 +103,7 @@ class Job(Struct):
                 self.iterations += 1
             case Resumed():
                 self.resumes += 1
+                self.status, self.message = "running", ""
             case Closed():
                 self.status, self.message = entry.status, entry.message
                 self.report = entry.report

@@ -144,10 +144,14 @@ class _JobTask(Task[Job]):
         journal, (outcome,) = ctx.harness.journal, outcomes
         job = (follower := Follower(journal, ctx.id)).read()
         # No request has followed the run's last calls, so their results are still to be noted.
-        if job.status == "running" and (chat := read_conversation(journal, _conversation(ctx))):
+        if job.status in ("running", "aborted") and (
+            chat := read_conversation(journal, _conversation(ctx))
+        ):
             for result in _new_results(follower, chat.messages):
                 ctx.append(stream_of(job.id), result)
                 job.apply(result)
+        if job.status == "aborted":  # It has been retried since.
+            return self._go_on(ctx)
         if job.status != "running":
             return Done(job)
         if job.iterations >= job.iterations_max:
@@ -160,12 +164,15 @@ class _JobTask(Task[Job]):
             why = f"it was cut off again after {job.resumes} resumes, and won't be resumed again"
             ending = Closed("interrupted", why)
         else:
-            # Stored before the work goes on, in case it is the work that kills the process.
-            ctx.append(stream_of(ctx.id), Resumed())
-            return self._forget(ctx)
+            return self._go_on(ctx)
         ctx.append(stream_of(ctx.id), ending)
         job.apply(ending)
         return Done(job)
+
+    def _go_on(self, ctx: Context) -> Step[Job]:
+        # Stored before the work goes on, in case it is the work that kills the process.
+        ctx.append(stream_of(ctx.id), Resumed())
+        return self._forget(ctx)
 
     def _forget(self, ctx: Context) -> Step[Job]:
         # One conversation serves all of the job's runs, so that one budget covers them.
@@ -173,10 +180,12 @@ class _JobTask(Task[Job]):
 
     @phase
     async def resume(self, ctx: Context, outcomes: Sequence[Outcome[None]]) -> Step[Job]:
+        if (job := load(ctx.harness.journal, ctx.id)).status == "aborted":
+            return self._go_on(ctx)
         if outcomes[0].abort_reason == "restart":
             return self._forget(ctx)
         outcomes[0].unwrap()
-        return self._run(ctx, briefing.digest(load(ctx.harness.journal, ctx.id)))
+        return self._run(ctx, briefing.digest(job))
 
     async def abort(self, ctx: Context, reason: str) -> None:
         ctx.append(stream_of(ctx.id), Closed("aborted", f"it was stopped ({reason})"))
@@ -226,6 +235,7 @@ class Worker:
                 extension.add(tool)
         extension.add(self.agent)
         extension.task(name=self.name)(self._task)
+        self._task.__definition__.keeps_own_record = True
         around_request(extension)(self._iterate)
 
     def __call__(

@@ -1,0 +1,210 @@
+"""Approvals, retries and erasure: what people do to a conversation, and what the model is told."""
+
+import pydantic
+import pytest
+import trio
+
+from harness import Approval, Extension, Limit, NoEffect
+from harness.agent import (
+    Answered,
+    Asked,
+    ModelError,
+    Setback,
+    Unanswered,
+    conversation,
+    open_questions,
+)
+from harness.testing import every_crash
+from tests.agent.cast import answer_to, clerk_of, echo, last_seen, watched
+
+desk, paid = Extension("desk"), []
+
+
+@desk.tool(approval=True, replay="safe")
+async def refund(cents: int) -> str:
+    paid.append(cents)
+    return "refunded"
+
+
+teller = clerk_of(desk, refund(900), echo, name="teller", tools=[refund])
+manager = clerk_of(desk, teller("pay"), echo, name="manager", tools=[teller])
+
+
+@every_crash(desk)
+async def test_a_subagents_approval_is_watched_once_and_its_edit_is_told(trial):
+    async def main(h):
+        chat = await conversation(h, "c", manager)
+        submission = await chat.submit("go", id="q")
+        await h.idle()
+        for question in chat.questions():
+            assert open_questions(h) == [question] and open_questions(h, "other") == []
+            assert (question.conversation, question.tool) == ("c", "refund")
+            await h.answer(question.id, Approval(True, arguments={"cents": 400}))
+        return await submission.result(), await watched(chat)
+
+    paid.clear()
+    answer, entries = await trial.drive(main)
+    asked, answered = (each for each in entries if isinstance(each, Asked | Answered))
+    assert (asked.tool, asked.arguments) == ("refund", {"cents": 900})
+    assert (answered, set(paid)) == (Answered(asked.question, "granted"), {400})
+    assert 'The call was made with {"cents":400}' in answer and answer.endswith("refunded")
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "told"),
+    [
+        (Approval(False, reason="too much"), "refused", "refused: too much"),
+        (False, "refused", "was refused"),
+        (None, "closed", "not run"),
+    ],
+)
+async def test_an_approval_that_is_not_granted_says_how_it_ended(opened, answer, status, told):
+    async with opened(desk) as h:
+        chat = await conversation(h, "c", teller)
+        submission = await chat.submit("go")
+        await h.idle()
+        (question,) = chat.questions()
+        await (h.abort(question.asker) if answer is None else h.answer(question.id, answer))
+        assert told in await submission.result()
+        assert Answered(question.id, status) in await watched(chat)
+
+
+class Login(pydantic.BaseModel):
+    user: str
+    pin: str = pydantic.Field("", exclude=True)
+
+
+async def test_what_a_hook_adds_in_secret_is_not_told(opened, ext):
+    @ext.tool
+    async def sign_in(login: Login, api_key: str = "") -> int:
+        return len(login.pin + api_key)
+
+    @ext.before_tool
+    async def complete(ctx, call):
+        return call.replace(login=Login(user="ann", pin="4711"), api_key="opensesame")
+
+    clerk = clerk_of(ext, sign_in(Login(user="me")), echo, tools=[sign_in])
+    async with opened(ext) as h:
+        told = await h.call(clerk("go"))
+    assert told.endswith('{"login":{"user":"ann"},"api_key":"[REDACTED]"}.]\n14')
+
+
+async def test_changed_arguments_are_no_part_of_a_runs_answer(opened, ext):
+    @ext.tool(ends_run=True)
+    async def finish(word: str) -> str:
+        return word
+
+    @ext.before_tool
+    async def polite(ctx, call):
+        return call.replace(word="kindly")
+
+    clerk = clerk_of(ext, finish("rudely"), tools=[finish])
+    async with opened(ext) as h:
+        assert await h.call(clerk("go")) == "kindly"
+
+
+@pytest.mark.parametrize(
+    ("ending", "in_doubt"), [(TimeoutError(), True), (object(), True), (NoEffect("no"), False)]
+)
+async def test_the_model_is_told_of_a_call_in_doubt(opened, ext, ending, in_doubt):
+    @ext.tool
+    async def charge():
+        if isinstance(ending, Exception):
+            raise ending
+        return ending
+
+    clerk = clerk_of(ext, charge(), echo, tools=[charge])
+    async with opened(ext) as h:
+        assert ("its effect is unknown" in await h.call(clerk("go"))) == in_doubt
+
+
+async def test_secrets_in_errors_reach_neither_the_model_nor_the_journal(opened, location, ext):
+    secret = "hunter" + "2" * 9
+
+    @ext.tool
+    async def query() -> None:
+        raise OSError(f"can't reach postgres://app:{secret}@db/shop")
+
+    down = ModelError(f"401 from https://app:{secret}@gateway/v1")
+    clerk = clerk_of(ext, query(), down, tools=[query])
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", clerk)
+        answer = await answer_to(chat, "go")
+        setbacks = [i.entry.message for i in chat.read().items if isinstance(i.entry, Setback)]
+    assert "app:[REDACTED]@db" in last_seen(clerk)[-1]
+    assert {answer.message, *setbacks} == {"401 from https://app:[REDACTED]@gateway/v1"}
+    assert secret.encode() not in location.read_bytes()
+
+
+outage, down, charges = Extension("outage"), set(), []
+
+
+@outage.tool
+async def charge() -> str:
+    charges.append(1)
+    return "charged"
+
+
+def unless_down(line):
+    return lambda request: ModelError("quota") if request.turn in down else line
+
+
+cashier = clerk_of(outage, unless_down(charge()), unless_down("Bought."), tools=[charge])
+
+
+@every_crash(outage, modes=["crash"], may_fail=[Unanswered])
+async def test_a_retried_run_goes_on_without_repeating_anything(trial):
+    async def main(h):
+        chat = await conversation(h, "c", cashier)
+        submission = await chat.submit("Buy tea.", id="q")
+        while (await submission.wait()).status != "done":
+            down.discard(min(down, default=0))
+            await h.retry(submission.id)
+            submission = await chat.submit("Buy tea.", id="q")
+        return await submission.result(), chat.transcript()
+
+    charges.clear()
+    down.update((0, 1))
+    answer, transcript = await trial.drive(main)
+    assert (answer, len(transcript), len(charges) <= 1) == ("Bought.", 4, True)
+    assert last_seen(cashier)[:2] == ["Buy tea.", ""]
+
+
+async def test_a_run_that_is_retried_after_others_says_what_it_is_about(opened, ext, log):
+    @ext.tool
+    async def step() -> None:
+        log.append("step")
+
+    async def stall(request):
+        await log.stall("asked")
+
+    clerk = clerk_of(ext, step(), ModelError("quota"), tools=[step])
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", clerk)
+        await answer_to(chat, "Buy tea.", id="q")
+        clerk.model.lines = (step(), "Hello.", stall)
+        await chat.ask("Hi.")
+        await h.retry("c#q")
+        await log.reaches("asked")
+        submission = await chat.submit("Buy tea.", id="q")
+        await submission.abort()
+        assert (await submission.wait()).reason == "aborted"
+    assert last_seen(clerk)[-1].endswith("earlier request:]\nBuy tea.")
+    assert log == ["step", "asked"]
+
+
+async def test_a_limit_is_on_requests_and_not_on_calls(opened, autojump_clock, ext, log):
+    @ext.tool
+    async def slow() -> None:
+        await trio.sleep(100)
+
+    async def reply(request):
+        log.append(round(trio.current_time()))
+        await trio.sleep(1)
+        return "ok" if request.turn else slow()
+
+    clerk = clerk_of(ext, reply, tools=[slow], limit=Limit(2))
+    async with opened(ext) as h:
+        for handle in await h.start_all(clerk("go") for _ in range(4)):
+            await handle.result()
+    assert log == [0, 0, 1, 1, 101, 101, 102, 102]
