@@ -1,7 +1,7 @@
 """Conversations as data: who said what, and what it cost."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, Literal
 
 import msgspec
@@ -203,11 +203,12 @@ def parts_of(item: Item) -> Iterator[Said]:
         case agent.ToolResult():
             yield said("result", _text_of(entry.parts), entry.name, entry.task)
         case agent.ModelMessage():
-            for part in entry.parts:
-                if isinstance(part, agent.ToolCall):
-                    yield said("call", part.arguments, part.name)
-                elif part.text:
-                    yield said("model" if isinstance(part, agent.Text) else "reasoning", part.text)
+            for kind, group in groupby(entry.parts, type):
+                parts: list[Any] = [*group]
+                if kind is agent.ToolCall:
+                    yield from (said("call", call.arguments, call.name) for call in parts)
+                elif text := "".join(part.text for part in parts):
+                    yield said("model" if kind is agent.Text else "reasoning", text)
         case agent.Added():
             for message in entry.messages:
                 yield from parts_of(msgspec.structs.replace(item, entry=message))

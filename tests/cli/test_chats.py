@@ -34,7 +34,7 @@ def desk(cli):
         return await send()
 
     down = ScriptedModel(lambda _: ModelError("401"), name="down")
-    spare = ScriptedModel(lambda _: "Billed.", name="spare")
+    spare = ScriptedModel(lambda _: ["Bil", "led."], name="spare")
     billing = ext.add(Agent("billing", model=[down, spare], instructions="<i>Bill</i> them."))
     model = ScriptedModel(look(), Call("transfer_to_billing"), name="small")
     tools = [look, Handoff(billing)]
@@ -59,6 +59,7 @@ def test_each_request_shows_its_model_and_what_was_new_in_it(cli, desk):
         "to billing, by the model",
         "spare",
     )
+    assert said["model"]["text"] == "Billed."
     assert "reset" in said and chat["tools"]["look"]["description"] == "Look <b>closely</b>."
     (last,) = cli.json("chat", "--limit", "1")["conversation"]["requests"]
     assert (last["instructions"], last["tools"]) == ("<i>Bill</i> them.", [])

@@ -174,6 +174,14 @@ async def test_an_aborted_job_is_resumed_by_a_retry(opened, ext, log, hang):
     assert "hang failed: Error (aborted)" in worker.agent.model.requests[-1].messages[-1].text
 
 
+async def test_a_jobs_tools_can_depend_on_whom_it_is_for(opened, ext, hang):
+    model = ScriptedModel(FINISH)
+    worker = ext.add(Worker("worker", model=model, tools=lambda ctx: ctx.metadata["may"]))
+    async with opened(ext) as h:
+        await (await worker.start(h, "j", "Go", metadata={"may": ["hang"]})).result()
+    assert [tool.name for tool in model.requests[0].tools] == ["finish", "hang", "update_task"]
+
+
 app = Extension("app")
 packer = app.add(Worker("packer", model=ScriptedModel(tick("a"), "Nearly.", lambda _: FINISH)))
 

@@ -1,5 +1,6 @@
 """A job is a task that owns one run of an agent at a time. A restart stops the run, not the job."""
 
+import inspect
 import types
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import takewhile
@@ -198,6 +199,17 @@ def _new_results(follower: Follower, messages: Sequence[Message]) -> list[Result
     return [result for result in reversed(results) if result.call_id not in follower.results]
 
 
+def _with_own_tools(tools: Any) -> Any:
+    if isinstance(tools, Iterable):
+        return [*tools, *_TOOLS]
+
+    async def choose(ctx: Context) -> list[Any]:
+        chosen = await made if inspect.isawaitable(made := tools(ctx)) else made
+        return [*chosen, *_TOOLS]
+
+    return choose
+
+
 class Worker:
     """Works on jobs with one model and one set of tools. Add it to an extension with `ext.add`.
 
@@ -210,7 +222,7 @@ class Worker:
         *,
         model: Model | Sequence[Model],
         instructions: str | Callable[[Context], str | Awaitable[str]] = "",
-        tools: Iterable[Any] = (),
+        tools: Iterable[Any] | Callable[[Context], Any] = (),
         budget: Budget | None = None,
         resumes_max: int = 3,
     ) -> None:
@@ -219,7 +231,7 @@ class Worker:
             f"{name}_agent",
             model=model,
             instructions=instructions,
-            tools=[*tools, *_TOOLS],
+            tools=_with_own_tools(tools),
             budget=budget,
             turns_max=2**31,
             on_restart="stop",
