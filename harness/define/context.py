@@ -1,10 +1,10 @@
 """What running code is given."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, overload
 
 import attrs
 
@@ -14,6 +14,7 @@ from harness.define.policies import Duration
 from harness.define.signals import Signal
 
 if TYPE_CHECKING:
+    from harness.define.closures import StepOptions
     from harness.define.tool import Work
 
 T = TypeVar("T")
@@ -117,6 +118,39 @@ class Context(Protocol):
         """Start work that this task owns or, with `background`, that outlives it.
 
         It begins no sooner than `at`. Without `priority`, it has this work's.
+        """
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        *,
+        key: str | None = None,
+        args: Mapping[str, Any] | None = None,
+        result: Any = None,
+        timeout: Duration | None = None,
+        by_model: bool = False,
+        **options: "Unpack[StepOptions]",
+    ) -> T: ...
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., T],
+        *,
+        key: str | None = None,
+        args: Mapping[str, Any] | None = None,
+        result: Any = None,
+        timeout: Duration | None = None,
+        by_model: bool = False,
+        **options: "Unpack[StepOptions]",
+    ) -> T: ...
+    async def step(self, name: str, fn: Callable[..., Any], **options: Any) -> Any:
+        """`call`, for a closure. Like a tool, it begins at most once unless `replay="safe"`.
+
+        `args` are stored, shown, and seen by hooks. `fn` gets those that it has parameters for, and
+        `ctx` if it has that one. `result` is its result's type, in place of its annotation.
         """
 
     async def map(

@@ -31,6 +31,8 @@ class Definition:
     """Whether it may begin before its record is durable, since a crash leaves nothing to do."""
     settles = False
     """Whether a call that is in doubt stays unfinished, to be reconciled or held."""
+    inline = False
+    """Whether it is the closure of one `ctx.step`."""
     read_only = False
     keeps_own_record = False
     """Whether its code stores all that it does as it goes, as an agent's run does.
@@ -61,6 +63,11 @@ class Definition:
     def has_handler(self) -> bool:
         """Whether there is an abort handler."""
         raise NotImplementedError
+
+    @property
+    def place(self) -> str:
+        """What its limits are known by."""
+        return self.name
 
     @property
     def has_effect(self) -> bool:

@@ -15,6 +15,7 @@ class Registry:
         self.on_change: Callable[[set[str]], None] | None = None
         self.definitions: dict[str, Definition] = {}
         self.extensions: dict[str, Extension] = {}
+        self._step_limits: dict[str, Limit] = {}
         self._adopt({})
         for extension in extensions:
             if self.extensions.get(getattr(extension, "name", ""), extension) is not extension:
@@ -33,6 +34,20 @@ class Registry:
         if name not in self.extensions:
             raise DefinitionError(f"no extension named {name!r} is installed")
         self._adopt({key: each for key, each in self.extensions.items() if key != name})
+
+    def add_limits(self, step: Definition) -> None:
+        """Know the limits of a `ctx.step`, which no extension has declared."""
+        for number, limit in enumerate(step.limits):
+            self._step_limits[place := f"{step.place}/{number}"] = limit
+            self._share(place, limit)
+
+    def _share(self, place: str, limit: Limit) -> None:
+        if place in self.limits:
+            places = self.limits[place][1]
+        else:
+            places = next((places for other, places in self.limits.values() if other is limit), [])
+            places.append(place)
+        self.limits[place] = limit, places
 
     def _adopt(self, extensions: dict[str, Extension]) -> None:
         definitions: dict[str, Definition] = {}
@@ -56,6 +71,8 @@ class Registry:
         self.question_hooks = list(dict.fromkeys(hooks))
         self.limits = _shared_limits(definitions)
         """For each place, as in `fetch/0`: its limit, and all the places that share that one."""
+        for place, limit in self._step_limits.items():
+            self._share(place, limit)
         if self.on_change:
             self.on_change(changed)
 

@@ -85,10 +85,13 @@ class Tool(Definition, Generic[P, T_co]):
         if unknown := sorted(options.keys() - ToolOptions.__optional_keys__):
             known = ", ".join(ToolOptions.__annotations__)
             raise DefinitionError(f"{name} has the unknown option {unknown[0]!r}: use {known}")
+        self._configure(name, fn, Signature(fn, name, options.get("schema")), options)
+
+    def _configure(self, name: str, fn: Any, signature: Signature, options: ToolOptions) -> None:
         replay = options.get("replay", "unsafe")
         super().__init__(name, replay, options.get("limit"), options.get("exclusive"))
-        self.fn = fn
-        self.signature = signature = Signature(fn, name, options.get("schema"))
+        self.fn: Callable[..., Any] = fn
+        self.signature = signature
         self.input, self.result = signature.input, signature.result
         self.description = options.get("description", signature.description)
         self.retry = options.get("retry")

@@ -130,6 +130,8 @@ def _winding_up(record: Record, facts: Facts) -> Action:
     # A requested abort looks for the code even if it needn't, to say that it is missing.
     wants_code = record.forced and record.ending is None and record.has_code
     if wants_code or loading.needs_code(record):
+        if facts.unfit and record.inline and record.stopping:  # Its owner isn't coming back.
+            return "finish" if record.doubt is None else "give_up"
         if facts.unfit:
             return "orphan" if record.forced else "rest"
         if facts.value is None:

@@ -1,5 +1,6 @@
 """Reads a record's values as today's code declares them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -13,6 +14,11 @@ from harness.define.questions import Question
 from harness.define.task import TaskDefinition
 from harness.define.values import Codec, codec_of
 from harness.rules.records import NULL, Asked, Ending, Record
+
+
+def definition_of(record: Record, definitions: Mapping[str, Definition]) -> Definition | None:
+    """The installed code of a task or a call. A step has none, whatever its name."""
+    return definitions.get(record.name) if record.has_code and not record.inline else None
 
 
 def needs_code(record: Record) -> bool:

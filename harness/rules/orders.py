@@ -145,6 +145,7 @@ def child_record(
         parent.vouched,
         space,
         order.by_model,
+        order.definition is not None and order.definition.inline,
         wait=order.wait,
     )
 
@@ -168,6 +169,8 @@ def is_same(record: Record, order: Order, host: Host | None) -> bool:
         return False
     if not record.has_code:
         return record.kind == order.kind and (order.kind != "send" or record.input == order.input)
+    if record.inline != (order.definition is not None and order.definition.inline):
+        return False
     if record.input == order.input:
         return True
     if (definition := order.definition) is not None:

@@ -114,6 +114,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     vouched: int = 0  # The latest restore of a backup that can't have made it repeat anything.
     space: Space = "body"
     by_model: bool = False
+    inline: bool = False  # It is a `ctx.step`, whose code comes from its owner's.
     background: bool = False
     timeout_ms: int | None = None
     deadline_ms: int | None = None

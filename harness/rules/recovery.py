@@ -80,7 +80,7 @@ def plan_recovery(
     decided: dict[str | None, Decision] = {}
     for record in records:
         owner = decided.get(record.owner)
-        definition = definitions.get(record.name) if definitions else None
+        definition = loading.definition_of(record, definitions) if definitions else None
         action, why, after = _fate(record, owner.after if owner else None, definition)
         # An owner was most likely just waiting. If so, its count is cleared when it waits again.
         spared = record.id in owners and (restart_limit == 1 or action != "rerun")
@@ -149,7 +149,7 @@ def _retire(record: Record, restart_limit: int) -> tuple[Action, str, Record]:
 
 def _with_todays_code(record: Record, definition: Definition | None, host: Host | None) -> Record:
     """Block it if the code can't read it. What other code blocked gets another try."""
-    if loading.needs_code(record):
+    if loading.needs_code(record) and not record.inline:
         try:
             loading.load(record, definition, host)
         except BadValue as error:

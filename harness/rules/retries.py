@@ -20,6 +20,7 @@ from harness.define.definition import Definition
 from harness.define.errors import HarnessError
 from harness.rules import transitions
 from harness.rules.doubt import INTERRUPTED
+from harness.rules.loading import definition_of
 from harness.rules.records import NULL, Doubt, Ending, Record, Wait
 
 
@@ -52,7 +53,7 @@ class _Tree:
     def effect_of(self, record: Record) -> str:
         if record.effect != "unrecorded":
             return record.effect
-        definition = self.definitions.get(record.name)
+        definition = definition_of(record, self.definitions)
         if definition is not None and not definition.has_effect:
             return "none"
         return "certain" if record.status == "completed" else "possible"
@@ -63,7 +64,7 @@ class _Tree:
 
     def plan(self, record: Record) -> list[Record]:
         """The marked copies of a record that is to be run again, first, and of those below it."""
-        told, definition = self.told or Consent(), self.definitions.get(record.name)
+        told, definition = self.told or Consent(), definition_of(record, self.definitions)
         _check_resumable(record)
         effect = self.effect_of(record)
         if effect == "possible" and told.repeat_interrupted:
@@ -98,7 +99,7 @@ class _Tree:
         return bool(told)
 
     def _may_write(self, record: Record) -> bool:
-        definition = self.definitions.get(record.name)
+        definition = definition_of(record, self.definitions)
         return record.has_code and not (definition and definition.read_only)
 
     def plan_below(self, record: Record) -> list[Record]:
@@ -137,7 +138,7 @@ class _Tree:
 
         A failure that the code went on from stands, or the rerun would take another branch.
         """
-        definition, children = self.definitions.get(record.name), self.started_by(record)
+        definition, children = definition_of(record, self.definitions), self.started_by(record)
         if definition is not None and definition.keeps_own_record:
             return set()
         ending = record.doubt.ending if record.doubt else record.ending
@@ -242,9 +243,9 @@ def reopen(record: Record, now_ms: int) -> Record:
 
 _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
-    *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "background"),
+    *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
-    *("accounting", "retry_of", "place"),
+    *("background", "accounting", "retry_of", "place"),
 )
 _CHECKPOINT = (
     *("version", "state", "phase", "delivery", "delivered", "delivered_key", "joined"),

@@ -1,6 +1,7 @@
 """Runs phases, tools' bodies and abort handlers, and stores what comes of them."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Awaitable
 from typing import Any
@@ -144,6 +145,7 @@ class ToolBody(Body):
     """One attempt of one call."""
 
     definition: Tool[..., Any]
+    _stayed_in_thread = True
 
     def __init__(self, services: Services, node: Node, tool: Tool[..., Any]) -> None:
         RunningContext.__init__(self, services, node, tool)
@@ -161,8 +163,21 @@ class ToolBody(Body):
         tool, arguments = self.definition, self.value
         if not tool.in_thread:
             return tool.invoke(self, arguments)  # type: ignore[no-any-return]
+        if tool.inline:
+            return self._in_thread_then_here(arguments)
         body = functools.partial(self._in_thread, arguments)
         return self.services.loop.in_thread(body, for_tool=True)
+
+    async def _in_thread_then_here(self, arguments: Any) -> Any:
+        """A step's `lambda` may only have made a coroutine."""
+        in_thread = self.services.loop.in_thread
+        (result,) = await in_thread(lambda: [self._in_thread(arguments)], for_tool=True)
+        if not inspect.isawaitable(result):
+            return result
+        self._stayed_in_thread, self.home = False, self.services.loop.current_task()
+        if self.cancelled and inspect.iscoroutine(result):
+            return result.close()
+        return await result
 
     def _in_thread(self, arguments: Any) -> Any:
         self.services.confirm()
@@ -172,7 +187,8 @@ class ToolBody(Body):
     def settle(self, result: Any, error: BaseException | None) -> None:
         services, node, tool = self.services, self.node, self.definition
         # A thread can't be stopped, so its result is real. Other code may have been cut short.
-        if error is None and (tool.in_thread or not (self.timed_out or self.stopped)):
+        real = tool.in_thread and self._stayed_in_thread
+        if error is None and (real or not (self.timed_out or self.stopped)):
             try:
                 ending = self.completion(result)
             except BadValue as refusal:

@@ -13,13 +13,14 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from harness.define.closures import StepTool
 from harness.define.context import Caller
 from harness.define.errors import DefinitionError
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.policies import Duration
 from harness.rules import keys, transitions
-from harness.rules.orders import Terms, terms_of
+from harness.rules.orders import Order, Terms, terms_of
 from harness.runtime.code.waiting import WaitingContext
 from harness.runtime.core.admission import slot_of
 from harness.runtime.io.loop import protected
@@ -121,6 +122,27 @@ class RunningContext(WaitingContext):
         plain = timeout is None and priority is None and at is None and not background
         terms = None if plain else self._terms(timeout, priority, at, background)
         return self.on_loop(self.start_work, work, self.key(key), terms)
+
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *,
+        key: str | None = None,
+        args: Mapping[str, Any] | None = None,
+        result: Any = None,
+        timeout: Duration | None = None,
+        by_model: bool = False,
+        **options: Any,
+    ) -> Any:
+        services, tool = self.services, StepTool(name, fn, args or {}, result, options)  # type: ignore[arg-type]
+        self.check_wait(services.handles)
+        data, value = tool.input.pack(tool.shown, services.bounds.value_bytes_max)
+        order = Order("tool", name, data, 1, tool, value, self.too_deep(), by_model)
+        terms = None if timeout is None else self._terms(timeout)
+        services.registry.add_limits(tool)
+        handle = self.attach(order, self.key(key), terms)
+        return services.handles.read(await services.handles.end_of(handle, self), handle).unwrap()
 
     def _terms(self, *options: Any) -> Terms:
         return terms_of(self.services.now_ms(), *options)

@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from harness.define.definition import Definition
 from harness.define.errors import BadValue, HarnessError, KeyConflict
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
@@ -73,8 +74,11 @@ class Handles:
         self._life.check_alive()
         record = self._table.existing(handle.id)
         await self._barrier.durable()
-        definition = handle.definition or self._registry.definitions.get(record.name)
+        definition = handle.definition or self._definition_of(record)
         return loading.fields_of(record, definition, self)
+
+    def _definition_of(self, record: Record) -> Definition | None:
+        return loading.definition_of(record, self._registry.definitions)
 
     def idempotency_key_of(self, id: str) -> str:
         """What `handle.idempotency_key` is."""
@@ -83,7 +87,7 @@ class Handles:
 
     def read(self, record: Record, handle: Handle[Any] | None = None) -> Outcome[Any]:
         """The outcome of work that is over, with its value as today's code declares it."""
-        definition = (handle and handle.definition) or self._registry.definitions.get(record.name)
+        definition = (handle and handle.definition) or self._definition_of(record)
         codec, code = loading.result_codec(record, definition), current.get()
         ending = record.ending or transitions.final_ending(record)
         try:

@@ -9,7 +9,7 @@ from harness.define.handle import Handle
 from harness.rules import keys, orders
 from harness.rules.failures import failure
 from harness.rules.orders import Order, Terms
-from harness.rules.records import Record
+from harness.rules.records import Ending, Record
 from harness.runtime.code.attempt import Attempt
 from harness.runtime.code.handles import current
 from harness.runtime.io.loop import protected
@@ -73,11 +73,16 @@ class Keyed(Attempt):
 
     def start_work(self, work: Any, part: str, terms: Terms | None) -> Handle[Any]:
         """`attach`, for a call or a task."""
-        order, depth_max = self.describe(work), self.services.bounds.depth_max
-        if self.node.record.id.count("/") + 2 > depth_max:
-            why = f"calls are nested more than `depth_max`, {depth_max}, levels deep"
-            order.ending = failure("invalid_arguments", why)
+        order = self.describe(work)
+        order.ending = self.too_deep() or order.ending
         return self.attach(order, part, terms)
+
+    def too_deep(self) -> Ending | None:
+        """The ending of any work that this starts, if it is nested too deeply."""
+        if self.node.record.id.count("/") + 2 <= (depth_max := self.services.bounds.depth_max):
+            return None
+        why = f"calls are nested more than `depth_max`, {depth_max}, levels deep"
+        return failure("invalid_arguments", why)
 
     def attach(
         self,
@@ -92,7 +97,7 @@ class Keyed(Attempt):
         id = f"{node.record.id}/{part}"
         existing = services.table.record(id) if self._may_exist(part) else None
         if existing is not None and self._is_this(existing, order):
-            services.starter.reattach(existing)
+            services.starter.reattach(existing, order.definition)
             return Handle(id, services.handles, order.definition)
         if if_new is not None:
             if_new()

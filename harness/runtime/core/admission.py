@@ -117,7 +117,7 @@ def slot_of(definition: Definition, value: Any, *, rates: bool) -> Places:
 
 def _places(definition: Definition, value: Any, applies: Callable[[Limit], bool]) -> Places:
     return [
-        (f"{definition.name}/{number}", storable(str(limit.per(value))) if limit.per else "")
+        (f"{definition.place}/{number}", storable(str(limit.per(value))) if limit.per else "")
         for number, limit in enumerate(definition.limits)
         if applies(limit)
     ]

@@ -72,6 +72,7 @@ class Node:
 
     # Its code, and what that has read.
     definition: Definition | None = None
+    closure: Definition | None = None  # A step's code, once its owner has given that.
     value: Any = None
     vetted: Raw | None = None  # NULL if the hooks left its arguments unchanged.
     unfit = False

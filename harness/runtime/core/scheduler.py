@@ -164,8 +164,11 @@ class Scheduler:
         return False
 
     def _load(self, node: Node, record: Record) -> None:
-        definition = self._registry.definitions.get(record.name)
+        definition = node.closure or loading.definition_of(record, self._registry.definitions)
         node.definition, node.vetted = definition, None
+        if record.inline and definition is None:  # Its owner's rerun will bring it.
+            node.unfit = True
+            return
         try:
             node.value = loading.load(record, definition, self._host)
         except BadValue as error:

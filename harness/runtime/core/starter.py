@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from harness.define.definition import Definition
 from harness.define.handle import Handle, Host
 from harness.define.registry import Registry
 from harness.rules import orders, retries
@@ -89,7 +90,9 @@ class Starter:
 
     def _launch(self, node: Node, order: Order) -> Handle[Any]:
         if order.definition is not None:
-            if self._registry.definitions.get(order.name) is order.definition:
+            if order.definition.inline:
+                node.closure = order.definition
+            if node.closure or self._registry.definitions.get(order.name) is order.definition:
                 node.definition, node.value = order.definition, order.value
         elif order.kind == "question":
             self._questions.asked(node)
@@ -112,12 +115,15 @@ class Starter:
             self._table.amend(record)
         self._accounts.start(node, self._table.below(node.record.id))
 
-    def reattach(self, record: Record) -> None:
-        """Act on the marks of work that its owner has asked for again."""
-        if record.redo is not None:
-            self._agenda.advance(self._revive(record))
-        elif record.unaccounted:
+    def reattach(self, record: Record, definition: Definition | None = None) -> None:
+        """Act on the marks of work that its owner has asked for again, and give a step its code."""
+        node = self._revive(record) if record.redo is not None else None
+        if node is None and record.unaccounted:
             self._table.amend(retries.account_for(record))
+        if record.inline and (node := self._table.live(record.id)):
+            node.closure, node.unfit = definition, False
+        if node is not None:
+            self._agenda.advance(node)
         if record.unaccounted:
             self._accounts.settle(record.id)
 

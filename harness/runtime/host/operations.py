@@ -11,6 +11,7 @@ import attrs
 from msgspec import Raw
 
 from harness.define.context import Delivery
+from harness.define.definition import Definition
 from harness.define.errors import BadValue, HarnessError
 from harness.define.handle import Handle
 from harness.define.outcome import Failed, Outcome, Reason
@@ -139,12 +140,16 @@ class Operations:
             if node := self._table.live(record.id):
                 runner.agenda.advance(node)
 
+    def _code_of(self, record: Record) -> Definition | None:
+        node, definitions = self._table.nodes.get(record.id), self._runner.registry.definitions
+        return (node.closure if node else None) or loading.definition_of(record, definitions)
+
     def _may_be_in_doubt(self, record: Record) -> bool:
         return record.effect == "unrecorded" and record.status != "completed"
 
     def _result_of(self, record: Record, result: Raw) -> Raw:
         runner = self._runner
-        if (definition := runner.registry.definitions.get(record.name)) is None:
+        if (definition := self._code_of(record)) is None and not record.inline:
             raise HarnessError(f"{record.name} is not installed, so its result can't be checked")
         codec = loading.result_codec(record, definition)
         value = codec.decode_whole(result, runner.handles)
@@ -162,7 +167,7 @@ class Operations:
         if value is not None:
             settling.took_effect(runner.services, node, value, None)
         else:
-            tool = runner.registry.definitions.get(record.name)
+            tool = self._code_of(record)
             settling.had_no_effect(runner.services, node, tool if isinstance(tool, Tool) else None)
         runner.agenda.advance(node)
 

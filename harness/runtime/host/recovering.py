@@ -76,7 +76,7 @@ class Plan:
         node = runner.table.node_of(before)
         in_flight = before.began_ms is not None and (before.wait is None or before.stopping)
         node.restarted = before.in_hooks or in_flight
-        node.awaits_code = action == "block" and before.replay is not None
+        node.awaits_code = (action == "block" or before.inline) and before.replay is not None
         if decision.after is not before or action == "rerun":
             why = f"{action}: {decision.why}"
             runner.table.save(node, transitions.note(decision.after), "recovered", why)
