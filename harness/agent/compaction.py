@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.agent.calls import clip
 from harness.agent.entries import SetAside, Shortened, Summary
-from harness.agent.history import CHARS_PER_TOKEN, estimate, has_files, is_input, note
+from harness.agent.history import CHARS_PER_TOKEN, History, estimate, has_files, is_input, note
 from harness.agent.line import Line
 from harness.agent.log import Log
 from harness.agent.model import (
@@ -38,9 +38,12 @@ _RESULTS_SHARE = 0.5
 _SUMMARIES_IN_A_ROW_MAX = 3
 
 
-def cut_keeping(messages: Sequence[Message], kept: int) -> int:
+def cut_keeping(history: History, kept: int) -> int:
     """Where to cut so that at least `kept` messages stay, and each call stays with its result."""
-    cut = max(0, len(messages) - kept)
+    messages = history.messages
+    # What no hook has passed must not reach a model inside a request for a summary.
+    unvetted = (at for at in history.new() if at >= len(messages) - history.unvetted)
+    cut = min([max(0, len(messages) - kept), *unvetted])
     while 0 < cut < len(messages) and isinstance(messages[cut], ToolResult):
         cut -= 1
     return cut
@@ -53,9 +56,8 @@ def _usual_cut(log: Log) -> tuple[int, int]:
     room, kept = history.tokens // 4, 0
     while kept < len(sizes) and (room := room - sizes[-1 - kept]) >= 0:
         kept += 1
-    # What no hook has passed must not reach a model inside a request for a summary.
-    new = (len(sizes) - at for at, _, run in history.tail() if run == log.run)
-    cut = cut_keeping(history.messages, max(1, kept, *new))
+    own = (len(sizes) - at for at, _, run in history.tail() if run == log.run)
+    cut = cut_keeping(history, max(1, kept, *own))
     return cut, sum(sizes[:cut])
 
 

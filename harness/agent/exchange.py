@@ -16,7 +16,7 @@ from harness.define.tool import check_async
 class Exchange:
     """A request as hooks see it. They may replace `request` or `model` before they send it.
 
-    `new` has the messages that no model has replied to yet, which are those for a guard to check.
+    `new` has what a guard should check: the input and results that no model has replied to yet.
     With `stream` set to False, no text is stored or shown until the hooks have returned the reply.
     `usage` and `nanodollars` are those of the last sending, as far as it got.
     """

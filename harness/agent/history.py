@@ -108,6 +108,10 @@ class History:
         for position, origin in enumerate(self._origins, self.tail_start):
             yield position, self.messages[position], origin
 
+    def new(self) -> dict[int, Message]:
+        """The tail by position, without what the host has added and so vouches for."""
+        return {at: message for at, message, origin in self.tail() if origin != FROM_HOST}
+
     def show(self, message: Message, origin: str | None) -> None:
         self.messages.append(message)
         self._origins.append(origin)
@@ -137,10 +141,10 @@ class History:
         self._file_bytes = sum(map(file_bytes, self.messages))
         self.measured, self.unseen_output = None, 0
 
-    def preview(self, edit: SetAside) -> tuple[list[Message], int]:
-        """The messages as an edit would leave them, and where their tail would start."""
-        kept = _edited(self.messages, edit)
-        return [message for _, message in kept], sum(was < self.tail_start for was, _ in kept)
+    def preview(self, edit: SetAside) -> tuple[list[Message], list[Message]]:
+        """The messages as an edit would leave them, and the `new` ones among those."""
+        kept, new = _edited(self.messages, edit), self.new()
+        return [each for _, each in kept], [each for was, each in kept if was in new]
 
 
 def _edited(

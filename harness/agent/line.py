@@ -56,15 +56,12 @@ class Line:
         self._failure: ModelError | None = None
         self._output_chars = 0
 
-    async def ask(self, request: Request, tail_start: int | None = None) -> ModelMessage:
-        """Make one attempt with each model in turn, until one replies.
-
-        The request's messages from `tail_start` on are new to the model.
-        """
+    async def ask(self, request: Request, new: Sequence[Message] = ()) -> ModelMessage:
+        """Make one attempt with each model in turn, until one replies. `new` is for the hooks."""
         errors: list[ModelError] = []
         for model in self.agent.models:
             try:
-                return await self._through_hooks(request, model, tail_start)
+                return await self._through_hooks(request, model, new)
             except ModelError as error:
                 if not self.from_model(error):
                     self.log.requesting = True
@@ -82,7 +79,7 @@ class Line:
         return error is self._failure
 
     async def _through_hooks(
-        self, request: Request, model: Model, tail_start: int | None
+        self, request: Request, model: Model, new: Sequence[Message]
     ) -> ModelMessage:
         exchange = Exchange(self.log.id, self.agent.name, model, request)
         send: Send = functools.partial(self._send, exchange, request)
@@ -90,7 +87,7 @@ class Line:
         if not (hooks := hooks_of(self.ctx.harness.registry)):
             return await send()
         exchange.request = attrs.evolve(request, tools=list(request.tools))
-        exchange.new = () if tail_start is None else request.messages[tail_start:]
+        exchange.new = new
         for hook in reversed(hooks):
             send = functools.partial(hook, self.ctx, exchange, send)
         requests = self.log.requests

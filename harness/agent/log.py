@@ -245,7 +245,6 @@ class Log:
         if self.fragment is not None:  # The person saw it, and may refer to it.
             self.history.show(self.fragment, self.run)
             self.history.accept()
-        self.history.unvetted = 0
         self.last_unanswered = self.run if ended.status == "unanswered" else None
         self._reset_run(None)
         self._reset_request()

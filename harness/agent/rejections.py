@@ -19,15 +19,18 @@ from harness.agent.model import (
 )
 
 
-def give_up(line: Line, why: Why, message: str, *, results: bool = True) -> Unanswered:
-    """Set aside what this run has added since the model's last reply, and give the run's end."""
+def give_up(line: Line, why: Why, message: str, *, only_input: bool = False) -> Unanswered:
+    """Set aside what has come since the model's last reply, and give the run's end.
+
+    Any of it may be the cause, unless `only_input` narrows that to this run's input.
+    """
     log, unanswered = line.log, stop(why, message)
-    positions = tuple(
-        at
-        for at, each, run in log.history.tail()
-        if run == log.run and not getattr(each, "note", False)
-        if results or not isinstance(each, ToolResult)
-    )
+    if only_input:
+        tail = log.history.tail()
+        positions = tuple(at for at, each, run in tail if run == log.run and is_input(each))
+    else:
+        new = log.history.new()
+        positions = tuple(at for at in new if not getattr(new[at], "note", False))
     log.add(line.ctx, SetAside(why, positions, ends=unanswered.ended))
     return unanswered
 
@@ -39,25 +42,25 @@ async def ask_leaving_out(line: Line, request: Request) -> ModelMessage:
     """
     log = line.log
     try:
-        return await line.ask(request, log.history.tail_start)
+        return await line.ask(request, [*log.history.new().values()])
     except ModelError as error:
         if not _may_be_about_input(line, error):
             raise
         failure = error
     rejected = isinstance(failure, InputRejected)
     for edit in dict.fromkeys(edit for edit in _suspects(log, rejected) if edit.positions):
-        messages, tail_start = log.history.preview(edit)
+        messages, new = log.history.preview(edit)
         if not messages or isinstance(messages[-1], ModelMessage):
             continue
         try:
-            reply = await line.ask(attrs.evolve(request, messages=messages), tail_start)
+            reply = await line.ask(attrs.evolve(request, messages=messages), new)
         except ModelError as error:
             if not _may_be_about_input(line, error):
                 raise
         else:
             log.add(line.ctx, edit)
             return reply
-    raise give_up(line, "rejected", str(failure)) if rejected else failure
+    raise give_up(line, "rejected", str(failure), only_input=True) if rejected else failure
 
 
 def _may_be_about_input(line: Line, error: ModelError) -> bool:

@@ -94,14 +94,14 @@ class Turn:
                 read = self.line.reply is not None
                 self.line.close("cut_off", "a hook blocked its reply")
                 why = str(error) or "a hook blocked it"
-                raise give_up(self.line, "blocked", why, results=not read) from None
+                raise give_up(self.line, "blocked", why, only_input=read) from None
 
     async def tidy(self, run: Any) -> Done[Any] | float:
         """Reset the conversation, or compact all but its last messages."""
         log, messages = self.log, self.log.history.messages
         if run.action == "reset":
             log.add(self.ctx, Summary("", len(messages)))
-        elif not log.summaries and (cut := compaction.cut_keeping(messages, run.keep)):
+        elif not log.summaries and (cut := compaction.cut_keeping(log.history, run.keep)):
             self.line.agent = offer.speaker_of(self.ctx.harness, log, self.agent)
             self._note_lost_request(Request("", messages[:cut], turn=None))
             try:

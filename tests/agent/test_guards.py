@@ -15,6 +15,7 @@ from harness.agent import (
     ToolCall,
     ToolResult,
     Unanswered,
+    UserMessage,
     around_request,
     conversation,
 )
@@ -197,6 +198,20 @@ async def test_input_that_no_guard_passed_is_set_aside(opened, autojump_clock, t
         await (await chat.fork("fork")).ask("hello")
         assert texts(chat.transcript()) == [text]
     assert last_seen(reader) == ["hello"]
+
+
+async def test_a_fork_from_before_input_was_blocked_recovers(opened):
+    async with opened(guarded) as h:
+        chat = await conversation(h, "c", reader)
+        await chat.add("A FORBIDDEN word from the host.")
+        await answer_to(chat, "FORBIDDEN")
+        assert await chat.ask("hello") == "ok"
+        said, _ = (each for each in chat.read().items if isinstance(each.entry, UserMessage))
+        fork = await chat.fork("fork", at=said.cursor)
+        await fork.compact()
+        assert "<user>\nFORBIDDEN" not in last_seen(reader)[0]
+        assert [(await answer_to(fork, each)).reason for each in "ab"] == ["blocked", None]
+    assert last_seen(reader)[1:] == ["b"]
 
 
 async def test_blocked_input_is_not_summed_up_either(opened, ext):
