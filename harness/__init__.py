@@ -61,17 +61,18 @@ __all__ = [
     "Task",
     "Tool",
     "connect",
+    "connect_async",
     "open_harness",
     "phase",
 ]
 
 if TYPE_CHECKING:
-    from harness.client import connect
+    from harness.client import connect, connect_async
 else:
 
     def __getattr__(name: str) -> Any:
-        if name != "connect":
+        if name not in ("connect", "connect_async"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from harness.client import connect  # A runner never needs it.
+        import harness.client  # A runner never needs it.
 
-        return connect
+        return getattr(harness.client, name)

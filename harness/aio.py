@@ -1,4 +1,4 @@
-"""`open_harness` for asyncio. Phases, tools and hooks then run on the host's own event loop."""
+"""`open_harness` and `connect` for asyncio. Phases, tools and hooks run on the host's own loop."""
 
 import asyncio
 import contextvars
@@ -12,13 +12,14 @@ from typing import Any, Protocol, TypeVar, Unpack
 
 import trio
 
+from harness.client import connect_async as connect
 from harness.define.extension import Extension
 from harness.journal import Location, Store
 from harness.runtime.host.harness import Harness
 from harness.runtime.host.opening import Options, open_on
 from harness.runtime.io.loop import VIRTUAL_EPOCH, Flag, Loop
 
-__all__ = ["open_harness"]
+__all__ = ["connect", "open_harness"]
 
 T = TypeVar("T")
 _HALTED = "the harness has stopped"

@@ -50,7 +50,7 @@ def _is_queued(reader: Reader, id: str) -> bool:
     return any(isinstance(command, Start) and command.id == id for command in waiting)
 
 
-def reply_to(receipt: Receipt, wait: float) -> Any:
+def reply_to(receipt: Receipt[Any], wait: float) -> Any:
     """The runner's reply or, after saying that the command is queued, None."""
     try:
         return receipt.reply(wait)
@@ -59,7 +59,7 @@ def reply_to(receipt: Receipt, wait: float) -> Any:
         return None
 
 
-def _report(receipt: Receipt, wait: float, id: str) -> None:
+def _report(receipt: Receipt[Any], wait: float, id: str) -> None:
     reply = reply_to(receipt, wait)
     if reply in _REFUSALS:
         raise HarnessError(f"{id}: {reply}: {_REFUSALS[reply]}")
@@ -149,4 +149,4 @@ def retry(journal: str, id: str, wait: float | None, **options: Any) -> None:
                 message = message.replace(f"`{keyword}`", flag)
             raise HarnessError(message) from error
         if reply:
-            say(reply)
+            say(reply.id)

@@ -1,7 +1,11 @@
-"""The named pipe by which a client wakes the runner of a journal file."""
+"""The named pipes by which a client wakes the runner of a journal file, and the runner its clients.
+
+Neither carries anything, and both sides also look unasked, so a lost ring only costs time.
+"""
 
 import os
 import stat
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,12 +24,50 @@ def ring(journal: Path) -> None:
             os.close(bell)
 
 
+class Ear:
+    """A client's end of the chime. `descriptor` is None where there can't be one.
+
+    When a pipe's last writer closes it, Linux reports a hang-up to each reader that was there
+    before. So one runner wakes any number of clients, and needs to know of none.
+    """
+
+    def __init__(self, journal: Path | None) -> None:
+        self._journal = journal if sys.platform == "linux" else None
+        self.descriptor: int | None = None
+
+    def listen(self) -> None:
+        """Forget the chimes so far. `descriptor` hangs up at the next."""
+        self.close()
+        if self._journal is None:
+            return
+        path = beside(self._journal, "chime")
+        with suppress(OSError):
+            try:
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            except FileNotFoundError:
+                os.mkfifo(path, stat.S_IMODE(self._journal.stat().st_mode))
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            self.descriptor = descriptor
+
+    def close(self) -> None:
+        """Stop listening."""
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+
 class Bell:
     """The runner's end. `descriptor` is None on a file system that has no named pipes."""
 
     def __init__(self, journal: Path) -> None:
         self._path = beside(journal, "bell")
+        self._chime = str(beside(journal, "chime"))
         self.descriptor = self._hang()
+
+    def chime(self) -> None:
+        """Wake the clients that wait for a commit."""
+        with suppress(OSError):  # None does.
+            os.close(os.open(self._chime, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
 
     def _hang(self) -> int | None:
         self._path.unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from harness.journal.sqlite_file import beside, explained, identity
 from harness.journal.store import Store
 
 _PENDING = "SELECT number, command FROM commands ORDER BY number"
+_PUT = "INSERT INTO commands (command) VALUES (?)"
 
 
 class SqliteInbox:
@@ -48,15 +49,15 @@ class SqliteInbox:
         with explained(self._path):
             return list(map(identity, self._files)) == self._identities
 
-    def put(self, command: str, seconds: float | None = None) -> None:
-        """Store a command durably, and wake the runner if there is one."""
+    def put(self, *commands: str, seconds: float | None = None) -> None:
+        """Store commands durably, in one commit, and wake the runner if there is one."""
         stored = False
-        # If it ends up in two inboxes, the runner knows the second by its uid.
+        # If one ends up in two inboxes, the runner knows the second by its uid.
         while not (in_place := self.is_in_place()) or not stored:
             if not in_place:
                 self.reopen()
-            with explained(self._path):
-                self._connection.execute("INSERT INTO commands (command) VALUES (?)", (command,))
+            with explained(self._path), self._connection:
+                self._connection.executemany(_PUT, [(command,) for command in commands])
             stored = True
         bell.ring(self._journal)
 

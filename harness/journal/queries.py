@@ -18,6 +18,8 @@ class Queries:
     """id"""
     records_by_id: str
     """A JSON list of ids"""
+    unfinished_among: str
+    """A JSON list of ids. Gives `id`."""
     records: str
     """A `seq` to stay under, name or null, since, until, limit. `FILTERS` stands for more tests."""
     records_between: str
@@ -32,6 +34,8 @@ class Queries:
     """limit"""
     last_entries: str
     """stream, limit"""
+    last_entry_of_each: str
+    """A JSON list of streams"""
     old_entries: str
     """The first stream, the stream past the last, a time to stay under, limit. Gives `seq`."""
     signals: str
@@ -48,6 +52,8 @@ _SIGNALS = f"SELECT {Queries.SIGNAL} FROM signals"
 SQLITE = Queries(
     record=f"{_RECORDS} WHERE id = ?",
     records_by_id=f"{_RECORDS} WHERE id IN (SELECT value FROM json_each(?))",
+    unfinished_among="""SELECT id FROM tasks
+        WHERE id IN (SELECT value FROM json_each(?)) AND +status = 'unfinished'""",
     records=f"""{_RECORDS} WHERE seq < ? AND name = coalesce(?, name)
         AND created_ms >= ? AND created_ms < ? {Queries.FILTERS} ORDER BY seq DESC LIMIT ?""",
     records_between=f"{_RECORDS} WHERE id > ? AND id < ? ORDER BY id LIMIT ?",
@@ -56,6 +62,8 @@ SQLITE = Queries(
     entries=f"{_EVENTS} WHERE stream = ? AND seq > ? ORDER BY seq LIMIT ?",
     last_events=f"{_EVENTS} ORDER BY seq DESC LIMIT ?",
     last_entries=f"{_EVENTS} WHERE stream = ? ORDER BY seq DESC LIMIT ?",
+    last_entry_of_each=f"""{_EVENTS} WHERE seq IN (
+        SELECT (SELECT max(seq) FROM events WHERE stream = value) FROM json_each(?))""",
     old_entries="SELECT seq FROM events WHERE stream >= ? AND stream < ? AND at_ms < ? LIMIT ?",
     signals=f"{_SIGNALS} ORDER BY seq",
     pending_signals=f"{_SIGNALS} WHERE pending ORDER BY seq",

@@ -23,6 +23,12 @@ _EVENT_ROWS = list[tuple[int, int, str, EventKind, str, int, str | None]]
 _SIGNAL_ROWS = list[tuple[int, str, str, str | None, str, bool | int]]
 
 
+def _pages(names: Sequence[str]) -> Iterator[str]:
+    """Names as JSON lists, each short enough for one query."""
+    for start in range(0, len(names), _PAGE_ROWS):
+        yield msgspec.json.encode(names[start : start + _PAGE_ROWS]).decode()
+
+
 class NoJournal(JournalError):
     """No runner has made a journal at this place yet, or it has been deleted."""
 
@@ -126,11 +132,13 @@ class Reader(abc.ABC):
 
     def records_by_id(self, ids: Sequence[str]) -> dict[str, Record]:
         """Those of these stored ids that have a record."""
-        found: dict[str, Record] = {}
-        for start in range(0, len(ids), _PAGE_ROWS):
-            page = msgspec.json.encode(ids[start : start + _PAGE_ROWS]).decode()
-            found |= {each.id: each for each in self._records(self.queries.records_by_id, page)}
-        return found
+        sql = self.queries.records_by_id
+        return {each.id: each for page in _pages(ids) for each in self._records(sql, page)}
+
+    def unfinished_among(self, ids: Sequence[str]) -> set[str]:
+        """Those of these stored ids whose work has not ended. It reads no record."""
+        sql = self.queries.unfinished_among
+        return {id for page in _pages(ids) for (id,) in self.rows(sql, (page,))}
 
     def records(
         self,
@@ -197,6 +205,11 @@ class Reader(abc.ABC):
         if stream is None:
             return self._events(self.queries.last_events, count)[::-1]
         return self._events(self.queries.last_entries, stream, count)[::-1]
+
+    def latest_of(self, streams: Sequence[str]) -> dict[str | None, Event]:
+        """The last entry of each of these streams that has one."""
+        sql = self.queries.last_entry_of_each
+        return {each.stream: each for page in _pages(streams) for each in self._events(sql, page)}
 
     def history(self, record: Record, limit: int = _PAGE_ROWS) -> list[Event]:
         """The last events of one record, oldest first."""

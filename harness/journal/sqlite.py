@@ -29,6 +29,8 @@ _NUMBERS_PER_INBOX = 2**48
 class SqliteStore(Store):
     """A journal file. `vfs` names an apsw VFS, through which tests fail or drop its writes."""
 
+    _is_news = False
+
     def __init__(
         self, path: Path, sync: Sync = "full", *, vfs: str | None = None, moved_ok: bool = False
     ) -> None:
@@ -174,6 +176,11 @@ class SqliteStore(Store):
             sqlite_tables.write_batch(self._write, batch)
         except FAILURES as error:
             raise explain(error, self.path) from error
+        # Only what clients mostly wait for is worth waking them: entries, and the ends of roots.
+        self._is_news = self._inbox is not None and any(
+            each.stream or (each.kind == "ended" and _is_awaited(each.task))
+            for each in batch.events
+        )
 
     def commit(self) -> None:
         try:
@@ -182,6 +189,8 @@ class SqliteStore(Store):
         except FAILURES as error:
             raise explain(error, self.path) from error
         self.confirm()  # Or work would be acknowledged that the next runner here won't find.
+        if self._is_news:
+            self._bell.chime()
 
     def confirm(self) -> None:
         self._check_in_place(self._files[:-1])  # No commit is lost with the WAL's index.
@@ -250,6 +259,10 @@ class SqliteStore(Store):
             self._writer.execute("VACUUM INTO ?", (str(self._rescue),))
         # Emptied, since the WAL would corrupt any other file that has taken this one's name.
         self._checkpoint(apsw.SQLITE_CHECKPOINT_TRUNCATE)
+
+
+def _is_awaited(id: str) -> bool:
+    return "/" not in id or "/@request." in id
 
 
 def _check_nothing_left_behind(path: Path) -> None:

@@ -151,7 +151,7 @@ class SqliteReader(Reader):
         return SqliteReader(self.path)
 
     def pending_commands(self) -> list[str]:
-        def carried() -> list[tuple[Any, ...]]:
+        def carried(reader: Reader) -> list[tuple[Any, ...]]:
             return self.rows(ALL_COMMANDS) if self.stored_format() > 1 else []
 
         def queued() -> list[tuple[Any, ...]]:
@@ -163,7 +163,7 @@ class SqliteReader(Reader):
                 return []
 
         # In this order, since a runner moves the carried ones to the inbox.
-        return [str(text) for (text,) in self.read(carried) + _until_settled(queued)]
+        return [str(text) for (text,) in (self.poll(carried) or []) + _until_settled(queued)]
 
     def has_runner(self) -> bool:
         # Only a runner keeps the bell open for reading. Testing its lock could turn one away.

@@ -101,10 +101,10 @@ class Store(Reader):
 class Inbox(Protocol):
     """Where other processes leave commands, whether or not a runner is up."""
 
-    def put(self, command: str, seconds: float | None = None) -> None:
-        """Store a command durably, and ring the runner's doorbell.
+    def put(self, *commands: str, seconds: float | None = None) -> None:
+        """Store commands durably and in order, in one commit, and ring the runner's doorbell.
 
-        A store that is out of reach for `seconds` raises `TimeoutError`, and may have the command.
+        A store that is out of reach for `seconds` raises `TimeoutError`, and may have them.
         """
 
     def pending(self) -> list[tuple[int, str]]:

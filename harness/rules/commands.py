@@ -1,17 +1,28 @@
 """What other processes can ask of a runner, and what it replies."""
 
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Raw, Struct
 
-from harness.define.errors import BadValue
-from harness.define.outcome import Reason
+from harness.define import errors
+from harness.define.errors import BadValue, HarnessError
+from harness.define.outcome import Code, Failed, Outcome, Reason
 from harness.rules.records import NULL
 
 
 class _Command(Struct, frozen=True, tag=str.lower, omit_defaults=True):
-    uid: str  # Random. The reply is stored under it, so a command is never applied twice.
+    uid: str  # Unique. The reply is stored under it, so a command is never applied twice.
+
+
+class _Aimed(_Command, frozen=True, kw_only=True):
+    exact: bool = False  # Its `id` is a handle's, so it is a stored id and no other.
+
+
+class About(_Aimed, frozen=True):
+    """The base of commands about work that may exist."""
+
+    id: str
 
 
 class Start(_Command, frozen=True):
@@ -38,13 +49,12 @@ class StartAll(_Command, frozen=True):
     starts: list[Start]
 
 
-class Send(_Command, frozen=True):
+class Send(About, frozen=True):
     """Send a signal by the name of its class. `checked` says that the sender had that class.
 
     With `request`, the result is the id of the record that will hold the reply.
     """
 
-    id: str
     signal: str
     value: Raw
     key: str | None = None
@@ -53,45 +63,38 @@ class Send(_Command, frozen=True):
     request: bool = False
 
 
-class Discard(_Command, frozen=True):
+class Discard(About, frozen=True):
     """Drop the signal that blocks some work."""
 
-    id: str
 
-
-class Answer(_Command, frozen=True):
+class Answer(About, frozen=True):
     """Answer a question that isn't secret."""
 
-    id: str
     value: Raw
 
 
-class Abort(_Command, frozen=True):
+class Abort(About, frozen=True):
     """Abort work."""
 
-    id: str
     reason: Reason = "requested"
 
 
-class Hold(_Command, frozen=True):
+class Hold(About, frozen=True):
     """Keep work from beginning, or let it."""
 
-    id: str
     held: bool
 
 
-class Settle(_Command, frozen=True):
+class Settle(About, frozen=True):
     """Say what became of a call in doubt."""
 
-    id: str
     no_effect: bool
     result: Raw = NULL
 
 
-class Retry(_Command, frozen=True):
+class Retry(About, frozen=True):
     """Run failed work again. The result is its stored id."""
 
-    id: str
     repeat_interrupted: bool = False
     repeat_compensated: bool | None = None
     ignore_unaccounted: bool = False
@@ -116,10 +119,23 @@ Command = (
 
 
 class Reply(Struct, frozen=True, omit_defaults=True):
-    """What the method of `Harness` gives or, if it raises, the error's message and class."""
+    """What the method of `Harness` gives or, if it raises, the error's message and class.
+
+    `code` and `id` are those of a `Failed`.
+    """
 
     result: Any = ""
     error: str | None = None
+    code: Code | None = None
+    id: str = ""
+
+    def unwrap(self) -> Any:
+        """The result, or else raise the error."""
+        if self.error is None:
+            return self.result
+        if self.error == Failed.__name__:
+            raise Failed(Outcome("failed", code=self.code, message=self.result, id=self.id))
+        raise getattr(errors, self.error, HarnessError)(self.result)
 
 
 NOT_GIVEN: Any = object()
@@ -129,6 +145,12 @@ def check_settlement(result: Any, no_effect: bool) -> None:
     """Refuse options of `settle` that say both things, or neither."""
     if (result is NOT_GIVEN) != bool(no_effect):
         raise BadValue("`settle` takes either `result=`, which may be None, or `no_effect=True`")
+
+
+def check_reason(reason: Reason) -> None:
+    """Refuse a `reason` of `abort` that is none."""
+    if reason not in get_args(Reason):
+        raise BadValue(f"`reason` must be one of {get_args(Reason)}, not {reason!r}")
 
 
 REPLIES = "@command/"

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from harness.define.definition import Definition
-from harness.define.errors import BadValue, HarnessError
+from harness.define.errors import BadValue, HarnessError, KeyConflict
 from harness.define.handle import Host
 from harness.define.outcome import Outcome
 from harness.define.questions import Question
@@ -129,6 +129,11 @@ def outcome_of(
         ending.exception,
         msgspec.json.decode(record.state) if edited else None,
     )
+
+
+def unfit_result(record: Record, error: BadValue) -> KeyConflict:
+    """The error for a stored result that today's type refuses."""
+    return KeyConflict(f"what {record.id} returned no longer fits {error}: restore its type")
 
 
 def asked_by(record: Record) -> Asked:

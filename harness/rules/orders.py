@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from harness.define.definition import Definition
 from harness.define.errors import BadValue, KeyConflict
 from harness.define.handle import Host
+from harness.define.outcome import Failed, Outcome
 from harness.define.policies import Duration, seconds_of, until_ms_of
 from harness.define.task import Task, definition_of
 from harness.define.tool import Call, Tool
@@ -97,6 +98,14 @@ def describe(
         if order.input is NULL:
             order.input = _as_given(work.args, bytes_max)
     return order
+
+
+def check_startable(order: Order, id: str | None) -> None:
+    """Refuse root work that would be over as soon as it was started."""
+    if (ending := order.ending) is not None:
+        raise Failed(
+            Outcome("failed", code=ending.code, message=ending.message, id=id or order.name)
+        )
 
 
 def wrong_caller(definition: Definition | None, by_model: bool) -> Ending | None:

@@ -65,7 +65,7 @@ def test_work_is_started_by_name_and_found_again_by_id(client, runner):
 
 
 def test_wrong_arguments_are_refused_and_an_unknown_name_waits_for_its_code(client, runner, ext):
-    with pytest.raises(BadValue, match="int"):
+    with pytest.raises(Failed, match=r"invalid_arguments.*int"):
         client.call(Call("double", {"n": "two"}))
     started = client.start(Call("triple", {"n": 2}), id="t")
     started.reply()
@@ -142,7 +142,7 @@ def test_no_command_can_stop_the_runner(client, runner, ext, location, caplog):
     runner.registry.install(ext)
     with closing(open_inbox(location)) as inbox:
         inbox.put('{"type": "from the future"}')
-    with pytest.raises(BadValue, match="a validator with a bug"):
+    with pytest.raises(Failed, match="a validator with a bug"):
         client.call(Call("takes", {"fussy": {}}))
     assert client.call(double(1)) == 2
     assert "dropped a command" in caplog.text
@@ -156,7 +156,7 @@ def test_a_wrong_path_or_value_is_refused_at_once(client, tmp_path):
     for id in ("", 5):
         with pytest.raises(BadValue):
             client.abort(id)
-    with pytest.raises(BadValue):
+    with pytest.raises(Failed, match="invalid_arguments"):
         client.start(Call("double", {"n": float("nan")}))
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 

@@ -218,7 +218,7 @@ async def test_a_client_is_answered_during_a_prune_that_it_asked_for(opened, app
         pruned, started = client.prune(0), client.start(app.Waits(), id="new")
         async with opened(app) as h:
             assert await trio.to_thread.run_sync(pruned.reply) == 501
-            assert started.reply(0) == "new"
+            assert started.reply(0).id == "new"
         with pytest.raises(HarnessError, match="pruned"):
             gone.result()
 

@@ -30,6 +30,9 @@ POSTGRES = Queries(
     # OFFSET keeps it one look-up for each id, and not a join over the whole journal.
     records_by_id=f"""SELECT found.* FROM json_array_elements_text({{1}}) given,
         LATERAL ({_RECORDS} AND {_is("id", "given")} OFFSET 0) found""",
+    unfinished_among=f"""SELECT given FROM json_array_elements_text({{1}}) given, LATERAL (
+        SELECT status FROM harness.tasks WHERE journal = {{0}} AND {_is("id", "given")} OFFSET 0
+    ) found WHERE status = 'unfinished'""",
     records=f"""{_RECORDS} AND seq < {{1}} AND ({{2}}::text IS NULL OR name = {{2}})
         AND created_ms >= {{3}} AND created_ms < {{4}} {Queries.FILTERS}
         ORDER BY seq DESC LIMIT {{5}}""",
@@ -40,6 +43,8 @@ POSTGRES = Queries(
     entries=_ENTRIES + " AND seq > {2} ORDER BY seq LIMIT {3}",
     last_events=_EVENTS + " ORDER BY seq DESC LIMIT {1}",
     last_entries=_ENTRIES + " ORDER BY seq DESC LIMIT {2}",
+    last_entry_of_each=f"""SELECT found.* FROM json_array_elements_text({{1}}) given,
+        LATERAL ({_EVENTS} AND {_is("stream", "given")} ORDER BY seq DESC LIMIT 1) found""",
     old_entries=f"""SELECT seq FROM harness.events WHERE journal = {{0}} AND stream >= {{1}}
         AND stream < {{2}} AND {_near("stream")} AND at_ms < {{3}} LIMIT {{4}}""",
     signals=f"{_SIGNALS} ORDER BY seq",

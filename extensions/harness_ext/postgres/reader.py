@@ -130,11 +130,11 @@ class PostgresInbox:
         self._opened = ExitStack()
         self._opened.callback(self._database.close)
 
-    def put(self, command: str, seconds: float | None = None) -> None:
-        """Store a command durably, and wake the journal's owner or else a worker."""
-        sql = f"SELECT harness.put($1, $2, $3) FROM {DURABLE}"
-        given = (self._journal, command, self._database.server.lease_seconds)
-        # After a lost reply it is stored twice, and the runner knows the second by its uid.
+    def put(self, *commands: str, seconds: float | None = None) -> None:
+        """Store commands durably, in one commit, and wake the journal's owner or else a worker."""
+        sql = f"SELECT harness.put($1, command, $3) FROM {DURABLE}, unnest($2::text[]) command"
+        given = (self._journal, list(commands), self._database.server.lease_seconds)
+        # After a lost reply each is stored twice, and the runner knows the second by its uid.
         self._database.run(lambda connection: connection.call(sql, given), seconds)
 
     def pending(self) -> list[tuple[int, str]]:

@@ -49,7 +49,7 @@ def _from_builtin(annotation: Any, value: Any) -> Any:
         return value
     if not isinstance(value, str):
         raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
-    return Handle(value, decoding_for.get()) if cls is Handle else cls(value)
+    return decoding_for.get().handle_for(value) if cls is Handle else cls(value)
 
 
 encode = msgspec.json.Encoder(enc_hook=to_builtin).encode

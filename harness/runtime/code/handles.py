@@ -58,6 +58,10 @@ class Handles:
         self._registry, self._table = registry, table
         self._endings, self._waiters = endings, waiters
 
+    def handle_for(self, id: str) -> Handle[Any]:
+        """The handle that a stored value holds."""
+        return Handle(id, self)
+
     async def outcome_of(self, handle: Handle[Any]) -> Outcome[Any]:
         """What `handle.outcome()` gives."""
         return self.read(await self.end_of(handle), handle)
@@ -99,9 +103,7 @@ class Handles:
                 record, ending, codec, self, whole=whole, as_it_ended=code.space == "body"
             )
         except BadValue as error:
-            unfit = KeyConflict(
-                f"what {record.id} returned no longer fits {error}: restore its type"
-            )
+            unfit = loading.unfit_result(record, error)
             raise (unfit if code is None else code.mismatch(unfit, record.by_model)) from None
 
     async def end_of(self, handle: Handle[Any], checked: Waiting | None = None) -> Record:

@@ -1,7 +1,6 @@
 """What a host does with an open journal."""
 
 import builtins
-import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
@@ -14,7 +13,7 @@ from harness.define.policies import Duration, seconds_of
 from harness.define.questions import Question
 from harness.define.signals import Query, Signal, reply_codec
 from harness.define.tool import Work
-from harness.journal import Event, Location, Reader, Record, copy_journal
+from harness.journal import Event, Location, Reader, Record, browsing, copy_journal
 from harness.rules import loading, orders, retries
 from harness.rules.commands import NOT_GIVEN, check_settlement
 from harness.rules.recovery import Recovery
@@ -295,11 +294,11 @@ class Harness(Locals):
 
     def record(self, id: Target) -> Record | None:
         """The committed record of some work."""
-        return self.journal.record(id.id) if isinstance(id, Handle) else self.journal.resolve(id)
+        return browsing.record(self.journal, id)
 
     def live(self) -> builtins.list[Record]:
         """The committed records of all unfinished work, oldest first."""
-        return [*self.journal.records(status="unfinished")][::-1]
+        return browsing.Filter("unfinished").select(self.journal)[::-1]
 
     def list(
         self,
@@ -312,10 +311,7 @@ class Harness(Locals):
         limit: int = 100,
     ) -> builtins.list[Record]:
         """Committed records, newest first. The times are those of their starts."""
-        records = self.journal.records(
-            status=status, name=name, roots=roots, since_ms=since_ms, until_ms=until_ms
-        )
-        return [*itertools.islice(records, limit)]
+        return browsing.Filter(status, name, roots, since_ms, until_ms).select(self.journal, limit)
 
     def next_due_ms(self) -> int | None:
         """When a stored timer or a rate limit next lets work go on."""

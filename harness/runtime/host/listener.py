@@ -10,6 +10,7 @@ from typing import Any, assert_never
 import msgspec
 
 from harness.define.errors import BadValue, HarnessError, JournalError
+from harness.define.handle import Handle
 from harness.define.outcome import Failed
 from harness.define.tool import Call
 from harness.define.values import storable
@@ -18,7 +19,7 @@ from harness.rules.commands import Command, Reply
 from harness.rules.orders import Order, Terms
 from harness.runtime.core.sending import Message
 from harness.runtime.host.assembly import Runner
-from harness.runtime.host.operations import NewWork, Operations
+from harness.runtime.host.operations import NewWork, Operations, Target
 from harness.runtime.host.pruning import Closing, Pruning
 
 log = logging.getLogger("harness")
@@ -52,28 +53,40 @@ class Listener:
     async def apply_all(self) -> list[tuple[int, commands.Prune]]:
         """Apply the commands that are waiting now, except the slow prunes, which it gives."""
         while not self._runner.life.is_over:
-            prunes, done, applied = [], [], set()
-            for number, text in self._store.commands():
-                try:
-                    command = commands.decode_command(text)
-                except (msgspec.DecodeError, RecursionError) as error:
-                    log.error("dropped a command that this release can't read: %s", error)
-                    done.append(number)
-                    continue
-                # One that a crash left here has its reply, and is not applied again.
-                replies = commands.reply_stream(command.uid)
-                if command.uid in applied or self._store.latest(stream=replies):
-                    done.append(number)
-                elif isinstance(command, commands.Prune):
+            if self._store.remote:
+                new, done = await self._runner.loop.in_thread(self._read_lot)
+            else:
+                new, done = self._read_lot()
+            prunes = []
+            for number, command in new:
+                if self._runner.life.is_over:
+                    return []
+                if isinstance(command, commands.Prune):
                     prunes.append((number, command))
                 else:
                     self._reply(command, await self._reply_to(command))
-                    applied.add(command.uid)
                     done.append(number)
             if not done:
                 return prunes
             await self._drop(done)
         return []
+
+    def _read_lot(self) -> tuple[list[tuple[int, Command]], list[int]]:
+        """The oldest commands: those to be applied, and the numbers of those to be just dropped."""
+        firsts: dict[str | None, tuple[int, Command]] = {}
+        numbers = []
+        for number, text in self._store.commands():
+            numbers.append(number)
+            try:
+                command = commands.decode_command(text)
+                firsts.setdefault(commands.reply_stream(command.uid), (number, command))
+            except (msgspec.DecodeError, RecursionError) as error:
+                log.error("dropped a command that this release can't read: %s", error)
+        # One that a crash left here has its reply, and is not applied again.
+        for stream in self._store.latest_of([*filter(None, firsts)]):
+            del firsts[stream]
+        new = {number for number, _ in firsts.values()}
+        return [*firsts.values()], [number for number in numbers if number not in new]
 
     async def _drop(self, numbers: list[int]) -> None:
         await self._runner.barrier.durable()
@@ -86,12 +99,12 @@ class Listener:
     async def _reply_to(self, command: Command) -> Reply:
         try:
             if isinstance(command, commands.Retry):
-                await self._operations.until_end_is_durable(command.id)
+                await self._operations.until_end_is_durable(self._target(command))
             return Reply(self._apply(command))
         except JournalError:
             raise
         except Failed as failed:
-            return Reply(failed.message, BadValue.__name__)
+            return Reply(failed.message, Failed.__name__, failed.code, failed.id)
         except HarnessError as error:
             return Reply(storable(str(error)), type(error).__name__)
         except Exception as error:
@@ -109,18 +122,20 @@ class Listener:
             case commands.Send():
                 return self._send(command)
             case commands.Discard():
-                return do.discard(command.id)
+                return do.discard(self._target(command))
             case commands.Answer():
                 return do.answer(command.id, msgspec.json.decode(command.value), stored=True)
             case commands.Abort():
-                return do.abort(command.id, command.reason)
+                return do.abort(self._target(command), command.reason)
             case commands.Hold():
-                return do.hold(command.id, command.held)
+                return do.hold(self._target(command), command.held)
             case commands.Settle():
-                return do.settle(command.id, None if command.no_effect else command.result)
+                return do.settle(
+                    self._target(command), None if command.no_effect else command.result
+                )
             case commands.Retry():
                 told = retries.Consent(command.repeat_interrupted, command.repeat_compensated)
-                return do.retry(command.id, told, command.ignore_unaccounted).id
+                return do.retry(self._target(command), told, command.ignore_unaccounted).id
             case commands.Append():
                 return do.append(command.stream, command.entry)
             case commands.Prune():
@@ -128,14 +143,17 @@ class Listener:
             case _:
                 assert_never(command)
 
+    def _target(self, command: commands.About) -> Target:
+        return Handle(command.id, self._runner.handles) if command.exact else command.id
+
     def _send(self, command: commands.Send) -> str:
         key, chars_max = command.key, self._runner.bounds.key_chars_max
         key = None if key is None else keys.checked(key, "a key", chars_max)
         message = Message(command.signal, command.value, key, command.checked)
         start = self._new_work(command.start, command.uid) if command.start else None
         if command.request:
-            return self._operations.request(command.id, message, start).id
-        return self._operations.send(command.id, message, start)
+            return self._operations.request(self._target(command), message, start).id
+        return self._operations.send(self._target(command), message, start)
 
     def _new_work(self, start: commands.Start, uid: str) -> NewWork:
         runner = self._runner

@@ -5,18 +5,19 @@ commit before it answers.
 """
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import attrs
 from msgspec import Raw
 
 from harness.define.context import Delivery
 from harness.define.definition import Definition
-from harness.define.errors import BadValue, HarnessError
+from harness.define.errors import HarnessError
 from harness.define.handle import Handle
-from harness.define.outcome import Failed, Outcome, Reason
+from harness.define.outcome import Reason
 from harness.define.tool import Tool
 from harness.rules import doubt, keys, loading, orders, retries, transitions
+from harness.rules.commands import check_reason
 from harness.rules.orders import Order, Terms
 from harness.rules.records import NULL, Record
 from harness.runtime.code import settling
@@ -54,7 +55,7 @@ class Operations:
         existing = self._table.records([id for id in ids if id is not None])
         for id, work in zip(ids, works, strict=True):
             if id not in existing:
-                _check_startable(work.order, id)
+                orders.check_startable(work.order, id)
             elif not orders.is_same(existing[id], work.order, runner.handles):
                 raise orders.conflict(existing[id], work.order)
         return [
@@ -80,7 +81,7 @@ class Operations:
     def _recipient(self, work: NewWork | None) -> Recipient | None:
         if work is None:
             return None
-        _check_startable(work.order, work.id)
+        orders.check_startable(work.order, work.id)
         return Recipient(work.order.name, lambda id: self._start_new(id, work))
 
     def discard(self, target: Target) -> bool:
@@ -96,8 +97,7 @@ class Operations:
 
     def abort(self, target: Target, reason: Reason) -> bool:
         """Abort work and all that it owns."""
-        if reason not in get_args(Reason):
-            raise BadValue(f"`reason` must be one of {get_args(Reason)}, not {reason!r}")
+        check_reason(reason)
         return self._runner.endings.request_abort(self._table.resolve(target), reason)
 
     def hold(self, target: Target, held: bool) -> bool:
@@ -218,10 +218,3 @@ class Operations:
         if self._pruning.is_going(record.root):
             raise HarnessError(f"{record.id} has been pruned")
         return record
-
-
-def _check_startable(order: Order, id: str | None) -> None:
-    if (ending := order.ending) is not None:
-        raise Failed(
-            Outcome("failed", code=ending.code, message=ending.message, id=id or order.name)
-        )

@@ -1,0 +1,101 @@
+"""Group commit for a client: all commands that came during one commit go into the next."""
+
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import trio
+
+from harness.client.waiting import seconds_until
+from harness.journal import Inbox, Location, Store, open_inbox
+from harness.rules.commands import Command, Prune, encode_command
+
+
+class _Letter(NamedTuple):
+    text: str
+    uid: str | None  # None for a command that isn't applied in its turn.
+    deadline: float
+    stored: Future[None]
+
+
+class Outbox:
+    """Stores commands in the order in which they are given, from any thread."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._inbox: Inbox | None = None
+        self.last_uid: str | None = None
+        """Once this command has its reply, all that were stored before it have theirs."""
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forget every other thread, as a forked child must."""
+        self.using_inbox = threading.RLock()
+        self._lock = threading.Lock()
+        self._letters: deque[_Letter] = deque()
+        self._busy = False
+
+    def put(self, command: Command, deadline: float, *, may_block: bool) -> Future[None]:
+        """A future that is done when the command is durable. Cancelling it may keep that back."""
+        uid = None if isinstance(command, Prune) else command.uid
+        letter = _Letter(encode_command(command), uid, deadline, Future())
+        with self._lock:
+            self._letters.append(letter)
+            was_busy, self._busy = self._busy, True
+        if not was_busy:
+            try:
+                if may_block:  # A lone caller is spared the hop to a thread.
+                    self._store_lot()
+            finally:
+                if self._has_more():
+                    trio.lowlevel.start_thread_soon(self._store_all, lambda _: None)
+        return letter.stored
+
+    def _has_more(self) -> bool:
+        with self._lock:
+            self._busy = bool(self._letters)
+            return self._busy
+
+    def _store_all(self) -> None:
+        while self._has_more():
+            self._store_lot()
+
+    def _take_lot(self) -> list[_Letter]:
+        lot, size = list[_Letter](), 0
+        while (
+            self._letters
+            and len(lot) < Store.COMMANDS_AT_ONCE
+            and size < Store.COMMAND_BYTES_AT_ONCE
+        ):
+            if (letter := self._letters.popleft()).stored.set_running_or_notify_cancel():
+                lot.append(letter)
+                size += len(letter.text)
+        return lot
+
+    def _store_lot(self) -> None:
+        if not (lot := self._take_lot()):
+            return
+        try:
+            with self.using_inbox:
+                inbox = self._inbox = self._inbox or open_inbox(self._location)
+                seconds = seconds_until(max(letter.deadline for letter in lot))
+                inbox.put(*(letter.text for letter in lot), seconds=seconds)
+        except Exception as error:
+            for letter in lot:
+                letter.stored.set_exception(error)
+        except BaseException:
+            for letter in lot:
+                letter.stored.set_exception(InterruptedError("the command may have been stored"))
+            raise
+        else:
+            self.last_uid = next((each.uid for each in lot[::-1] if each.uid), self.last_uid)
+            for letter in lot:
+                letter.stored.set_result(None)
+
+    def close(self) -> None:
+        """Let go of the inbox, until the next command."""
+        with self.using_inbox:
+            inbox, self._inbox = self._inbox, None
+            if inbox is not None:
+                inbox.close()
