@@ -23,6 +23,7 @@ _RETRIED = failure(
     "interrupted",
     "its run is a retry that Harness 0.1 began, and the run before it may have made this call",
 )
+_TIMEOUTS_MAX = 3
 _NO_MORE_TRIES = 2**30
 Sequel = Literal["fail", "retry", "repeat"]
 
@@ -105,10 +106,11 @@ def without_effect(doubt: Doubt) -> Ending:
     return failure("restart_limit", "restarts kept cutting it off, each time before its effect")
 
 
-def sequel(record: Record, doubt: Doubt, retry: Retry | None, beginnings_max: int) -> Sequel:
+def sequel(record: Record, doubt: Doubt, retry: Retry | None, restart_limit: int) -> Sequel:
     """What follows once it is known that a call which wasn't aborted had no effect."""
     if doubt.ending.code == "error":
         return "retry" if retry is not None and record.attempt < retry.attempts else "fail"
+    beginnings_max = _TIMEOUTS_MAX if doubt.ending.code == "timeout" else restart_limit
     return "repeat" if record.repeats + 1 < beginnings_max or is_suspicion(doubt) else "fail"
 
 

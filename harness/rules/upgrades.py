@@ -31,6 +31,10 @@ def upgrade_record(data: str | bytes) -> Record:
         new["vouched"] = -1  # The run that it follows may have made any of its calls.
     if old["kind"] == "task" and b'"kind":"agent run"' in bytes(old["input"])[:30]:
         new["streams"] = ["chat/@" + old["id"]]
+    if old["kind"] == "question" and "@approval." in old["id"].rpartition("/")[2]:
+        asked = msgspec.json.decode(old["input"])
+        tool, _, arguments = asked["prompt"].removeprefix("Approve ").partition("({")
+        new["input"] = asked | {"tool": tool, "arguments": Raw(("{" + arguments[:-2]).encode())}
     return decode_record(msgspec.json.encode(new))
 
 

@@ -117,6 +117,7 @@ class Attempt(Job):
         if conflict is None or not self.blocks or self.stopped:
             return False
         node.restarted = True
+        self.services.starter.question_below(node)
         self.services.table.block(node, "rerun", failures.describe(conflict))
         return True
 

@@ -128,6 +128,7 @@ class PhaseBody(Body):
             while services.table.record(f"{record.id}/{self.prefix}{position + 1}") is not None:
                 position += 1
             node.restarted = False
+            services.starter.drop_unconfirmed(node)
         if self.entries:
             self.commit_entries()
         if record.blocked_by == "signal":

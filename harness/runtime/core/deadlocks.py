@@ -32,7 +32,7 @@ class Deadlocks:
             tickets = [ticket for each in cycle if (ticket := each.queued)]
             if any(map(self._gates.try_again, tickets)):  # A holder above it lends its slot.
                 continue
-            if ticket := next((t for t in tickets if t.queued_at.name == "/".join(THREADS)), None):
+            if ticket := next((t for t in tickets if t.queued_at.place == THREADS), None):
                 self._gates.force(ticket)  # That limit is ours, and no fault of the author's.
                 ticket.then()
                 continue

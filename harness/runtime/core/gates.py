@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from harness.define.policies import Limit
 from harness.define.registry import Registry
 from harness.journal import Store
 from harness.rules.records import RATES
@@ -27,6 +28,7 @@ THREADS = ("threads", "")
 """A gate and not a pool, so that a call which waits for a thread is not recorded as begun."""
 _THREADS_BUSY_MAX = 40
 _THREADS_WAITING_MAX = 120  # Past this, a thread that waits for other work counts as busy.
+_NO_LIMIT = 2**62  # For the holders of a limit that has been removed.
 Queue = list[tuple[int, int, int, Ticket]]
 
 
@@ -47,7 +49,9 @@ class _Slot:
 @attrs.define(eq=False)
 class _Gate:
     name: str
+    place: tuple[str, str]
     most: int
+    limit: Limit | None = None
     period_ms: int = 0
     slots: dict[_Slot, None] = attrs.field(factory=dict)
     beginnings: deque[int] = attrs.field(factory=deque)  # By the steady clock.
@@ -161,34 +165,32 @@ class Gates:
     def regroup(self) -> list[Ticket]:
         """Follow a change of the limits. Gives the queued tickets, which are in no queue now."""
         old, self._gates, queued = self._gates, {}, dict[Ticket, None]()
+        # Code that has been uninstalled runs on, and counts against a limit that others still have.
+        places = {id(limit): where for where, (limit, _) in self._registry.limits.items()}
         for gate in old.values():
             queued |= {ticket: None for *_, ticket in gate.queue if ticket.queued_at is gate}
+            where, (first, key) = places.get(id(gate.limit)), gate.place
             if gate.beginnings:
-                self._gates[gate.name] = _Gate(gate.name, 0, gate.period_ms, {}, gate.beginnings)
-        for slot in (slot for gate in old.values() for slot in gate.slots):
-            slot.gate = self._gate(slot.holds[0].place)
-            slot.gate.slots[slot] = None
+                (new := self._gate((where or first, key))).beginnings = gate.beginnings
+                self._tidy(new)
+            for slot in gate.slots:
+                slot.gate = self._gate((where or slot.holds[0].place[0], key))
+                slot.gate.slots[slot] = None
         for ticket in queued:
             ticket.queued_at = None
         return list(queued)
 
     def _gate(self, place: tuple[str, str]) -> _Gate:
         where, key = place
-        sharing, period_ms = [where], 0
-        if where == EXCLUSIVE:
-            most = 1
-        elif place == THREADS:
-            most = _THREADS_BUSY_MAX
-        elif (found := self._registry.limits.get(where)) is None:
-            most = 2**62  # The limit has been removed.
-        else:
-            (limit, sharing), most = found, found[0].count
-            period_ms = 0 if limit.every is None else limit.period_ms
+        limit, sharing = self._registry.limits.get(where) or (None, [where])
         if (gate := self._gates.get(name := f"{sharing[0]}/{key}")) is None:
-            gate = self._gates[name] = _Gate(name, most)
-            if period_ms:
-                gate.beginnings += self._stored_beginnings(sharing, key, most)
-        gate.most, gate.period_ms = most, period_ms
+            most = {EXCLUSIVE: 1, THREADS[0]: _THREADS_BUSY_MAX}.get(where, _NO_LIMIT)
+            gate = self._gates[name] = _Gate(name, place, most)
+        if limit is not gate.limit and limit is not None:
+            first, gate.limit = gate.limit is None, limit
+            gate.most, gate.period_ms = limit.count, limit.period_ms
+            if first and gate.period_ms:
+                gate.beginnings += self._stored_beginnings(sharing, key, gate.most)
         return gate
 
     def _stored_beginnings(self, sharing: list[str], key: str, most: int) -> list[int]:
@@ -201,7 +203,7 @@ class Gates:
 
     def _is_free(self, gate: _Gate) -> bool:
         if not gate.period_ms:
-            spare = len(self._waiting_threads) if gate.name == "threads/" else 0
+            spare = len(self._waiting_threads) if gate.place == THREADS else 0
             return len(gate.slots) < gate.most + min(spare, _THREADS_WAITING_MAX)
         while gate.beginnings and gate.beginnings[0] + gate.period_ms <= self._loop.steady_ms():
             gate.beginnings.popleft()

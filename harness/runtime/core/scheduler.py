@@ -87,8 +87,8 @@ class Scheduler:
 
     def step(self, node: Node) -> None:
         """Take steps until some work has to wait."""
-        if node.record.deadline_ms is not None:
-            self._timers.set(node.record.id, node.record.due_ms)
+        if node.record.deadline_ms is not None and not (node.record.stopping or node.suspended):
+            self._timers.set(node.record.id, node.record.deadline_ms)
         while not node.suspended:
             if (action := next_action(node.record, node, self)) == "rest":
                 if node.record.ending is not None or node.record.abort_reason is not None:
@@ -219,8 +219,9 @@ class Scheduler:
             self._admission.free_all(node)
         if record.kind == "question":
             self._questions.ended(record)
-        if record.accounting:
+        if self._accounts.open:
             self._accounts.forget(id)
+            self._accounts.settle(id)
         if (owner := node.owner) is not None:
             siblings = (owner.helpers if record.is_cleanup else owner.children) or {}
             del siblings[id]

@@ -114,6 +114,7 @@ class Starter:
         for record in marked:
             self._table.amend(record)
         self._accounts.start(node, self._table.below(node.record.id))
+        self._accounts.review(node.record.id)
 
     def reattach(self, record: Record, definition: Definition | None = None) -> None:
         """Act on the marks of work that its owner has asked for again, and give a step its code."""
@@ -124,8 +125,17 @@ class Starter:
             node.closure, node.unfit = definition, False
         if node is not None:
             self._agenda.advance(node)
-        if record.unaccounted:
+        if self._accounts.open:
             self._accounts.settle(record.id)
+
+    def question_below(self, node: Node) -> None:
+        """Note that the code of some work is to run again, perhaps mended."""
+        self._accounts.question([node])
+
+    def drop_unconfirmed(self, node: Node) -> None:
+        """At the end of a retried phase, abort what only an earlier run of it wanted."""
+        for id in self._accounts.unconfirmed_below(node) if self._accounts.open else ():
+            self._endings.request_abort(self._table.record(id), "leftover")
 
     def reopen_below(self, node: Node) -> None:
         """Reopen the children that a retry marked, and that no code will ask for."""

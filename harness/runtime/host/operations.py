@@ -205,8 +205,8 @@ class Operations:
                 if record.vouched < runner.restoration.seq or record.unaccounted:
                     table.amend(retries.account_for(doubt.vouch(record, runner.restoration.seq)))
                 if node := table.live(record.id) if record.ended_ms is None else None:
-                    if record.accounting:
-                        runner.accounts.close(node)
+                    if record.id in runner.accounts.open:
+                        runner.accounts.ignore_effects(record.id)
                     if record.doubt is not None and record.doubt.by_hand:
                         self._settle_unfinished(node.record, None)
         finally:

@@ -62,6 +62,9 @@ class Plan:
         for node in nodes:
             if node.record.accounting:
                 runner.accounts.start(node, list(runner.store.below(node.record.id)))
+        runner.accounts.question(node for node in nodes if node.restarted and node.record.replay)
+        for top in list(runner.accounts.open):
+            runner.accounts.review(top)
         actions = (decision.action for decision in self._decisions)
         runner.suspects.round_up(
             [
