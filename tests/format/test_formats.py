@@ -34,6 +34,9 @@ def test_every_stored_field_is_still_read(journal):
         if wait := old.get("wait"):
             signals = {"signals": [wait.pop("signal")]} if wait.pop("type") == "receiving" else {}
             wait |= signals
+        if "@approval." in id:
+            about = {name: new["input"].pop(name) for name in ("tool", "arguments")}
+            assert about["tool"] == "wipe" and isinstance(about["arguments"], dict)
         assert old.pop("in_doubt", False) <= (new.get("effect") in ("possible", "unrecorded"))
         assert {name: new.get(name) for name in old} == old
     connection.close()

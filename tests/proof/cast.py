@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
 import anyio
+import msgspec
 
 from harness import (
     Blocked,
@@ -13,16 +14,18 @@ from harness import (
     Done,
     Extension,
     Failed,
+    First,
     Handle,
     HarnessError,
     Join,
     Limit,
     Next,
+    NoEffect,
     NoWait,
     Outcome,
+    Query,
     Receive,
     Retry,
-    Signal,
     Sleep,
     Step,
     Task,
@@ -37,7 +40,7 @@ ENDLESS = "would never end"  # What the refusal of a wait that closes a cycle sa
 hooks = Extension("hooks")
 
 
-class Ping(Signal):
+class Ping(Query[str]):
     number: str
 
 
@@ -51,10 +54,6 @@ def extension_of(kind):
 
 def extensions_for(kinds, features):
     return [*map(extension_of, kinds), *[hooks] * ("hooks" in features)]
-
-
-def took_effect(abort_answer):
-    return abort_answer in (True, "aborted")
 
 
 def saw(outcome, child):
@@ -84,9 +83,24 @@ def pool_of(node):
     return ledger.pools.setdefault((ledger.life, name), anyio.Semaphore(gate.count))
 
 
+def step(ctx, child, **options):
+    async def closure(ctx, mark) -> str:
+        return await tool(ctx, child, mark)
+
+    of_code, of_work = options_of(child.kind)
+    name, find = of_work.pop("name"), reconcile if child.has("find") else None
+    options |= {"args": {"node": child, "mark": ""}, "reconcile": find}
+    if "timeout" in of_code:  # A step has one timeout, which is stored.
+        options["timeout"] = of_code.pop("timeout")
+    return ctx.step(name, closure, **options, **of_code, **of_work)
+
+
 async def call(ctx, child, careless, **options):
     try:
-        value = await ctx.call(work(child), **options)
+        if child.inline:
+            value = await step(ctx, child, **options)
+        else:
+            value = await ctx.call(work(child), priority=child.priority, **options)
     except Failed as failed:
         saw(failed.outcome, child)
         if careless:
@@ -127,9 +141,36 @@ def act_plainly(ctx, node, op, site):
     note(node.label, "tick")
 
 
+def heard(ctx, winner):
+    if isinstance(winner, Outcome):
+        return winner.id
+    ctx.reply(winner.number)
+    return winner.number
+
+
+def have_effect(node):
+    """An unsafe body's last line but for its `sequel`, so that `Flaky` tells the truth."""
+    if node.replay == "unsafe":
+        note(node.label, "effect")
+    if node.sequel == "boom":
+        raise Boom
+
+
+async def reconcile(ctx, call):
+    node = given(call)
+    await anyio.sleep(SECONDS[0])
+    if node.label not in ledger.effects:
+        note(node.label, "cleared")
+        raise NoEffect
+    note(node.label, "found")
+    return node.label
+
+
 async def act(ctx, node, ops, place):
     """Run the lines of one phase, body, hook or handler. Gives the children that it started."""
     started = []
+    if isinstance(place, str) and ctx.node.record.round:
+        ops = []  # A hook or handler has new keys now, and a label stands for one record.
     for number, op in enumerate(ops):
         site = f"{place}.{number}"
         key = site if op.keyed else None
@@ -143,7 +184,8 @@ async def act(ctx, node, ops, place):
             case "call":
                 await call(ctx, child, op.careless, key=key, timeout=op.seconds)
             case "start":
-                started.append((ctx.start(work(child), key=key, timeout=op.seconds), child))
+                terms = {"timeout": op.seconds, "priority": child.priority, "at": child.delay}
+                started.append((ctx.start(work(child), key=key, **terms), child))
             case "background":
                 ctx.start(work(child), key=key, background=True)
             case "detach":
@@ -153,7 +195,7 @@ async def act(ctx, node, ops, place):
                     await settle(handle, each, op.careless)
             case "abort" if started:
                 note(started[0][1].label, "abort asked")
-                if took_effect(await started[0][0].abort()):
+                if await started[0][0].abort():
                     note(started[0][1].label, "abort stored")
             case "gather":
                 async with anyio.create_task_group() as nursery:
@@ -176,15 +218,23 @@ async def act(ctx, node, ops, place):
                 await ctx.sleep(op.seconds or 0, key=key)
             case "memo":
                 note(node.label, "got", site, await ctx.memo(site, ledger.life))
-            case "receive" | "ask":
+            case "receive" | "ask" | "first":
+                options = {"key": key, "timeout": op.seconds}
                 try:
                     if op.do == "ask":
-                        got = await ctx.ask(str, node.label, key=key, timeout=op.seconds)
+                        got = await ctx.ask(str, node.label, **options)
+                    elif op.do == "receive":
+                        got = heard(ctx, await ctx.receive(Ping, **options))
                     else:
-                        got = (await ctx.receive(Ping, key=key, timeout=op.seconds)).number
+                        rivals = [Ping, *(handle for handle, _ in started)]
+                        got = heard(ctx, await ctx.first(rivals, **options))
                 except Failed as failed:
                     got = failed.code
                 note(node.label, "got", site, got)
+            case "send":
+                number = f"ping from {node.label} at {site}"
+                said = await ctx.send(ctx.id.partition("/")[0], Ping(number), key=key)
+                note(node.label, "sent", number, said)
             case "details":
                 await ctx.details(site)
         act_plainly(ctx, node, op, site)
@@ -207,14 +257,20 @@ async def handle_abort(ctx, node, reason):
     note(node.label, "handler ended")
 
 
+def node_in(args):
+    """The node in a call's arguments, which for a step are plain data."""
+    node = args["node"] if isinstance(args, dict) else args.node
+    return msgspec.convert(node, Node)
+
+
 def given(call):
-    note(call.args["node"].label, "given", call.args.get("mark", ""))
-    return call.args["node"]
+    note((node := node_in(call.args)).label, "given", call.args.get("mark", ""))
+    return node
 
 
 @hooks.before_tool
 async def before(ctx, call):
-    node = call.args["node"]
+    node = node_in(call.args)
     await act(ctx, node, node.before, "before")
     note(node.label, "passed its hook")
     return call.replace(mark=node.mark) if node.mark else None
@@ -231,6 +287,9 @@ async def tool(ctx: Context, node: Node, mark: str = "") -> str:
     with running(node, ctx, 0):
         async with pool_of(node):
             await act(ctx, node, node.phases[0].ops, 0)
+        have_effect(node)
+        if node.sequel == "linger":
+            await anyio.sleep(SECONDS[1])
     return node.label
 
 
@@ -248,6 +307,7 @@ def thread(ctx: Context, node: Node, mark: str = "") -> str:
                 with suppress(Failed):
                     saw(Outcome("completed", ctx.call_blocking(work(op.nodes[0]))), op.nodes[0])
             act_plainly(ctx, node, op, f"0.{number}")
+        have_effect(node)
     return node.label
 
 
@@ -275,13 +335,16 @@ def task_class(has_handler, **options):
                 return Sleep(plan.seconds or 0, then=self.go)
             if plan.step == "receive":
                 return Receive(Ping, then=self.pinged, timeout=plan.seconds, on_timeout=self.late)
+            if plan.step == "first":
+                rivals = [Ping, *(handle for handle, _ in self.joined)]
+                return First(rivals, then=self.pinged, timeout=plan.seconds, on_timeout=self.late)
             if plan.step != "next" and self.joined:
                 return Join([handle for handle, _ in self.joined], self.gathered, plan.step)
             return Next(self.go) if self.index < len(self.node.phases) else Done(self.node.label)
 
         @phase
-        async def pinged(self, ctx: Context, ping: Ping) -> Step[str]:
-            note(self.node.label, "got", f"step {self.index}", ping.number)
+        async def pinged(self, ctx: Context, winner: Ping | Outcome[str]) -> Step[str]:
+            note(self.node.label, "got", f"step {self.index}", heard(ctx, winner))
             return Next(self.go)
 
         @phase
@@ -305,17 +368,20 @@ def task_class(has_handler, **options):
 
 def key_for(args, key):
     """A key that is another one if it is made from the arguments as they were before the hooks."""
-    return key if getattr(args, "mark", "") == args.node.mark else f"unedited {key}"
+    mark = args["mark"] if isinstance(args, dict) else getattr(args, "mark", "")
+    return key if mark == node_in(args).mark else f"unedited {key}"
 
 
 def lock_of(args):
-    key = key_for(args, args.node.lock)
-    return NoWait(key) if args.node.impatient else key
+    key = key_for(args, (node := node_in(args)).lock)
+    return NoWait(key) if node.impatient else key
 
 
 def limit_of(gate):
-    per = (lambda args: key_for(args, args.node.host)) if gate.per else None
-    return Limit(gate.count, per=per, every=gate.every_ms / 1000 or None)
+    per = (lambda args: key_for(args, node_in(args).host)) if gate.per else None
+    return Limit(
+        gate.count, per=per, every=gate.every_ms / 1000 or None, unfinished=gate.unfinished
+    )
 
 
 SHARED = {option: limit_of(gate) for option, gate in GATES.items() if gate.shared}
@@ -325,20 +391,28 @@ OF_CODE = {"retry": Retry(ATTEMPTS, delay=0.005, on=Flaky), "timeout": TIMEOUT_S
 OF_WORK = {"exclusive": lock_of, "approval": True}
 
 
-@functools.lru_cache(256)
-def declare(kind):
-    """An extension with the one definition of this kind, and what describes work for it."""
-    extension, options = Extension(kind.name), kind.options
+def options_of(kind):
+    options = kind.options
     of_code = {option: OF_CODE[option] for option in options if option in OF_CODE}
     of_work = {option: OF_WORK[option] for option in options if option in OF_WORK}
     limits = [SHARED.get(each) or limit_of(GATES[each]) for each in options if each in GATES]
     of_work |= {"name": kind.name, "replay": kind.replay, "limit": limits or None}
+    return of_code, of_work | ({"on_doubt": "hold"} if "keep" in options else {})
+
+
+@functools.lru_cache(256)
+def declare(kind):
+    """An extension with the one definition of this kind, and what describes work for it."""
+    extension, options = Extension(kind.name), kind.options
+    of_code, of_work = options_of(kind)
     if kind.form == "task":
         describe = extension.task(**of_work)(task_class("handler" in options, **of_code))
     else:
         describe = extension.tool(**of_work, **of_code)(BODIES[kind.form])
         if "handler" in options:
             describe.on_abort(tool_handler)
+        if "find" in options:
+            describe.reconcile(after=SECONDS[0] * (len(options) % 2))(reconcile)
     if "lifespan" in options:
 
         @extension.lifespan

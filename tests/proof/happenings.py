@@ -21,6 +21,7 @@ FEATURES = {
     "prunes": 0.4,
     "drains": 0.4,
     "client": 0.25,
+    "retries": 0.5,
 }
 FAR_SECONDS = (365 * DAY_SECONDS, -365 * DAY_SECONDS)
 STEPS = 60
@@ -56,6 +57,9 @@ def draw_happening(world, rng):
         (None, 1, lambda: ("settle",)),
         ("disk_faults", 0.6, lambda: ("fail_writes", below(1, 40), pick((1, 5)), pick([*ERRORS]))),
         ("holds", 1, lambda: meddle("hold")),
+        ("retries", 4, lambda: meddle("retry")),
+        ("retries", 4, lambda: meddle("settle")),
+        ("messages", 2, lambda: meddle("request")),
         ("jumps", 2, lambda: ("jump", pick((0.02, -0.02, 100, -100)))),
         ("wrong_clock", 1, lambda: ("show_a_wrong_time", pick(FAR_SECONDS), pick(SECONDS))),
         ("uninstalls", 3, lambda: ("uninstall", below(1000))),

@@ -15,12 +15,14 @@ class Stored:
     """A journal's contents. Reading it before each deletion keeps what a prune takes away."""
 
     def __init__(self):
-        self.records, self.events, self.signals = {}, {}, set()
+        self.records, self.events, self.signals, self.values = {}, {}, set(), {}
 
     def read(self, journal):
         self.records |= {record.id: record for record in journal.records()}
         self.events |= {event.seq: event for event in journal.events(limit=10**9)}
-        self.signals |= {(each.task, each.key) for each in journal.signals(pending=False)}
+        signals = journal.signals(pending=False)
+        self.signals |= {(each.task, each.key) for each in signals}
+        self.values |= {each.seq: msgspec.json.decode(each.value)["number"] for each in signals}
 
 
 class History:
@@ -50,6 +52,11 @@ class History:
         """A node's notes of these sorts, each with its place in the ledger."""
         return [(at, note) for at, note in self.by_label[node.label] if note.what in whats]
 
+    def may_run_again(self, node):
+        """Whether a retry, or a doubt that was cleared, may have given it more than one life."""
+        line = (node, *self.owners(node, cut=()))
+        return any(self.of(each, "retry asked", "cleared") for each in line)
+
     def of_host(self, what):
         return [(at, note) for at, note in self.by_label[""] if note.what == what]
 
@@ -60,8 +67,8 @@ class History:
                 yield from self.owned(child, then, then)
 
     def owners(self, node, cut=("background", "awaited")):
-        tie, parent = self.parents.get(node.label, ("background", None))
-        return [] if tie in cut else [parent, *self.owners(parent, cut)]
+        tie, parent = self.parents.get(node.label, ("root", None))
+        return [] if parent is None or tie in cut else [parent, *self.owners(parent, cut)]
 
     def waiters(self, node):
         """The work that owns this node or may wait for it, at any remove."""

@@ -1,10 +1,11 @@
 """What a program does with its harness, in its own process or through a client."""
 
 import itertools
+from contextlib import contextmanager, suppress
 
 import anyio
 
-from harness import Call, Extension, HarnessError, connect
+from harness import Call, Extension, Failed, HarnessError, connect
 from tests.proof import cast
 from tests.proof.cast import Ping
 from tests.proof.history import label_of
@@ -35,6 +36,16 @@ REFUSALS = (
 )
 
 
+@contextmanager
+def suppress_refusal(*reasons):
+    """What the host has read may be out of date, or may call for more than it will say."""
+    try:
+        yield
+    except HarnessError as error:
+        if not any(reason in str(error) for reason in (*reasons, "only work that has failed")):
+            raise
+
+
 def rival():
     """An extension that defines a name which is taken."""
     extension = Extension("rival")
@@ -48,9 +59,9 @@ class ThroughClient:
     def __init__(self, location, alive):
         self.location, self.alive = location, alive
 
-    async def start(self, work, id):
+    async def start(self, work, id, priority):
         with connect(self.location) as client:
-            client.start(work, id=id)
+            client.start(work, id=id, priority=priority)
 
     def __getattr__(self, operation):
         async def send(*arguments, **options):
@@ -82,13 +93,13 @@ class Host:
         return live[which % len(live)] if live else None
 
     async def start(self, node):
-        await self.door.start(cast.work(node), id=node.label)
+        await self.door.start(cast.work(node), id=node.label, priority=node.priority)
         note(node.label, "start stored")
 
     async def abort(self, which):
         if record := self.choose(which):
             note(label_of(record), "abort asked")
-            if cast.took_effect(await self.door.abort(record.id)):
+            if await self.door.abort(record.id):
                 note(label_of(record), "abort stored")
 
     async def send(self, which):
@@ -97,10 +108,10 @@ class Host:
 
     async def ping(self, id):
         key = self.unique("ping")
-        if await self.door.send(id, Ping(key), key=key) == "delivered":
+        if await self.door.send(id, Ping(key), key=key) in ("delivered", "unexpected"):
             note("", "signal stored", id, key)
             again = await self.door.send(id, Ping(key), key=key)
-            require(again != "delivered", "a repeated signal is dropped", id, key)
+            require(again in ("duplicate", None), "a repeated signal is dropped", id, key)
 
     async def answer(self, which):
         if questions := self.h.questions():
@@ -113,7 +124,40 @@ class Host:
     async def hold(self, which):
         if record := self.choose(which):
             note(label_of(record), "hold asked")
-            await self.h.hold(record.id)
+            await self.door.hold(record.id)
+
+    async def request(self, which):
+        """Wait a moment for a reply. Giving up takes nothing back."""
+        if (record := self.choose(which)) and record.kind == "task" and not record.stopping:
+            key = self.unique("ping")
+            with anyio.move_on_after(0.02), suppress_refusal("reply"), suppress(Failed):
+                reply = await self.h.request(record.id, Ping(key), key=key)
+                require(reply == key, "a reply is to its own request", key, reply)
+
+    async def retry(self, which):
+        """Retry a root, and tell the truth: no handler here undoes anything."""
+        failed = [r for r in self.h.list(status=("failed", "aborted"), roots=True) if r.round < 2]
+        if failed:
+            record = failed[which % len(failed)]
+            note(label_of(record), "retry asked")
+            with suppress_refusal("is in doubt", "not installed", "has been pruned", "no work"):
+                await self.door.retry(record.id, repeat_compensated=False)
+
+    async def settle(self, which):
+        if doubts := [record for record in self.h.list(limit=200) if record.in_doubt]:
+            await self.tell_the_truth(doubts[which % len(doubts)])
+
+    async def tell_the_truth(self, record):
+        label = label_of(record)
+        if record.ended_ms is None and record.doubt is None:  # Its body may still be running.
+            return
+        with suppress_refusal("not in doubt", "settled before", "still", "not installed", "pruned"):
+            if label in ledger.effects:
+                note(label, "found")
+                await self.door.settle(record.id, result=label)
+            else:
+                note(label, "cleared")
+                await self.h.settle(record.id, no_effect=True)
 
     async def prune(self, seconds):
         await self.door.prune(seconds)
@@ -153,6 +197,10 @@ class Host:
             parked = record.phase == "pinged" and record.status == "waiting"
             if record.held:
                 await self.h.release(record.id)
+            elif record.blocked_by == "doubt":
+                await self.tell_the_truth(record)
+            elif record.blocked_by == "effect" and record.accounting and which > 20:
+                await self.h.retry(record.id, ignore_unaccounted=True)  # The code hasn't changed.
             elif (record.kind == "receive" or parked) and waiter not in queued:
                 await self.ping(waiter)
         for _ in self.h.questions():

@@ -30,9 +30,16 @@ class Ledger:
         self.life = 0
         self.now_ms = lambda: None
         self.pools = {}
+        self.effects = set()  # The labels of the unsafe calls that have had theirs.
 
     def note(self, label, what, *detail):
+        if what == "effect":
+            self.effects.add(label)
         self.write(Note(self.life, self.now_ms(), label, what, list(detail)))
+
+    def recall(self, notes):
+        """Know the effects of earlier processes."""
+        self.effects |= {note.label for note in notes if note.what == "effect"}
 
 
 ledger = Ledger()

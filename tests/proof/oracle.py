@@ -34,14 +34,31 @@ class Oracle(History):
             self.every_attempt_has_the_hooks_arguments(node)
             self.code_runs_inside_its_lifespan(node)
             self.no_unsafe_body_begins_twice(node)
-            self.a_rerun_sees_the_same(node)
-            self.no_abandoned_work_runs(node)
-            self.handlers_run_bottom_up(node)
-            if record := self.records.get(node.label):
-                self.the_outcome_is_true(node, record)
-                self.the_outcome_has_a_cause(node, record)
-            else:
+            record = self.records.get(node.label)
+            if record is None:
                 self.only_harmless_work_goes_unrecorded(node)
+            else:
+                self.an_effect_is_had_once_and_never_denied(node, record)
+            if not self.may_run_again(node):
+                self.a_rerun_sees_the_same(node)
+                self.no_abandoned_work_runs(node)
+                self.handlers_run_bottom_up(node)
+                if record is not None:
+                    self.the_outcome_is_true(node, record)
+                    self.the_outcome_has_a_cause(node, record)
+
+    def an_effect_is_had_once_and_never_denied(self, node, record):
+        if node.replay == "safe" or node.form == "task":
+            return
+        effects = self.of(node, "effect")
+        require(len(effects) <= 1, "no effect is had twice", effects, record)
+        known = record.effect == "certain" or record.status == "completed"
+        require(record.in_doubt or known == bool(effects), "doubt is told", effects, record)
+        keys = {note.detail[2] for _, note in self.of(node, "began")}
+        require(len(keys) <= 1, "the idempotency key stays", node.label)
+        unsettled = record.in_doubt and node.has("find") and not node.inline and not node.after
+        excused = self.retirements or self.uninstalls
+        require(not unsettled or excused, "a call that can be reconciled is", record)
 
     def every_run_ends(self):
         unfinished = [record for record in self.stored.records.values() if record.ended_ms is None]
@@ -65,8 +82,18 @@ class Oracle(History):
                 require(event and note.detail[1:] == [event.task, event.kind], promise, note, event)
             elif note.what == "outcome seen":
                 ending = self.records[note.label].ending
-                final = [ending.status, ending.code, msgspec.json.decode(ending.value)]
-                require(note.detail == final, promise, note, ending)
+                final = [ending.status, ending.code]
+                if ending.code is None:
+                    require(
+                        note.detail[2] in (None, msgspec.json.decode(ending.value)), promise, note
+                    )
+                changeable = note.detail[1] and self.may_run_again(self.nodes[note.label])
+                require(note.detail[:2] == final or changeable, promise, note, ending)
+            elif note.what == "sent":
+                number, said = note.detail
+                count = list(self.stored.values.values()).count(number)
+                queued = said in ("delivered", "unexpected")
+                require(count == queued, "running code sends exactly once", note, count)
         entries = Counter(
             tuple(msgspec.json.decode(event.detail))
             for event in events.values()
@@ -76,6 +103,7 @@ class Oracle(History):
             if note.what == "appended":
                 count = entries[note.label, *note.detail]
                 done = note.label in self.records and self.records[note.label].status == "completed"
+                done = done and not self.of(self.nodes[note.label], "found")
                 require(done <= count <= 1, "an entry commits once, with its code", note, count)
 
     def a_refusal_leaves_nothing(self):
@@ -130,16 +158,18 @@ class Oracle(History):
         if node.replay == "safe":
             return
         promise = "no unsafe body begins twice"
-        story = [note for _, note in self.of(node, "began", "flaked")]
+        story = [note for _, note in self.of(node, "began", "flaked", "cleared")]
+        if node.form == "task" and self.may_run_again(node):
+            return  # Its phases' effects are those of their calls.
         for last, this in itertools.pairwise(story):
             if this.what == "began":
                 next_phase = last.what == "began" and this.detail[0] > last.detail[0]
                 # Being unsafe keeps a task from restarts, but not its phase from retries.
                 timed_out = node.form == "task" and node.has("retry") and node.has("timeout")
-                require(last.what == "flaked" or next_phase or timed_out, promise, story)
+                require(last.what != "began" or next_phase or timed_out, promise, story)
                 require(node.form != "task" or this.life == last.life, promise, story)
         began = [tuple(note.detail[:2]) for note in story if note.what == "began"]
-        require(len(began) == len(set(began)), promise, story)
+        require(len(began) == len(set(began)) or self.may_run_again(node), promise, story)
 
     def a_rerun_sees_the_same(self, node):
         began = [note.detail[:3] for _, note in self.of(node, "began")]
@@ -162,7 +192,8 @@ class Oracle(History):
         story = self.of(node, "began", "flaked")
         # After `Flaky`, a tool may be pausing for its retry, which a restart doesn't interrupt.
         if node.replay == "unsafe" and story and story[-1][1].what == "began":
-            for each in self.owned(node):
+            # The hooks that see what was found start work of their own.
+            for each in self.owned(node, ("body",) if self.of(node, "found") else ("body", "hook")):
                 late = [note for _, note in self.of(each, "began") if note.life > story[-1][1].life]
                 require(not late, promise, node.label, late)
         for at, _ in self.of(node, "abort stored")[:1]:
@@ -194,10 +225,11 @@ class Oracle(History):
         began, handled = self.of(node, "began"), self.of(node, "handler ended")
         require(record.began_ms or not began, "work that ran is stored as begun", began, record)
         if record.status == "completed":
-            require(self.of(node, "returned"), "a result comes from the body", record)
+            require(self.of(node, "returned", "found"), "a result comes from the body", record)
             require(msgspec.json.decode(record.ending.value) == node.label, "it is its own", record)
             require(not self.of(node, "handler began"), "success is not compensated", record)
-            for at, _ in self.of(node, "abort stored")[:1] if node.form != "thread" else ():
+            kept = node.form == "thread" or self.of(node, "found")
+            for at, _ in self.of(node, "abort stored")[:1] if not kept else ():
                 self.silent_after(at, [node], ["returned"], "an abort sticks", node)
         elif node.has("handler") and began:
             excuse = record.cleanup_error or ""

@@ -16,7 +16,7 @@ def check(history):
 def exclusive_work_never_overlaps(history):
     spans = defaultdict(list)
     for node in history.nodes.values():
-        if node.lock and (began := history.of(node, "began")):
+        if node.lock and (began := history.of(node, "began")) and not history.may_run_again(node):
             last = history.of(node, "began", "returned", "handler began", "handler ended")[-1]
             spans[node.lock].append((began[0][0], last[0], node.label))
     for held in spans.values():
@@ -78,10 +78,13 @@ def the_oldest_begins_first(history):
     queues = defaultdict(list)
     for label in sorted(history.records, key=lambda label: history.records[label].seq):
         node = history.nodes[label]
-        if (node.lock or node.gates()) and history.of(node, "began"):
+        queued = (node.lock or node.gates()) and not history.may_run_again(node)
+        if queued and history.of(node, "began"):
             queues[node.lock, frozenset(node.gates())].append(node)
     for queue in queues.values():
         for older, newer in itertools.combinations(queue, 2):
+            if history.records[older.label].priority < history.records[newer.label].priority:
+                continue
             wrong = overtook(history, newer, older) and not may_overtake(history, newer)
             require(not wrong, "the oldest begins first", older.label, newer.label, newer.kind)
 
@@ -95,13 +98,15 @@ def overtook(history, newer, older):
     single_file = older.lock or any(gate.count == 1 for gate in older.limits().values())
     if not single_file and not (is_timed(older, late) and early.ms < late.ms):
         return False
-    if older.has("approval") or history.of(older, "hold asked"):
+    if older.delay or older.inline or older.has("approval") or history.of(older, "hold asked"):
         return False
     if older.kind.name in history.uninstalls:
         return False
     if older.form == "task" or not history.hooks:
         return True
-    if older.lock and older.gates():  # The newer may have taken the key long before it began.
+    if (
+        older.lock or older.has("cap")
+    ) and older.gates():  # The newer may have taken the key long before it began.
         return False
     passed = [note for _, note in history.of(older, "passed its hook") if note.life == early.life]
     return bool(passed) and is_timed(newer, early) and passed[-1].ms < early.ms
@@ -129,6 +134,8 @@ def on_cycle(history, node):
         other = history.nodes[label]
         if other.lock:
             wanted[f"key {other.lock}"] |= other.limits().keys()
+        for cap in (name for name, gate in other.limits().items() if gate.unfinished):
+            wanted[cap] |= other.limits().keys() - {cap}
         for held in set().union(*map(needs, history.waiters(other))):
             wanted[held] |= needs(other) - ({held} & other.limits().keys())  # That one is lent.
     for gate in needs(node):

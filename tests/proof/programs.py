@@ -20,6 +20,7 @@ class Gate(NamedTuple):
     per: bool = False
     shared: bool = False  # One object is given to every definition that has the option.
     every_ms: int = 0
+    unfinished: bool = False
 
 
 GATES = {
@@ -28,6 +29,7 @@ GATES = {
     "per": Gate(1, per=True),
     "shared": Gate(2, shared=True),
     "hosts": Gate(1, per=True, shared=True),
+    "cap": Gate(2, unfinished=True),
     "rate": Gate(1, every_ms=5),
     "quota": Gate(2, shared=True, every_ms=20),
 }
@@ -39,6 +41,8 @@ OPTIONS = {
     "exclusive": 0.4,
     "handler": 0.5,
     "lifespan": 0.2,
+    "find": 0.5,  # A `reconcile`.
+    "keep": 0.3,  # `on_doubt="hold"`.
     **dict.fromkeys(GATES, 0.2),
 }
 # What else a program can have, and the share of worlds that allow it.
@@ -50,6 +54,11 @@ TRAITS = {
     "limited_waits": 0.8,  # Stored waits and nested calls in code that holds a slot.
     "pools": 0.5,
     "odd_errors": 0.3,
+    "priorities": 0.4,
+    "delays": 0.3,
+    "steps": 0.4,
+    "races": 0.6,
+    "messages": 0.5,
 }
 CHILDREN = {
     "call": 1,
@@ -104,6 +113,10 @@ class Node(Struct, omit_defaults=True):
     lock: str = ""  # Its exclusive key.
     impatient: bool = False  # It fails if that key is held.
     host: str = ""  # Its key for limits with `per`.
+    priority: int | None = None
+    delay: float | None = None
+    inline: bool = False  # It is called as a `ctx.step`.
+    sequel: str = ""  # What an unsafe body does after its effect: "linger" or "boom".
     pooled: bool = False  # Its code holds a place in an outside pool that is as big as its limit.
 
     @property
@@ -128,6 +141,11 @@ class Node(Struct, omit_defaults=True):
     def limits(self):
         return {name: gate for name, gate in self.gates().items() if not gate.every_ms}
 
+    def can_be_a_step(self):
+        """A step has no handler or lifespan, and shares only the limits that are one object."""
+        shared = all(gate.shared and not gate.every_ms for gate in self.gates().values())
+        return self.form == "tool" and shared and not (self.has("handler") or self.has("lifespan"))
+
     def children(self) -> "Iterator[tuple[str, Node]]":
         """Each child, with its tie to this node. An "awaited" one is in the background too."""
         body = [op for phase in self.phases for op in phase.ops]
@@ -148,6 +166,8 @@ def draw_kinds(rng, features):
     for _ in range(rng.randint(1, KINDS_AT_MOST)):
         form, replay = rng.choice(forms), rng.choice(("safe", "safe", "unsafe"))
         allowed = features - {"approval"} if form == "task" else features
+        if form == "task" or replay == "safe":
+            allowed = allowed - {"find", "keep"}
         drawn = (each for each, share in shares.items() if rng.random() > 1 - share)
         kinds.append(Kind(form, replay, tuple(each for each in drawn if each in allowed)))
     return list(dict.fromkeys([Kind(), *kinds]))
@@ -173,10 +193,15 @@ class Author:
         lent = any(node.limits().keys() & each.limits().keys() for each in above)
         if node.limits() and not lent and node.form != "thread":
             node.pooled = self.maybe("pools", True)
+        if self.maybe("priorities", False, True):
+            node.priority = self.pick((1, -1, 2))
+        if node.replay == "unsafe":
+            node.sequel = self.pick(("", "linger", "linger", "boom"))
         line = (*above, node)
         for _ in range(self.pick((1, 2, 3)) if node.form == "task" else 1):
             ops = self.ops(self.body_verbs(node, in_hook), line)
             step = self.pick(("next", "sleep", "receive", "all", "any", "fail_fast"))
+            step = "first" if self.maybe("races", False, False, False, True) else step
             node.phases.append(Phase(ops, step, self.pick((None, *SECONDS))))
         if node.has("handler"):
             verbs = ["tick", "busy", "sleep", "memo", "peek", *self.errors()]
@@ -211,7 +236,8 @@ class Author:
             return verbs + ["call"] * 3 * (not in_hook)
         verbs += ["memo", "details", "ask", "stubborn"]
         if node.replay == "safe" or node.form == "task":
-            verbs += ["sleep", "receive"]
+            verbs += ["sleep", "receive", *["first"] * 2 * ("races" in self.features)]
+        verbs += ["send"] * ("messages" in self.features)
         if not in_hook:
             verbs += ["call", "start"] * 4 + ["wait", "stagger"] * 2
             verbs += ["abort", "background", "detach", "gather", "map"]
@@ -226,6 +252,11 @@ class Author:
                 op.variant = self.pick(range(60))
             count = CHILDREN.get(op.do, 0)
             op.nodes = [self.node(line, in_hook) for _ in range(count) if self.left > 0]
+            for node in op.nodes:
+                if op.do == "start" and self.maybe("delays", True):
+                    node.delay = self.pick(SECONDS)
+                if op.do == "call" and node.can_be_a_step() and line[-1].form != "thread":
+                    node.inline = self.maybe("steps", True)
             if op.nodes or not count:
                 ops.append(op)
         return ops

@@ -80,6 +80,7 @@ def serve(folder, seed, repertoire, life, opened):
     effects = os.open(folder / "effects", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     ledger.reset(lambda note: os.write(effects, msgspec.json.encode(note) + b"\n"))
     ledger.life = life
+    ledger.recall(notes_in(folder))
     logging.basicConfig(filename=folder / "errors", level=logging.ERROR, force=True)
     if seed % 2:
         asyncio.run(keep_busy(harness.aio.open_harness, folder, seed, repertoire, opened))
@@ -110,22 +111,26 @@ def kill_again_and_again(seed, kills=KILLS_PER_JOURNAL, *, without=()):
             require(runner.exitcode == -signal.SIGKILL, "a runner lives until it is killed", seed)
         errors = (folder / "errors").read_text()
         require(not errors, "nothing is logged as an error", errors)
-        # A kill can cut short a write that spans two pages. The effect after that note never came.
-        lines = (folder / "effects").read_bytes().splitlines()
-        notes = [each for line in lines for each in whole_note(line)]
-
+        notes = notes_in(folder)
         labels = [each.label for each in notes if each.what == "written"]
 
         async def finish():
             kinds, features = repertoire.kinds, repertoire.features
             async with open_world(kinds, features, folder / "journal.db") as world:
                 ledger.notes += notes
+                ledger.recall(notes)
                 ledger.life = kills
                 world.roots += map(repertoire.program, labels)
                 await world.finish()
 
         run_on_its_loop(finish, seed)
     return tally(seed, "kills", kills, labels, notes)
+
+
+def notes_in(folder):
+    # A kill can cut short a write that spans two pages. The effect after that note never came.
+    lines = (folder / "effects").read_bytes().splitlines()
+    return [each for line in lines for each in whole_note(line)]
 
 
 def whole_note(line):

@@ -1,0 +1,267 @@
+"""Code holds its slot until it returns: borrowing, sharing, changing, priorities and cycles."""
+
+import threading
+
+import anyio
+import pytest
+
+from harness import Context, Done, Extension, Failed, Join, Limit, Sleep, Task, phase
+
+
+def now():
+    return round(anyio.current_time())
+
+
+async def finish(h, works, **options):
+    return [await handle.result() for handle in await h.start_all(works, **options)]
+
+
+def timed(ext, name, limit, seconds=10):
+    async def run(label: str = "") -> int:
+        began = now()
+        await anyio.sleep(seconds)
+        return began
+
+    return ext.tool(name=name, replay="safe", limit=limit)(run)
+
+
+async def test_a_body_holds_its_slot_through_its_nested_calls(opened, ext, autojump_clock):
+    step = timed(ext, "step", None)
+
+    @ext.tool(replay="safe", limit=2)
+    async def workflow(ctx: Context) -> int:
+        return await ctx.call(step())
+
+    async with opened(ext) as h:
+        assert await finish(h, [workflow()] * 5) == [0, 0, 10, 10, 20]
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_the_work_below_borrows_the_slot_one_at_a_time(
+    opened, ext, autojump_clock, background
+):
+    one = Limit(1)
+    leaf = timed(ext, "leaf", one)
+
+    @ext.tool(replay="safe", limit=one)
+    async def branch(ctx: Context) -> list[int]:
+        handles = [ctx.start(leaf(), background=background) for _ in range(2)]
+        return [await handle.result() for handle in handles]
+
+    async with opened(ext) as h:
+        assert await finish(h, [branch(), leaf(), branch()]) == [[0, 10], 20, [30, 40]]
+
+
+async def test_one_limit_is_shared_and_equal_ones_are_not(opened, ext, autojump_clock):
+    shared = Limit(1)
+    tools = [
+        timed(ext, name, limit) for name, limit in {"a": shared, "b": shared, "c": Limit(1)}.items()
+    ]
+    async with opened(ext) as h:
+        assert await finish(h, [tool() for tool in tools]) == [0, 10, 0]
+
+
+async def test_a_shared_rate_holds_through_a_restart_with_other_sharers(
+    ending, opened, ext, autojump_clock
+):
+    rate, other = Limit(1, every=60), Extension("other")
+    first, later = timed(ext, "z", rate, 0), timed(other, "a", rate, 0)
+    async with ending(ext) as h:
+        await h.call(first())
+    async with opened(ext, other) as h:
+        assert await h.call(later()) == 60
+
+
+@pytest.mark.parametrize(("count", "beginnings"), [(3, [0, 0, 5, 10, 10]), (1, [0, 0, 10, 20, 30])])
+async def test_a_changed_limit_applies_at_once_oldest_first(
+    opened, ext, autojump_clock, count, beginnings
+):
+    fetch = timed(ext, "fetch", 2)
+    timed(changed := Extension("app"), "fetch", count)
+    async with opened(ext) as h:
+        handles = await h.start_all([fetch()] * 5)
+        await anyio.sleep(5)
+        h.registry.install(changed)
+        assert [await handle.result() for handle in handles] == beginnings
+
+
+async def test_a_rate_recovers_from_a_clock_that_was_ahead(opened, ext, autojump_clock):
+    fetch = timed(ext, "fetch", Limit(1, every=60), 0)
+    async with opened(ext, clock=lambda: anyio.current_time() + 10**8) as h:
+        await h.call(fetch())
+    async with opened(ext, clock=anyio.current_time) as h:
+        assert await finish(h, [fetch()] * 2) == [60, 120]
+
+
+async def test_a_higher_priority_goes_first_and_is_inherited(ending, opened, ext, autojump_clock):
+    row = timed(ext, "row", 1)
+
+    @ext.tool(replay="safe")
+    async def load(ctx: Context, rows: int) -> list[int]:
+        return await ctx.map([row()] * rows)
+
+    async with ending(ext) as h:
+        await h.start(load(50), id="big")
+        await anyio.sleep(5)
+        await h.start(load(2), id="small", priority=1)
+        await anyio.sleep(1)
+    async with opened(ext) as h:
+        assert await h.call(load(2), id="small") == [6, 16]
+
+
+async def test_a_limit_on_unfinished_work_counts_parked_tasks_through_a_restart(
+    ending, opened, ext, autojump_clock
+):
+    @ext.task(limit=Limit(2, unfinished=True))
+    class Nap(Task[int]):
+        depth: int = 0
+
+        @phase
+        async def start(self, ctx):
+            if self.depth:
+                return Join([ctx.start(Nap(self.depth - 1))], then=self.joined)
+            return Sleep(100, then=self.wake)
+
+        @phase
+        async def joined(self, ctx, outcomes):
+            return Done(outcomes[0].unwrap())
+
+        @phase
+        async def wake(self, ctx):
+            return Done(now())
+
+    works = {"a": Nap(2), "b": Nap(), "c": Nap()}
+    async with ending(ext) as h:
+        await h.start_all(works)
+        await anyio.sleep(50)
+    async with opened(ext) as h:
+        assert await finish(h, works) == [100, 100, 200]
+
+
+@pytest.mark.parametrize("gate", ["exclusive", "limit"])
+async def test_a_cycle_through_gates_fails_one_call_and_lets_the_rest_finish(opened, ext, gate):
+    def account(args):
+        return args.account
+
+    options = {gate: account if gate == "exclusive" else Limit(1, per=account)}
+
+    @ext.tool(replay="safe", **options)
+    async def credit(account: str) -> None: ...
+
+    @ext.tool(replay="safe", **options)
+    async def transfer(ctx: Context, account: str, to: str) -> None:
+        await ctx.call(credit(to))
+
+    async with opened(ext) as h:
+        handles = await h.start_all([transfer("A", "B"), transfer("B", "A")])
+        messages = sorted([(await handle.outcome()).message for handle in handles])
+    assert messages[0] == ""
+    assert "(blocked): this wait would never end" in messages[1]
+
+
+async def test_a_wait_with_another_way_out_is_no_cycle(opened, ext, autojump_clock):
+    pool = Limit(2)
+    slow = timed(ext, "slow", pool)
+
+    @ext.tool(replay="safe", exclusive=lambda args: "key")
+    async def locked(ctx: Context) -> int:
+        await anyio.sleep(1)
+        return await ctx.call(slow())
+
+    @ext.tool(replay="safe", exclusive=lambda args: "key")
+    async def needs_key() -> int:
+        return now()
+
+    @ext.tool(replay="safe", limit=pool)
+    async def pooled(ctx: Context) -> int:
+        return await ctx.call(needs_key())
+
+    async with opened(ext) as h:
+        assert await finish(h, [locked(), pooled(), slow()]) == [10, 20, 0]
+
+
+async def test_threads_that_wait_for_threads_are_bounded(opened, ext):
+    counts = []
+
+    @ext.tool
+    def inner() -> None:
+        counts.append(len(waiting))
+
+    @ext.tool
+    def outer(ctx: Context) -> None:
+        waiting.add(threading.get_ident())
+        ctx.call_blocking(inner())
+        waiting.remove(threading.get_ident())
+
+    waiting = set()
+    async with opened(ext, sync="normal") as h:
+        await finish(h, [outer()] * 300)
+    assert len(counts) == 300
+    assert max(counts) <= 160
+
+
+async def test_a_limit_can_apply_to_a_block_of_the_code(opened, ext, autojump_clock):
+    @ext.tool(replay="safe", limit=Limit(1, every=60))
+    async def poll(ctx: Context) -> list[int]:
+        times = []
+        for _ in range(2):
+            async with ctx.limited(None):
+                times.append(now())
+        return times
+
+    poll.limits_itself = True
+    async with opened(ext) as h:
+        assert await h.call(poll()) == [0, 60]
+
+
+async def test_a_drain_begins_no_unsafe_body_but_what_a_running_one_needs(
+    opened, ext, log, autojump_clock
+):
+    @ext.tool(limit=2)
+    async def charge(number: int) -> None:
+        log.append(number)
+        await anyio.sleep(10)
+
+    @ext.tool(replay="safe")
+    async def batch(ctx: Context) -> None:
+        await ctx.map(charge(number) for number in range(50))
+
+    @ext.tool
+    async def close_books(ctx: Context) -> None:
+        await anyio.sleep(20)
+        await ctx.call(charge(-1))
+
+    async with opened(ext) as h:
+        await h.start_all({"batch": batch(), "books": close_books()})
+        await anyio.sleep(5)
+        assert await h.drain(60)
+    assert sorted(log) == [-1, 0, 1]
+    async with opened(ext) as h:
+        assert h.recovery.interrupted == 0
+        await h.call(batch(), id="batch")
+    assert len(log) == 51
+
+
+async def test_a_delayed_start_keeps_its_time_and_counts_its_timeout_from_there(
+    ending, opened, ext, autojump_clock
+):
+    fetch = timed(ext, "fetch", None)
+    async with ending(ext) as h:
+        await h.start_all({"a": fetch()}, at=100, timeout=20)
+        await h.start(fetch(), id="b", at=100, timeout=5)
+    async with opened(ext) as h:
+        assert await h.call(fetch(), id="a") == 100
+        with pytest.raises(Failed, match="timeout"):
+            await h.call(fetch(), id="b")
+
+
+async def test_code_that_is_uninstalled_as_it_runs_keeps_its_place_in_a_shared_limit(
+    opened, ext, autojump_clock
+):
+    one, other = Limit(1), Extension("other")
+    leaving, staying = timed(other, "a", one), timed(ext, "b", one)
+    async with opened(ext, other) as h:
+        await h.start(leaving())
+        await anyio.sleep(1)
+        h.registry.uninstall(other)
+        assert await h.call(staying()) == 10
