@@ -25,6 +25,7 @@ from harness.define.tool import Call, Tool
 from harness.rules.records import Event
 from harness.runtime.host.harness import Harness
 from harness.runtime.host.opening import open_harness
+from harness.runtime.host.retaining import Retain
 
 __all__ = [
     "Approval",
@@ -54,6 +55,7 @@ __all__ = [
     "Query",
     "Question",
     "Receive",
+    "Retain",
     "Retry",
     "Signal",
     "Sleep",

@@ -30,7 +30,7 @@ from harness.define.registry import Registry
 from harness.define.signals import Query, Signal, reply_codec
 from harness.define.tool import Work
 from harness.journal import Event, Location, Reader, Record, browsing, copy_journal
-from harness.rules import commands, keys, loading, orders
+from harness.rules import commands, forgetting, keys, loading, orders
 from harness.rules.commands import NOT_GIVEN
 from harness.runtime.core.questions import Answered
 
@@ -297,9 +297,29 @@ class AsyncClient:
         data = self._pack.value(entry, type(entry))
         return await self._put(commands.Append(new_uid(), stream, data))
 
-    async def prune(self, older_than: Duration) -> AsyncReceipt[int]:
-        """Delete work that ended this long ago and that no live work needs."""
-        return await self._put(commands.Prune(new_uid(), seconds_of(older_than, "`older_than`")))
+    async def prune(
+        self, older_than: Duration, *, streams: Collection[str] = (), keys: bool = False
+    ) -> AsyncReceipt[int]:
+        """Delete work and history of this age that no live work needs."""
+        seconds = seconds_of(older_than, "`older_than`")
+        scope = forgetting.scope_of(streams, keys, self.bounds.key_chars_max)
+        return await self._put(commands.Prune(new_uid(), seconds, scope.streams, scope.keys))
+
+    async def delete(self, id: Target) -> AsyncReceipt[bool]:
+        """Erase one finished run and all that it wrote. The reply comes once no file holds it."""
+        return await self._put(commands.Delete(**self._pack.about(id)))
+
+    async def erase(
+        self,
+        *,
+        work: Collection[Target] = (),
+        streams: Collection[str] = (),
+        entries: Collection[int] = (),
+    ) -> AsyncReceipt[int]:
+        """Erase finished work, whole streams, and entries by `seq`."""
+        forgetting.check_erasure(work, streams, entries, self.bounds.key_chars_max)
+        deletes = [commands.Delete(**self._pack.about(id)) for id in work]
+        return await self._put(commands.Erase(new_uid(), deletes, (*streams,), (*entries,)))
 
     async def backup(self, to: Location) -> None:
         """Copy all that is committed, with the queued commands, into a new journal."""

@@ -189,6 +189,8 @@ class Client:
     backup = _waits(AsyncClient.backup)
     call = _waits(AsyncClient.call)
     close = _waits(AsyncClient.close)
+    delete = _commands(AsyncClient.delete)
+    erase = _commands(AsyncClient.erase)
     discard = _commands(AsyncClient.discard)
     handle = _finds(AsyncClient.handle)
     hold = _commands(AsyncClient.hold)

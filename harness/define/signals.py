@@ -1,8 +1,7 @@
 """Messages to a task, and which classes of them some code takes."""
 
-import inspect
-from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, UnionType
+from collections.abc import Iterable
+from types import UnionType
 from typing import Any, Generic, TypeVar, Union, get_args, get_origin
 
 import msgspec
@@ -57,30 +56,3 @@ def reply_codec(cls: type[Signal]) -> Codec:
             if get_origin(parent) is Query and not isinstance(get_args(parent)[0], TypeVar):
                 return codec_of(get_args(parent)[0])
     return codec_of(Any)
-
-
-def may_receive(functions: Iterable[Callable[..., Any]]) -> bool:
-    """Whether these functions, or any that they name, mention `ctx.receive` or `ctx.first`."""
-    found, seen = list(functions), set()
-    for each in found:
-        fn = inspect.unwrap(getattr(each, "__func__", each))
-        if not isinstance(fn, FunctionType):
-            return True  # There is no telling.
-        if fn not in seen:
-            seen.add(fn)
-            codes = [fn.__code__]
-            for code in codes:
-                codes += (inner for inner in code.co_consts if isinstance(inner, CodeType))
-            names = {name for code in codes for name in code.co_names}
-            if names & {"receive", "first"}:
-                return True
-            named = [*map(fn.__globals__.get, names), *map(_content, fn.__closure__ or ())]
-            found += (value for value in named if inspect.iscoroutinefunction(value))
-    return False
-
-
-def _content(cell: Any) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None

@@ -10,13 +10,13 @@ import msgspec
 
 from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
+from harness.define.mentions import Lookups, lookups_of, may_receive
 from harness.define.policies import Duration, Retry, timeout_of
 from harness.define.signals import (
     Family,
     Signal,
     family_of,
     is_signal,
-    may_receive,
     members,
     reply_codec,
 )
@@ -178,6 +178,11 @@ class TaskDefinition(Definition):
     @functools.cached_property
     def _receives_in_body(self) -> bool:
         return may_receive(self._methods)
+
+    @functools.cached_property
+    def lookups(self) -> Lookups:
+        """What its code can pass to `ctx.child`."""
+        return lookups_of(self._methods)
 
     def phase_name(self, method: Any, step: str) -> str:
         """The name of the phase that a step leads to, if it can follow such a step."""

@@ -12,6 +12,9 @@ class Queries:
     RECORD: ClassVar = "seq, id, record"
     EVENT: ClassVar = "seq, at_ms, task, kind, detail, previous, stream"
     SIGNAL: ClassVar = "seq, task, name, key, value, pending"
+    RECORD_OUTLINE: ClassVar = "seq, id, octet_length(record), status = 'unfinished', 0, NULL"
+    EVENT_OUTLINE: ClassVar = "seq, task, octet_length(detail), false, at_ms, stream"
+    SIGNAL_OUTLINE: ClassVar = "seq, task, octet_length(value), pending, 0, key"
     FILTERS: ClassVar = "/* filters */"
 
     record: str
@@ -36,19 +39,40 @@ class Queries:
     """stream, limit"""
     last_entry_of_each: str
     """A JSON list of streams"""
-    old_entries: str
-    """The first stream, the stream past the last, a time to stay under, limit. Gives `seq`."""
     signals: str
     pending_signals: str
     signals_to: str
     """task"""
     signalled: str
     """task, key. Gives any row."""
+    signals_between: str
+    """The first `seq`, the last"""
+    unfinished_between: str
+    """Two ids that are themselves left out. Gives `id`."""
+    outline_records: str
+    """A `seq` to stay under, limit. `FILTERS` stands for more tests."""
+    outline_by_id: str
+    """A JSON list of ids"""
+    outline_down: str
+    """An id to start after, one to stay under, limit"""
+    outline_up: str
+    """An id to start under, one to stay over, limit"""
+    outline_events: str
+    """A `seq` to start after, limit"""
+    outline_entries: str
+    """A `seq` to start after, stream, limit"""
+    outline_signals: str
+    """A `seq` to start after, limit"""
+    outline_signals_within: str
+    """A task, two more that are themselves left out, limit"""
 
 
 _RECORDS = f"SELECT {Queries.RECORD} FROM tasks"
 _EVENTS = f"SELECT {Queries.EVENT} FROM events"
 _SIGNALS = f"SELECT {Queries.SIGNAL} FROM signals"
+_RECORD_OUTLINES = f"SELECT {Queries.RECORD_OUTLINE} FROM tasks"
+_EVENT_OUTLINES = f"SELECT {Queries.EVENT_OUTLINE} FROM events"
+_SIGNAL_OUTLINES = f"SELECT {Queries.SIGNAL_OUTLINE} FROM signals"
 SQLITE = Queries(
     record=f"{_RECORDS} WHERE id = ?",
     records_by_id=f"{_RECORDS} WHERE id IN (SELECT value FROM json_each(?))",
@@ -64,9 +88,19 @@ SQLITE = Queries(
     last_entries=f"{_EVENTS} WHERE stream = ? ORDER BY seq DESC LIMIT ?",
     last_entry_of_each=f"""{_EVENTS} WHERE seq IN (
         SELECT (SELECT max(seq) FROM events WHERE stream = value) FROM json_each(?))""",
-    old_entries="SELECT seq FROM events WHERE stream >= ? AND stream < ? AND at_ms < ? LIMIT ?",
     signals=f"{_SIGNALS} ORDER BY seq",
     pending_signals=f"{_SIGNALS} WHERE pending ORDER BY seq",
     signals_to=f"{_SIGNALS} WHERE task = ? ORDER BY seq",
     signalled="SELECT 1 FROM signals WHERE task = ? AND key = ?",
+    signals_between=f"{_SIGNALS} WHERE seq BETWEEN ? AND ? ORDER BY seq",
+    unfinished_between="SELECT id FROM tasks WHERE id > ? AND id < ? AND status = 'unfinished'",
+    outline_records=f"{_RECORD_OUTLINES} WHERE seq < ? {Queries.FILTERS} ORDER BY seq DESC LIMIT ?",
+    outline_by_id=f"{_RECORD_OUTLINES} WHERE id IN (SELECT value FROM json_each(?))",
+    outline_down=f"{_RECORD_OUTLINES} WHERE id > ? AND id < ? ORDER BY id LIMIT ?",
+    outline_up=f"{_RECORD_OUTLINES} WHERE id < ? AND id > ? ORDER BY id DESC LIMIT ?",
+    outline_events=f"{_EVENT_OUTLINES} WHERE seq > ? ORDER BY seq LIMIT ?",
+    outline_entries=f"{_EVENT_OUTLINES} WHERE seq > ? AND stream = ? ORDER BY seq LIMIT ?",
+    outline_signals=f"{_SIGNAL_OUTLINES} WHERE seq > ? ORDER BY seq LIMIT ?",
+    outline_signals_within=f"""{_SIGNAL_OUTLINES}
+        WHERE task = ? OR (task > ? AND task < ?) LIMIT ?""",
 )

@@ -228,10 +228,14 @@ class Reader(abc.ABC):
         """All the signals that one task was sent."""
         return self._signals(self.queries.signals_to, task)
 
-    def old_entries(self, prefix: str, before_ms: int) -> list[int]:
-        """The `seq` of some old entries, in streams whose names start with `prefix` and a slash."""
-        given = prefix, prefix[:-1] + "0", before_ms, 5000
-        return [seq for (seq,) in self.rows(self.queries.old_entries, given)]
+    def signals_between(self, first_seq: int, last_seq: int) -> list[Queued]:
+        """The signals from one `seq` to another."""
+        return self._signals(self.queries.signals_between, first_seq, last_seq)
+
+    def unfinished_below(self, id: str) -> list[str]:
+        """The ids of all unfinished work that `id` started, at any depth."""
+        rows = self.rows(self.queries.unfinished_between, (id + "/", id + "0"))
+        return [each for (each,) in rows]
 
     def signalled(self, task: str, key: str) -> bool:
         """Whether a signal with this key was ever sent to this task."""
@@ -246,14 +250,14 @@ class Reader(abc.ABC):
         return read_records(self.name, format, rows)
 
     def _events(self, sql: str, *given: Any) -> list[Event]:
-        return [Event(*row) for row in self._typed(self.rows(sql, given), _EVENT_ROWS)]
+        return [Event(*row) for row in self.typed(self.rows(sql, given), _EVENT_ROWS)]
 
-    def _signals(self, sql: str, *given: str) -> list[Queued]:
-        rows = self._typed(self.rows(sql, given), _SIGNAL_ROWS)
+    def _signals(self, sql: str, *given: Any) -> list[Queued]:
+        rows = self.typed(self.rows(sql, given), _SIGNAL_ROWS)
         return [Queued(*row[:5], bool(row[5])) for row in rows]
 
-    def _typed(self, rows: list[tuple[Any, ...]], shape: type[T]) -> T:
-        # SQLite has no checksums, and gives whatever a damaged page holds.
+    def typed(self, rows: list[tuple[Any, ...]], shape: type[T]) -> T:
+        """Rows, checked. SQLite has no checksums, and gives whatever a damaged page holds."""
         try:
             return msgspec.convert(rows, shape)
         except msgspec.ValidationError as error:

@@ -22,7 +22,7 @@ from harness.journal.store import Batch, Store, Sync
 
 _WAL_BYTES_KEPT = 16 * 2**20
 _WAL_PAGES_MAX = 1000  # SQLite's own default for a checkpoint.
-_PAGES_RELEASED_AT_ONCE = 2000
+_PAGES_RELEASED_AT_ONCE = 200
 _NUMBERS_PER_INBOX = 2**48
 
 
@@ -115,6 +115,8 @@ class SqliteStore(Store):
         writer = self._writer
         if not (format := sqlite_file.format_of(writer, self.path)):
             sqlite_tables.prepare_empty(writer)
+        if format == 1:  # It was written without `secure_delete`, so it is full of old copies.
+            writer.execute("VACUUM")
         if format != FORMAT or writer.execute("SELECT path FROM place").get != self.name:
             writer.execute("BEGIN IMMEDIATE")
             sqlite_tables.migrate(writer, self.path, format)
@@ -238,6 +240,20 @@ class SqliteStore(Store):
             self._checkpoint()
             return False
 
+    def wipe(self) -> bool:
+        with explained(self.path):
+            if not self._allow_checkpoints() or not _empty_wal(self._writer):
+                return False
+            if not (path := beside(self.path, "inbox")).exists():
+                return True
+            with turns.opening(path), closing(apsw.Connection(str(path))) as inbox:
+                sqlite_file.set_up_writer(inbox)
+                try:
+                    inbox.execute("VACUUM")  # A client of an earlier release leaves old copies.
+                except apsw.BusyError:
+                    return False
+                return _empty_wal(inbox)
+
     def close(self) -> None:
         # If any of this fails, the WAL still has everything.
         with suppress(*FAILURES, JournalError), self._opened:
@@ -263,6 +279,18 @@ class SqliteStore(Store):
 
 def _is_awaited(id: str) -> bool:
     return "/" not in id or "/@request." in id
+
+
+def _empty_wal(connection: apsw.Connection) -> bool:
+    """Move a WAL into its file and cut it to nothing, unless that would mean waiting."""
+    connection.set_busy_timeout(0)
+    try:
+        connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+    except apsw.BusyError:
+        return False
+    finally:
+        connection.set_busy_timeout(sqlite_file.BUSY_MS)
+    return True
 
 
 def _check_nothing_left_behind(path: Path) -> None:

@@ -64,6 +64,7 @@ class _FileDraft:
         with turns.without_forks():
             self._connection = held.enter_context(closing(apsw.Connection(str(path), vfs=vfs.name)))
             self._connection.pragma("journal_mode", "off")
+            self._connection.pragma("secure_delete", "on")
             sqlite_tables.prepare_empty(self._connection)
             self._connection.execute("BEGIN")
             sqlite_tables.migrate(self._connection, path, 0)

@@ -51,6 +51,8 @@ def connect_read_only(path: Path, query: str) -> apsw.Connection:
 def set_up_writer(connection: apsw.Connection) -> None:
     """What every connection that can write needs, ahead of its first statement."""
     connection.pragma("fullfsync", "on")  # On macOS, a plain sync stops at the drive's cache.
+    # Always, since each change to a record leaves an old copy that no later delete could find.
+    connection.pragma("secure_delete", "on")
     # The -wal and -shm files stay, so that a reader never has to create them.
     keep = ctypes.c_int(1)
     connection.file_control("main", apsw.SQLITE_FCNTL_PERSIST_WAL, ctypes.addressof(keep))

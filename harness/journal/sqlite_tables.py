@@ -93,6 +93,9 @@ def write_batch(cursor: apsw.Cursor, batch: Batch) -> None:
         many("DELETE FROM tasks WHERE id = ? OR (id > ? AND id < ?)", trees)
         many("DELETE FROM signals WHERE task = ? OR (task > ? AND task < ?)", trees)
         many("DELETE FROM events WHERE seq = ?", [(seq,) for seq in batch.erased])
+    if batch.dropped:
+        many("DELETE FROM tasks WHERE seq = ?", seqs := [(seq,) for seq in batch.dropped])
+        many("DELETE FROM signals WHERE seq = ?", seqs)
     if batch.inserted:
         sql = "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
         many(sql, batch.inserted_rows())

@@ -28,7 +28,9 @@ class Batch:
     forgotten: list[str] = attrs.field(factory=list)
     """Roots whose records and signals are deleted, with all below them, before the rest applies."""
     erased: list[int] = attrs.field(factory=list)
-    """Events, by `seq`, that are deleted."""
+    """Events, by `seq`, that are deleted, before the rest applies."""
+    dropped: list[int] = attrs.field(factory=list)
+    """Single records and signals, by `seq`, that are deleted, before the rest applies."""
 
     def inserted_rows(self) -> list[tuple[Any, ...]]:
         """(seq, id, depth, name, status, created_ms, record) for each new record."""
@@ -96,6 +98,10 @@ class Store(Reader):
     @abc.abstractmethod
     def release_space(self) -> bool:
         """Give back some of the space of deleted rows, between commits. True if more is left."""
+
+    def wipe(self) -> bool:
+        """Clear the store's files of deleted rows, between commits. False to be asked again."""
+        return True
 
 
 class Inbox(Protocol):

@@ -111,10 +111,36 @@ class Prune(_Command, frozen=True):
     """Remove old finished work. The result is how many records went."""
 
     older_than_seconds: float
+    streams: tuple[str, ...] = ()
+    keys: bool = False
+
+
+class Delete(About, frozen=True):
+    """Erase one finished run. The result is whether there was one."""
+
+
+class Erase(_Command, frozen=True):
+    """Erase finished work, whole streams and single entries. The result is a count of records."""
+
+    work: list[Delete]
+    streams: tuple[str, ...]
+    entries: tuple[int, ...]
 
 
 Command = (
-    Start | StartAll | Send | Discard | Answer | Abort | Hold | Settle | Retry | Append | Prune
+    Start
+    | StartAll
+    | Send
+    | Discard
+    | Answer
+    | Abort
+    | Hold
+    | Settle
+    | Retry
+    | Append
+    | Prune
+    | Delete
+    | Erase
 )
 
 

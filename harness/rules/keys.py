@@ -1,6 +1,7 @@
 """How callers' ids and keys become parts of a stored id, with no two of them colliding."""
 
 import re
+import uuid
 from collections.abc import Iterator
 from typing import TypeVar
 from urllib.parse import quote
@@ -10,6 +11,7 @@ from harness.define.errors import BadValue
 # A leading `@` marks the key space of a hook or handler, and a leading `=` a named key of digits.
 _SPECIAL = re.compile(r"^[@=]|[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+REQUEST = "@request."
 T = TypeVar("T")
 
 
@@ -71,7 +73,17 @@ def body_space(era: int) -> str:
 
 def request_id(task: str, key: str) -> str:
     """The id of the record that holds the reply to the signal with this escaped key."""
-    return f"{task}/@request.{key}"
+    return f"{task}/{REQUEST}{key}"
+
+
+def random_key() -> str:
+    """A key for a request that was given none. No escaped key looks like it."""
+    return "@" + uuid.uuid4().hex
+
+
+def is_random(key: str) -> bool:
+    """Whether `random_key` made it, so that nobody can send it again."""
+    return key.startswith("@")
 
 
 def above(id: str) -> Iterator[str]:

@@ -23,6 +23,9 @@ Effect = Literal["none", "possible", "certain", "waived", "unrecorded"]
 # Work is blocked by missing or unfit code, by a rerun that doesn't match what is stored, by a
 # signal that can't be read, by its own doubt, or by an effect that a retry hasn't accounted for.
 Blocker = Literal["code", "rerun", "signal", "doubt", "effect"]
+# What has been pruned or deleted of the work that a record started: some that had no effect, some
+# that had, or some that a rerun would ask for.
+Forgot = Literal["nothing", "work", "effects", "needed"]
 WaitPolicy = JoinPolicy | Literal["first"]
 EventKind = Literal[
     "started",
@@ -177,6 +180,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     era: int = 0
     reopened: bool = False
     rerun: bool = False
+    forgot: Forgot = "nothing"
     # Only in work that was retried in format 1, where a retry was a new run.
     retry_of: str | None = None
     retried_as: str | None = None

@@ -60,7 +60,9 @@ class _Tree:
 
     def acted(self, record: Record) -> bool:
         """Whether it has had an effect, or may have, or may yet as background work."""
-        return self.effect_of(record) in ("possible", "certain") or record.ended_ms is None
+        if record.ended_ms is None or record.forgot in ("effects", "needed"):
+            return True
+        return self.effect_of(record) in ("possible", "certain")
 
     def plan(self, record: Record) -> list[Record]:
         """The marked copies of a record that is to be run again, first, and of those below it."""
@@ -86,7 +88,9 @@ class _Tree:
         stakes = [
             each.id
             for each in self.within(record)
-            if self.acted(each) or (each.status == "completed" and self._may_write(each))
+            if self.acted(each)
+            or each.forgot != "nothing"
+            or (each.status == "completed" and self._may_write(each))
         ]
         # Only a person knows what a handler undid. A wrong guess charges twice, or not at all.
         if stakes and told is None:
@@ -181,6 +185,11 @@ def _joined_ids(record: Record) -> tuple[str, ...]:
 def _check_resumable(record: Record) -> None:
     if record.retried_as is not None:
         raise HarnessError(f"{record.id} was retried as {record.retried_as}: retry that one")
+    if record.forgot == "needed":
+        raise HarnessError(
+            f"work that {record.id} started has been deleted, and a retry would run it again: "
+            "start new work for what is left"
+        )
     failed_in_phase = record.ending is not None and record.ending.code == "error"
     in_format_1 = record.effect == "unrecorded" and record.wait is None
     if in_format_1 and record.kind == "task" and record.visit and not failed_in_phase:
@@ -245,7 +254,7 @@ _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
     *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
-    *("background", "accounting", "retry_of", "place"),
+    *("background", "accounting", "retry_of", "place", "forgot"),
 )
 _CHECKPOINT = (
     *("version", "state", "phase", "delivery", "delivered", "delivered_key", "joined"),

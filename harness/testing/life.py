@@ -91,6 +91,10 @@ class Life(Store):
         self._check_alive()
         return self._store.release_space()
 
+    def wipe(self) -> bool:
+        self._check_alive()
+        return self._store.wipe()
+
     def commands(self) -> list[tuple[int, str]]:
         return self._store.commands()
 

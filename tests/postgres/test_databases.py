@@ -173,7 +173,7 @@ def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analy
         store.events(limit=5)
         store.records_by_id(["77/child", "nobody"])
         store.signals_to("77/child")
-        store.old_entries("77/", 1)
+        store.signals_between(1, 2)
         store.signalled("77/child", "77/child")
         list(store.records(roots=True))
         list(store.records(status="failed"))

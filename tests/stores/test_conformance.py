@@ -228,12 +228,6 @@ def test_the_signals_to_one_task_are_found_consumed_or_not(store):
     assert [(each.seq, each.pending) for each in store.signals_to("a")] == [(1, False), (3, True)]
 
 
-def test_old_entries_are_found_by_the_start_of_their_streams_name(store):
-    streams = ["@rate/a", "@rate", "@rate0", "@rates/a", "@rate/🫖", None, "@rate/new"]
-    commit(store, events=[entry(seq, stream) for seq, stream in enumerate(streams, 1)])
-    assert sorted(store.old_entries("@rate/", before_ms=7)) == [1, 5]
-
-
 def test_a_nul_in_a_name_does_not_fail_the_commit(store):
     odd = record(1, "a", name="work\\\0")
     commit(store, odd, events=[Event(1, 1, "a", "started", odd.name), entry(2, detail=AWKWARD)])

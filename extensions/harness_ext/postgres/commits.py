@@ -15,7 +15,7 @@ PART_BYTES_MAX = 32 * 2**20
 _MESSAGE_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
 _ROW_BYTES = 150  # About what a row takes without its long texts.
 _BYTES_STORED_EACH_SECOND = 2**21  # By a slow server.
-_COMMIT = f"SELECT harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) FROM {DURABLE}"
+_COMMIT = f"SELECT harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) FROM {DURABLE}"
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -33,6 +33,7 @@ class Part(NamedTuple):
 
     forgotten: Sequence[str] = ()
     erased: Sequence[int] = ()
+    dropped: Sequence[int] = ()
     tasks: Sequence[_Row] = ()
     events: Sequence[Event] = ()
     signals: Sequence[Queued] = ()
@@ -50,9 +51,9 @@ def split(batch: Batch) -> list[Part]:
     )
     if all(len(each) == 1 for each in runs):
         whole = tasks, batch.events, batch.signals
-        return [Part(batch.forgotten, batch.erased, *whole, batch.consumed)]
+        return [Part(batch.forgotten, batch.erased, batch.dropped, *whole, batch.consumed)]
     return [
-        Part(batch.forgotten, batch.erased),
+        Part(batch.forgotten, batch.erased, batch.dropped),
         *(Part(tasks=run) for run in runs[0]),
         *(Part(events=run) for run in runs[1]),
         *(Part(signals=run) for run in runs[2]),

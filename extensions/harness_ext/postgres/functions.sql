@@ -23,10 +23,11 @@ END $$;
 -- False means that the caller no longer owns the journal, and that nothing was stored.
 CREATE OR REPLACE FUNCTION harness.commit(
     _journal bigint, _epoch bigint, _number bigint, _lease float8, _sync boolean,
-    _forgotten json, _erased json, _tasks json, _events json, _signals json, _consumed json
+    _forgotten json, _erased json, _dropped json,
+    _tasks json, _events json, _signals json, _consumed json
 ) RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE _commits bigint;
+DECLARE _commits bigint; _seqs bigint[];
 BEGIN
     -- The lock makes a claim come wholly before this commit or wholly after it.
     SELECT commits INTO _commits FROM harness.journals
@@ -40,6 +41,11 @@ BEGIN
     END IF;
     IF _forgotten IS NOT NULL OR _erased IS NOT NULL THEN
         PERFORM harness.forget(_journal, _forgotten, _erased);
+    END IF;
+    IF _dropped IS NOT NULL THEN
+        _seqs := ARRAY(SELECT json_array_elements_text(_dropped)::bigint);
+        DELETE FROM harness.tasks WHERE journal = _journal AND seq = ANY (_seqs);
+        DELETE FROM harness.signals WHERE journal = _journal AND seq = ANY (_seqs);
     END IF;
     INSERT INTO harness.tasks
         SELECT _journal, seq, id, depth, name, status, created_ms, record

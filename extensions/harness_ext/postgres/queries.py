@@ -9,6 +9,9 @@ from harness.journal import Queries
 _RECORDS = f"SELECT {Queries.RECORD} FROM harness.tasks WHERE journal = {{0}}"
 _EVENTS = f"SELECT {Queries.EVENT} FROM harness.events WHERE journal = {{0}}"
 _SIGNALS = f"SELECT {Queries.SIGNAL} FROM harness.signals WHERE journal = {{0}}"
+_RECORD_OUTLINES = f"SELECT {Queries.RECORD_OUTLINE} FROM harness.tasks WHERE journal = {{0}}"
+_EVENT_OUTLINES = f"SELECT {Queries.EVENT_OUTLINE} FROM harness.events WHERE journal = {{0}}"
+_SIGNAL_OUTLINES = f"SELECT {Queries.SIGNAL_OUTLINE} FROM harness.signals WHERE journal = {{0}}"
 _TO_TASK = "task = {1} AND harness.head(task) = harness.head({1})"
 
 
@@ -19,8 +22,8 @@ def _is(column: str, value: str) -> str:
     )
 
 
-def _near(column: str) -> str:
-    return f"harness.head({column}) BETWEEN harness.head({{1}}) AND harness.head({{2}})"
+def _near(column: str, low: int = 1, high: int = 2) -> str:
+    return f"harness.head({column}) BETWEEN harness.head({{{low}}}) AND harness.head({{{high}}})"
 
 
 _ENTRIES = f"{_EVENTS} AND {_is('stream', '{1}')}"
@@ -45,11 +48,26 @@ POSTGRES = Queries(
     last_entries=_ENTRIES + " ORDER BY seq DESC LIMIT {2}",
     last_entry_of_each=f"""SELECT found.* FROM json_array_elements_text({{1}}) given,
         LATERAL ({_EVENTS} AND {_is("stream", "given")} ORDER BY seq DESC LIMIT 1) found""",
-    old_entries=f"""SELECT seq FROM harness.events WHERE journal = {{0}} AND stream >= {{1}}
-        AND stream < {{2}} AND {_near("stream")} AND at_ms < {{3}} LIMIT {{4}}""",
     signals=f"{_SIGNALS} ORDER BY seq",
     pending_signals=f"{_SIGNALS} AND pending ORDER BY seq",
     signals_to=f"{_SIGNALS} AND {_TO_TASK} ORDER BY seq",
     signalled=f"""SELECT 1 FROM harness.signals WHERE journal = {{0}} AND {_TO_TASK}
         AND key = {{2}} AND hashtext(key) = hashtext({{2}})""",
+    signals_between=_SIGNALS + " AND seq BETWEEN {1} AND {2} ORDER BY seq",
+    unfinished_between=f"""SELECT id FROM harness.tasks WHERE journal = {{0}} AND id > {{1}}
+        AND id < {{2}} AND {_near("id")} AND status || '' = 'unfinished'""",
+    outline_records=f"""{_RECORD_OUTLINES} AND seq < {{1}} {Queries.FILTERS}
+        ORDER BY seq DESC LIMIT {{2}}""",
+    outline_by_id=f"""SELECT found.* FROM json_array_elements_text({{1}}) given,
+        LATERAL ({_RECORD_OUTLINES} AND {_is("id", "given")} OFFSET 0) found""",
+    outline_down=f"""{_RECORD_OUTLINES} AND id > {{1}} AND id < {{2}} AND {_near("id")}
+        ORDER BY harness.head(id), id LIMIT {{3}}""",
+    outline_up=f"""{_RECORD_OUTLINES} AND id < {{1}} AND id > {{2}} AND {_near("id", 2, 1)}
+        ORDER BY harness.head(id) DESC, id DESC LIMIT {{3}}""",
+    outline_events=_EVENT_OUTLINES + " AND seq > {1} ORDER BY seq LIMIT {2}",
+    outline_entries=f"""{_EVENT_OUTLINES} AND seq > {{1}} AND {_is("stream", "{2}")}
+        ORDER BY seq LIMIT {{3}}""",
+    outline_signals=_SIGNAL_OUTLINES + " AND seq > {1} ORDER BY seq LIMIT {2}",
+    outline_signals_within=f"""{_SIGNAL_OUTLINES} AND {_TO_TASK} UNION ALL {_SIGNAL_OUTLINES}
+        AND task > {{2}} AND task < {{3}} AND {_near("task", 2, 3)} LIMIT {{4}}""",
 )

@@ -15,7 +15,7 @@ from msgspec import Raw
 
 from harness.define.closures import StepTool
 from harness.define.context import Caller
-from harness.define.errors import DefinitionError
+from harness.define.errors import DefinitionError, HarnessError
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.policies import Duration
@@ -182,6 +182,12 @@ class RunningContext(WaitingContext):
     async def child(self, key: str | int) -> Handle[Any] | None:
         services, part = self.services, key if isinstance(key, int) else self.named(key)
         record = services.table.record(f"{self.id}/{keys.body_space(self.node.record.era)}{part}")
+        mine = self.node.record
+        taken = isinstance(key, int) and 0 < key <= mine.position
+        if record is None and taken and mine.forgot != "nothing":
+            raise HarnessError(
+                f"{self.id}/{key} has been pruned: give it a `key=`, or keep its handle in a field"
+            )
         if record is not None and record.unaccounted and record.redo is None:
             services.starter.reattach(record)
         return None if record is None else Handle(record.id, services.handles)

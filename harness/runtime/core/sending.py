@@ -1,6 +1,5 @@
 """Sends a signal, for a host or for running code, with the start or the reply that goes with it."""
 
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -66,7 +65,7 @@ class Sending:
         self, target: str | Handle[Any], message: Message, recipient: Recipient | None = None
     ) -> Handle[Any]:
         """Queue a signal, and give the record that will hold its reply."""
-        message = attrs.evolve(message, key=message.key or uuid.uuid4().hex)
+        message = attrs.evolve(message, key=message.key or keys.random_key())
         delivery, task = self._send(target, message, recipient, wants_reply=True)
         id = keys.request_id(task, message.key or "")
         if delivery in ("closed", "not_found"):

@@ -14,7 +14,7 @@ from harness.define.questions import Question
 from harness.define.signals import Query, Signal, reply_codec
 from harness.define.tool import Work
 from harness.journal import Event, Location, Reader, Record, browsing, copy_journal
-from harness.rules import loading, orders, retries
+from harness.rules import forgetting, loading, orders, retries
 from harness.rules.commands import NOT_GIVEN, check_settlement
 from harness.rules.recovery import Recovery
 from harness.runtime.core.questions import Answered
@@ -352,10 +352,38 @@ class Harness(Locals):
         await self._durable()
         return confirmed
 
-    async def prune(self, older_than: Duration) -> int:
-        """Delete work that ended this long ago and that no live work needs. Gives the count."""
+    async def prune(
+        self, older_than: Duration, *, streams: Collection[str] = (), keys: bool = False
+    ) -> int:
+        """Delete work and history of this age that no live work needs. Gives the count of records.
+
+        The old entries of `streams` go too, and with `keys`, the old keys of live tasks.
+        """
         self._life.check_alive()
-        return await self._pruning.prune(seconds_of(older_than, "`older_than`"))
+        scope = forgetting.scope_of(streams, keys, self.bounds.key_chars_max)
+        return await self._pruning.prune(seconds_of(older_than, "`older_than`"), scope)
+
+    async def delete(self, id: Target) -> bool:
+        """Erase one finished run and all that it wrote, from every file. False if there is none."""
+        self._life.check_alive()
+        eraser = self._pruning.eraser
+        await eraser.until_done(ticket := eraser.begin([id], authored=True))
+        return ticket.erasure.found
+
+    async def erase(
+        self,
+        *,
+        work: Collection[Target] = (),
+        streams: Collection[str] = (),
+        entries: Collection[int] = (),
+    ) -> int:
+        """Erase finished work, whole streams, and entries by `seq`. Gives the count of records.
+
+        As with `delete`, no cancellation or crash leaves a part, and no file holds it afterwards.
+        """
+        self._life.check_alive()
+        eraser = self._pruning.eraser
+        return await eraser.until_done(eraser.begin(work, streams, entries))
 
     async def backup(self, to: Location) -> None:
         """Copy all that is committed into a new journal, while work goes on."""

@@ -13,7 +13,9 @@ from harness.rules.records import CLOSED, NULL, OPENED, RUNS, Ending, Record
 from harness.rules.recovery import Recovery, plan_recovery
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.listener import Listener
+from harness.runtime.host.pruning import Pruning
 from harness.runtime.host.recovering import Plan
+from harness.runtime.host.retaining import Retention
 from harness.runtime.io.loop import Flag, Job, protected
 
 _SHUT_DOWN = Ending("aborted", NULL, "aborted", "the harness shut down, and its asker can't resume")
@@ -31,7 +33,10 @@ class _Lifespan:
 class Lifecycle:
     """Takes a runner from paused to running to closed."""
 
-    def __init__(self, runner: Runner, listener: Listener) -> None:
+    def __init__(
+        self, runner: Runner, listener: Listener, pruning: Pruning, retention: Retention | None
+    ) -> None:
+        self._pruning, self._retention = pruning, retention
         self._runner, self._listener, self._life = runner, listener, runner.life
         self.recovery = Recovery()
         self.error: BaseException | None = None
@@ -54,6 +59,7 @@ class Lifecycle:
         self.preview().carry_out()
         self._life.move("starting")
         self._opened_seq = runner.writer.entry(RUNS, OPENED)
+        await self._pruning.eraser.catch_up()  # No code may find half of what was deleted.
         if any(each.lifespans for each in runner.registry.extensions.values()):
             await runner.barrier.durable()
             await self._enter_lifespans()
@@ -64,6 +70,8 @@ class Lifecycle:
         runner.agenda.release()
         runner.suspects.try_next()
         self._listening = runner.loop.start(self._listener.listen)
+        if self._retention is not None:
+            runner.loop.start(functools.partial(self._retention.run, runner, self._pruning))
         try:
             await runner.barrier.durable()
         finally:
@@ -133,6 +141,7 @@ class Lifecycle:
         runner = self._runner
         runner.waiters.release()
         runner.barrier.release()
+        self._pruning.eraser.release()
         runner.writer.wake_watchers()
         runner.supervisor.wake_idlers()
 

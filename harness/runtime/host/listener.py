@@ -14,16 +14,18 @@ from harness.define.handle import Handle
 from harness.define.outcome import Failed
 from harness.define.tool import Call
 from harness.define.values import storable
-from harness.rules import commands, failures, keys, orders, retries
+from harness.rules import commands, failures, forgetting, keys, orders, retries
 from harness.rules.commands import Command, Reply
 from harness.rules.orders import Order, Terms
 from harness.runtime.core.sending import Message
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.operations import NewWork, Operations, Target
-from harness.runtime.host.pruning import Closing, Pruning
+from harness.runtime.host.pacing import Closing
+from harness.runtime.host.pruning import Pruning
 
 log = logging.getLogger("harness")
 _POLL_SECONDS = 0.025  # For a store with no doorbell.
+_LATER = object()  # The eraser stores the command, and replies when it has finished.
 _BELL_PATIENCE_SECONDS = 1  # A doorbell can be deleted, and a notification lost.
 
 
@@ -32,7 +34,7 @@ class Listener:
 
     def __init__(self, runner: Runner, operations: Operations, pruning: Pruning) -> None:
         self._runner, self._operations, self._store = runner, operations, runner.store
-        self._pruning = pruning
+        self._pruning, self._eraser = pruning, pruning.eraser
 
     async def listen(self) -> None:
         """Apply commands as they come, until this is cancelled."""
@@ -41,8 +43,7 @@ class Listener:
             if prunes := await self.apply_all():
                 number, command = prunes[0]
                 with suppress(Closing):  # The next runner goes on with it.
-                    count = await self._pruning.prune(command.older_than_seconds, self.apply_all)
-                    self._reply(command, Reply(count))
+                    self._reply(command, await self._reply_to(command))
                     await self._drop([number])
             elif self._store.doorbell is None:
                 await loop.wait(loop.flag(), _POLL_SECONDS)
@@ -53,22 +54,24 @@ class Listener:
     async def apply_all(self) -> list[tuple[int, commands.Prune]]:
         """Apply the commands that are waiting now, except the slow prunes, which it gives."""
         while not self._runner.life.is_over:
-            if self._store.remote:
-                new, done = await self._runner.loop.in_thread(self._read_lot)
-            else:
-                new, done = self._read_lot()
-            prunes = []
-            for number, command in new:
-                if self._runner.life.is_over:
-                    return []
-                if isinstance(command, commands.Prune):
-                    prunes.append((number, command))
+            with self._eraser.applying_commands():
+                if self._store.remote:
+                    new, done = await self._runner.loop.in_thread(self._read_lot)
                 else:
-                    self._reply(command, await self._reply_to(command))
-                    done.append(number)
-            if not done:
-                return prunes
-            await self._drop(done)
+                    new, done = self._read_lot()
+                prunes = []
+                for number, command in new:
+                    if self._runner.life.is_over:
+                        return []
+                    if isinstance(command, commands.Prune):
+                        prunes.append((number, command))
+                    else:
+                        if (reply := await self._reply_to(command)).result is not _LATER:
+                            self._reply(command, reply)
+                        done.append(number)
+                if not done:
+                    return prunes
+                await self._drop(done)
         return []
 
     def _read_lot(self) -> tuple[list[tuple[int, Command]], list[int]]:
@@ -94,14 +97,19 @@ class Listener:
 
     def _reply(self, command: Command, reply: Reply) -> None:
         stream = commands.reply_stream(command.uid)
-        self._runner.writer.entry(stream, msgspec.json.encode(reply).decode())
+        # One that can quote some work's id or text names it, so as to be erased with it.
+        quotes = isinstance(command, commands.Start | commands.Send) or reply.error is not None
+        about = keys.escape(getattr(command, "id", "")) if quotes else ""
+        self._runner.writer.entry(stream, msgspec.json.encode(reply).decode(), about)
 
     async def _reply_to(self, command: Command) -> Reply:
         try:
             if isinstance(command, commands.Retry):
                 await self._operations.until_end_is_durable(self._target(command))
+            if isinstance(command, commands.Prune):
+                return Reply(await self._prune(command))
             return Reply(self._apply(command))
-        except JournalError:
+        except (JournalError, Closing):
             raise
         except Failed as failed:
             return Reply(failed.message, Failed.__name__, failed.code, failed.id)
@@ -110,6 +118,21 @@ class Listener:
         except Exception as error:
             # Such as a validator's own. If it stopped the runner, it would stop each later one.
             return Reply(failures.describe(error), BadValue.__name__)
+
+    async def _prune(self, command: commands.Prune) -> int:
+        chars_max = self._runner.bounds.key_chars_max
+        scope = forgetting.scope_of(command.streams, command.keys, chars_max)
+        return await self._pruning.prune(command.older_than_seconds, scope, breathe=self.apply_all)
+
+    def _erase(self, command: commands.Delete | commands.Erase) -> object:
+        if self._eraser.has_command(command.uid):  # A crash left it here.
+            return _LATER
+        if isinstance(command, commands.Delete):
+            self._eraser.begin([self._target(command)], authored=True, command=command.uid)
+        else:
+            work = [self._target(each) for each in command.work]
+            self._eraser.begin(work, command.streams, command.entries, command=command.uid)
+        return _LATER
 
     def _apply(self, command: Command) -> Any:
         do = self._operations
@@ -138,6 +161,8 @@ class Listener:
                 return do.retry(self._target(command), told, command.ignore_unaccounted).id
             case commands.Append():
                 return do.append(command.stream, command.entry)
+            case commands.Delete() | commands.Erase():
+                return self._erase(command)
             case commands.Prune():
                 raise HarnessError("a prune is applied in steps")
             case _:

@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 from harness.define.errors import BadValue
 from harness.define.extension import Extension
-from harness.define.policies import Bounds
+from harness.define.policies import Bounds, Duration
 from harness.define.registry import Registry
 from harness.journal import Location, Store, Sync, open_store
 from harness.runtime.host.assembly import Runner
@@ -15,6 +15,7 @@ from harness.runtime.host.lifecycle import Lifecycle
 from harness.runtime.host.listener import Listener
 from harness.runtime.host.operations import Operations
 from harness.runtime.host.pruning import Pruning
+from harness.runtime.host.retaining import Retain, Retention
 from harness.runtime.io.loop import Loop
 from harness.runtime.io.trio_loop import TrioLoop
 
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     deps: Any
     bounds: Bounds
     clock: Callable[[], float]
+    retain: Duration | Retain | None
 
 
 def open_harness(
@@ -37,7 +39,8 @@ def open_harness(
 
     `sync="normal"` survives the death of the process, but not a power loss. With `paused=True`
     nothing changes until `resume`. Work that `restart_limit` crashes in a row cut off is ended.
-    `deps` reaches running code as `ctx.deps`, and `clock` stands in for `time.time`.
+    `deps` reaches running code as `ctx.deps`, and `clock` stands in for `time.time`. With
+    `retain`, it keeps pruning what is older than that.
     """
     return open_on(TrioLoop, journal, *extensions, **options)
 
@@ -53,12 +56,14 @@ async def open_on(
     deps: Any = None,
     bounds: Bounds = Bounds(),  # noqa: B008
     clock: Callable[[], float] | None = None,
+    retain: Duration | Retain | None = None,
 ) -> AsyncIterator[Harness]:
     """`open_harness`, for one kind of event loop."""
     if sync not in ("full", "normal"):
         raise BadValue(f"`sync` must be 'full' or 'normal', not {sync!r}")
     if not isinstance(restart_limit, int) or restart_limit < 1:
         raise BadValue(f"`restart_limit` must be a whole number from 1, not {restart_limit!r}")
+    retention = None if retain is None else Retention(retain, bounds)
     registry, loop = Registry(extensions), make_loop()
     with ExitStack() as stack:
 
@@ -69,7 +74,7 @@ async def open_on(
         store = enter() if given else await loop.in_thread(enter)
         runner = Runner(store, loop, registry, bounds, restart_limit, clock or loop.wall_seconds)
         operations = Operations(runner, pruning := Pruning(runner))
-        life = Lifecycle(runner, Listener(runner, operations, pruning))
+        life = Lifecycle(runner, Listener(runner, operations, pruning), pruning, retention)
         runner.harness = Harness(runner, operations, pruning, life, deps)
         try:
             with loop.host_scope() as life.stop_host:

@@ -215,6 +215,6 @@ class Operations:
     def _existing(self, target: Target) -> Record:
         if (record := self._table.resolve(target)) is None:
             raise HarnessError(f"there is no work {target!r}: `inspect` lists the ids")
-        if self._pruning.is_going(record.root):
-            raise HarnessError(f"{record.id} has been pruned")
+        if self._pruning.eraser.is_going(record.id):
+            raise HarnessError(f"{record.id} has been pruned or deleted")
         return record

@@ -1,168 +1,229 @@
-"""Removes old finished work."""
+"""Removes old finished work, and the old history of work that goes on."""
 
-import re
-import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from itertools import islice
+import itertools
+from collections.abc import Awaitable, Callable
 
-import msgspec
+from msgspec.structs import replace
 
-from harness.define.errors import HarnessError
-from harness.journal import Batch, Queued, Record, encode_record
-from harness.journal.reader import FINAL_STATUSES
+from harness.journal import Record
+from harness.journal.outlines import Outline
+from harness.rules import keys
 from harness.rules.commands import REPLIES
-from harness.rules.records import RATES
+from harness.rules.forgetting import CLOCK, PRUNED, Erasure, Scope
+from harness.rules.records import RATES, RUNS
 from harness.runtime.host.assembly import Runner
+from harness.runtime.host.erasing import Eraser
+from harness.runtime.host.needs import Needs, Tree
+from harness.runtime.host.pacing import EVENT, GLANCE, RECORD, STEP, Pace, cost_of
+from harness.runtime.io.loop import Flag, protected
 
-PRUNED = "@pruned"
-_RECORDS_AT_ONCE = 100
 _REPLY_MS_MIN = 86_400_000  # A client may still be waiting to read one.
-_JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+_NO_VALUE = "null"
 
 
-class Closing(HarnessError):
-    """The harness began to close during a prune."""
-
-
+@protected
 class Pruning:
-    """Deletes in short steps, beside running work."""
+    """Lets one prune run at a time, beside all other work."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._store, self._writer = runner, runner.store, runner.writer
-        self._going: set[str] = set()
-        self._marker: tuple[Batch | None, int] = None, 0
-
-    def is_going(self, root: str) -> bool:
-        """Whether a tree that the store still has is deleted by a commit that is on its way."""
-        return root in self._going
+        self._runner = runner
+        self.eraser = Eraser(runner)
+        self._turn: Flag | None = None
 
     async def prune(
-        self, older_than_seconds: float, breathe: Callable[[], Awaitable[object]] | None = None
+        self,
+        older_than_seconds: float,
+        scope: Scope,
+        *,
+        now_ms: int | None = None,
+        breathe: Callable[[], Awaitable[object]] | None = None,
     ) -> int:
-        """Delete each tree that ended before then, unless it is still needed. Gives the count.
+        """Delete what is that old, unless it is still needed. Gives the count of records.
 
         It awaits `breathe()` between its steps.
         """
-        runner, store = self._runner, self._store
-
-        async def step() -> None:
-            await runner.barrier.durable()
-            await runner.loop.pause()
-            if breathe is not None:
-                await breathe()
-            self._writer.check()
-            if runner.life.is_over:
-                raise Closing("the harness was closed during a prune, which lost nothing by it")
-
-        cutoff_ms = runner.now_ms() - round(older_than_seconds * 1000)
-        await step()
-        needs, removed = _Needs(runner), 0
-        live = store.records(status="unfinished")
-        while page := list(islice(live, _RECORDS_AT_ONCE)):
-            needs.add(record.root for record in page)
-            await step()
-        needs.add_signals(store.signals())
-        # Newest first, so the fate of a retry is known before that of the run which it follows.
-        roots = store.records(status=FINAL_STATUSES, roots=True, until_ms=cutoff_ms + 1)
-        while page := list(islice(roots, _RECORDS_AT_ONCE)):
-            needs.catch_up()
-            for id in [root.id for root in page]:
-                if tree := [] if id in needs.roots else self._removable(id, cutoff_ms):
-                    self._forget(tree)
-                    removed += len(tree)
-            await step()
-        for seqs in self._old_bookkeeping(cutoff_ms):
-            self._deleting().erased += seqs
-            await step()
-        more = [True]
-        while more.pop():
-            # Straight after a commit is the one moment at which a busy writer is sure to be free.
-            self._writer.touch()
-            self._writer.after(lambda: more.append(store.release_space()))
-            await step()
-        return removed
-
-    def _deleting(self) -> Batch:
-        """The open batch, with an event that keeps the latest `seq` from being given out again."""
-        batch, (marked, seq) = self._writer.touch(), self._marker
-        if marked is not batch:
-            batch.erased += [seq] if seq else []
-            self._marker = batch, self._writer.entry(PRUNED, "null")
-        return batch
-
-    def _removable(self, id: str, cutoff_ms: int) -> list[Record]:
-        """The records of a tree, if all of them can go."""
-        table, root = self._runner.table, self._store.record(id)
-        if root is None or self.is_going(id):  # Another prune was first.
-            return []
-        # While a later run from format 1 is kept, so is what this one did.
-        if root.retried_as and not self.is_going(root.retried_as) and table.record(root.retried_as):
-            return []
-        tree = [root, *self._store.below(id)]
-        old = (r.ended_ms is not None and r.ended_ms <= cutoff_ms for r in tree)
-        return tree if all(old) and not any(r.id in table.nodes for r in tree) else []
-
-    def _forget(self, tree: list[Record]) -> None:
-        batch, id = self._deleting(), tree[0].id
-        batch.forgotten.append(id)
-        self._going.add(id)
-        self._writer.after(lambda: self._going.discard(id))
-        for record in tree:
-            batch.erased += [event.seq for event in self._store.history(record, sys.maxsize)]
-            for stream in record.streams:
-                batch.erased += [event.seq for event in self._store.entries(stream)]
-
-    def _old_bookkeeping(self, cutoff_ms: int) -> Iterator[list[int]]:
         runner = self._runner
-        if runner.life.stage == "paused":
-            return  # The rate limits may not be installed, and a reply may guard a queued command.
-        period_ms = max(
-            (limit.period_ms for limit, _ in runner.registry.limits.values()), default=0
+        now_ms = runner.now_ms() if now_ms is None else now_ms
+        pace = Pace(runner, breathe)
+        while self._turn is not None:
+            await pace.until(self._turn)
+        self._turn = turn = runner.loop.flag()
+        try:
+            await self.eraser.catch_up()
+            await pace.rest()
+            cutoff_ms = now_ms - round(older_than_seconds * 1000)
+            return await _Prune(runner, self.eraser, pace, scope, now_ms, cutoff_ms).run()
+        finally:
+            self._turn = None
+            turn.set()
+
+
+class _Prune:
+    """Records go first, and then the signals and events that are left with no use."""
+
+    def __init__(
+        self, runner: Runner, eraser: Eraser, pace: Pace, scope: Scope, now_ms: int, cutoff_ms: int
+    ) -> None:
+        self._runner, self._table, self._eraser = runner, runner.table, eraser
+        self._pace, self._outlines, self._scope = pace, pace.outlines, scope
+        self._now_ms, self._cutoff_ms = now_ms, cutoff_ms
+        self._horizon = self._removed = 0
+
+    async def run(self) -> int:
+        pace = self._pace
+        await self._find_horizon()
+        if not self._horizon:
+            return 0
+        needs = Needs(self._runner, pace, self._scope, self._horizon)
+        await needs.survey()
+        await self._remove_children(needs)
+        await self._remove_roots(needs)
+        await pace.rest()
+        await self._sweep_signals()
+        await self._sweep_events()
+        while await pace.between_commits(self._runner.store.release_space):
+            pass
+        return self._removed
+
+    async def _find_horizon(self) -> None:
+        """The last old event before any young one. So a clock that fell back makes nothing old."""
+        last_seq, present_ms = self._runner.writer.durable_seq, self._runner.now_ms
+        async for chunk in self._pace.chunks(self._outlines.events(), GLANCE):
+            now_ms = present_ms()
+            for row in chunk:
+                if row.seq > last_seq or self._cutoff_ms < row.at_ms <= now_ms:
+                    return
+                if row.at_ms <= now_ms:  # A time that is yet to come tells nothing.
+                    self._horizon = row.seq
+
+    async def _remove_children(self, needs: Needs) -> None:
+        for id in [*needs.children]:
+            if (tree := needs.children.get(id)) is None:
+                continue
+            entries = await self._prepare(tree, needs)
+            owner = self._table.live(id.rpartition("/")[0]) if id in needs.children else None
+            if owner is not None and not owner.record.stopping and self._is_there(id):
+                del needs.children[id]
+                self._eraser.mark_owner(owner.record, tree.loss)
+                await self._remove(tree, entries)
+
+    async def _remove_roots(self, needs: Needs) -> None:
+        # Newest first, so the fate of a retry is known before that of the run which it follows.
+        unneeded = (
+            [row for row in page if not row.open and row.id not in needs.roots]
+            for page in self._outlines.roots(self._horizon)
         )
-        for prefix, kept_ms in ((REPLIES, _REPLY_MS_MIN), (RATES, max(period_ms, _REPLY_MS_MIN))):
-            before_ms = min(cutoff_ms, runner.now_ms() - kept_ms)
-            while seqs := self._store.old_entries(prefix, before_ms):
-                yield seqs
+        async for root, cost in self._pace.records(unneeded):
+            if (tree := await self._old_tree(root, cost, needs)) is not None:
+                entries = await self._prepare(tree, needs)
+                if root.id not in needs.roots and self._is_there(root.id):
+                    await self._remove(tree, entries)
 
+    async def _old_tree(self, root: Record, cost: int, needs: Needs) -> Tree | None:
+        # While a later run from format 1 is kept, so is what this one did.
+        later = root.retried_as
+        if later and not self._eraser.is_going(later) and self._table.record(later):
+            return None
+        if not needs.is_old(root):
+            return None
+        (tree := Tree(root.id, root.seq)).add(root, cost)
+        async for record, cost in self._pace.records(self._outlines.below(root.id)):
+            if not needs.is_old(record):
+                return None
+            tree.add(record, cost)
+        return tree
 
-class _Needs:
-    """The roots of live work, and those that it names, directly or through others."""
+    def _is_there(self, id: str) -> bool:
+        return id not in self._table.nodes and not self._eraser.is_going(id)
 
-    def __init__(self, runner: Runner) -> None:
-        self._store, self._writer, self._table = runner.store, runner.writer, runner.table
-        self._mail, self._cursor = runner.mail, runner.writer.durable_seq
-        self.roots: set[str] = set()
+    async def _prepare(self, tree: Tree, needs: Needs) -> list[int] | None:
+        """Make room for a tree, and give its streams' entries, or None if one commit won't do."""
+        cost, entries = tree.cost + needs.signal_costs[tree.id], list[Outline]()
+        for stream in tree.streams:
+            if cost <= STEP:
+                found = next(self._outlines.entries(stream), [])  # A full page is too much.
+                cost += self._pace.query + sum(cost_of(row, EVENT) for row in found)
+                entries += found
+        await self._pace.spend(min(cost + self._pace.query // 8, STEP))
+        await needs.catch_up()
+        return [row.seq for row in entries] if cost <= STEP and tree.lists_all_streams else None
 
-    def add(self, ids: Iterable[str]) -> None:
-        store, new = self._store, set(ids)
-        while new := new - self.roots:
-            self.roots |= new
-            found = store.records_by_id(list(new)).values()
-            new = _roots_named_by(r for root in found for r in (root, *store.below(root.id)))
+    async def _remove(self, tree: Tree, entries: list[int] | None) -> None:
+        self._removed += tree.count
+        if entries is None:
+            await self._pace.until(self._eraser.store(Erasure({tree.id: tree.seq})).deleted)
+        else:
+            self._eraser.forget(tree.id, self._pace)
+            self._pace.deleting().erased += entries
 
-    def add_signals(self, signals: Iterable[Queued]) -> None:
-        self.add(root for each in signals for root in _roots_in(each.value.encode()))
+    async def _sweep_signals(self) -> None:
+        """Drop the signals that live work has consumed. Of one with a key, the key is kept."""
+        pace, store = self._pace, self._runner.store
+        async for chunk in pace.chunks(self._outlines.signals(), RECORD):
+            old = [row for row in chunk if row.seq <= self._horizon and not row.open]
+            requests = {row.seq: keys.request_id(row.id, row.label) for row in old if row.label}
+            ids = {*requests.values(), *(row.id for row in old)}
+            found = {row.id: row for row in self._outlines.by_id([*ids])} if ids else {}
+            keyed = set()
+            for row in old:
+                if row.id not in found or not found[row.id].open or self._eraser.is_going(row.id):
+                    continue
+                if (
+                    row.label is None
+                    or keys.is_random(row.label)
+                    or (self._scope.keys and requests[row.seq] not in found)
+                ):
+                    pace.deleting().dropped.append(row.seq)
+                elif row.bytes > len(_NO_VALUE):
+                    keyed.add(row.seq)
+            for signal in store.signals_between(min(keyed), max(keyed)) if keyed else ():
+                if signal.seq in keyed:
+                    (batch := pace.deleting()).dropped.append(signal.seq)
+                    batch.signals.append(replace(signal, value=_NO_VALUE))
+            if chunk[-1].seq >= self._horizon:
+                return
 
-    def catch_up(self) -> None:
-        """Add what work has begun to name since the last look, whether or not that is durable."""
-        batch, since, nodes = self._writer.batch, self._cursor, self._table.nodes
-        changed: set[str] = set()
-        while events := self._store.events(self._cursor):
-            changed.update(event.task for event in events)
-            self._cursor = events[-1].seq
-        changed.update(batch.inserted, batch.updated)
-        if self._writer.committing:
-            changed.update(id for id, n in nodes.items() if n.record.last_event > self._cursor)
-        self.add(_roots_named_by(self._table.records(list(changed)).values()))
-        self.add_signals(signal for id in changed for signal in self._mail.since(id, since))
+    async def _sweep_events(self) -> None:
+        pace, is_spent = self._pace, self._entry_test()
+        async for chunk in pace.chunks(self._outlines.events(), GLANCE):
+            old = [*itertools.takewhile(lambda row: row.seq <= self._horizon, chunk)]
+            tasks = {row.id for row in old if row.label is None or row.label[0] != "@"} - {""}
+            await pace.spend(pace.query + len(tasks))
+            found = {row.id: row for row in self._outlines.by_id([*tasks])} if tasks else {}
+            for row in old:
+                work = found.get(row.id)
+                if row.label is not None:
+                    goes = is_spent(row, row.label, work is not None and bool(work.open))
+                else:  # Finished work that is kept keeps its history.
+                    goes = work is None or work.seq > row.seq or bool(work.open)
+                if goes:
+                    await pace.spend(cost_of(row, EVENT))
+                    pace.deleting().erased.append(row.seq)
+            if len(old) < len(chunk):
+                return
 
+    def _entry_test(self) -> Callable[[Outline, str, bool], bool]:
+        runner, scope = self._runner, self._scope
+        last_run = max((each.seq for each in runner.store.latest(stream=RUNS)), default=0)
+        periods_ms = (limit.period_ms for limit, _ in runner.registry.limits.values())
+        rates_ms = max(_REPLY_MS_MIN, max(periods_ms, default=0))
+        # The rate limits may not be installed, and a reply may guard a queued command.
+        paused = runner.life.stage == "paused"
 
-def _roots_named_by(records: Iterable[Record]) -> set[str]:
-    return {root for record in records for root in _roots_in(encode_record(record))}
+        def is_spent(row: Outline, stream: str, writer_lives: bool) -> bool:
+            if stream.startswith((REPLIES, RATES)):
+                kept_ms = rates_ms if stream.startswith(RATES) else _REPLY_MS_MIN
+                return not paused and row.at_ms < self._now_ms - kept_ms
+            if stream == RUNS:
+                return row.seq < last_run  # The last one tells whether its runner crashed.
+            if stream in (PRUNED, CLOCK):
+                return True
+            return scope.has_stream(stream) and not (writer_lives and self._is_reread(row))
 
+        return is_spent
 
-def _roots_in(json: bytes) -> Iterator[str]:
-    """A stored handle is just an id, so any text may be one."""
-    for text in _JSON_STRING.findall(json):
-        if "\0" not in (root := msgspec.json.decode(text).partition("/")[0]):
-            yield root
+    def _is_reread(self, entry: Outline) -> bool:
+        """Whether a rerun of its writer reads an entry back, so as not to publish it again."""
+        record = self._table.record(entry.id)
+        published = getattr(record, "published", ())
+        return any(stream == entry.label and seq <= entry.seq for _, stream, seq in published)

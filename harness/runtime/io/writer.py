@@ -30,6 +30,7 @@ class Writer(Job):
         """Whatever is up to this was stored by an earlier runner, and so perhaps by other code."""
         self.dirty = False
         self.committing = False
+        self.committing_batch: Batch | None = None
         self.failed = False
         self.on_commit: list[Callable[[float], object]] = []
         self._after: list[Callable[[], object]] = []
@@ -93,7 +94,7 @@ class Writer(Job):
             return
         batch, seq = self.batch, self.seq
         self.batch, self._after_this, self._after = Batch(), self._after, []
-        self.dirty, self.committing = False, True
+        self.dirty, self.committing, self.committing_batch = False, True, batch
         try:
             self._store.stage(batch)
             if (
@@ -106,7 +107,7 @@ class Writer(Job):
             # Its outcome is unknown. `committing` stays set, so nothing more is called durable.
             self.failed = True
             raise
-        self.committing, self.durable_seq = False, seq
+        self.committing, self.committing_batch, self.durable_seq = False, None, seq
         if self.dirty:
             self._loop.submit_last(self)
         due, self._after_this = self._after_this, []

@@ -1,0 +1,334 @@
+"""Deletes what a host has named, and trees that are too large for one commit."""
+
+import functools
+import logging
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import unquote
+
+import attrs
+import msgspec
+from msgspec.structs import replace
+
+from harness.define.errors import BadValue, HarnessError
+from harness.define.handle import Handle
+from harness.journal import Event, Record
+from harness.journal.outlines import Outline
+from harness.rules import commands, forgetting, keys
+from harness.rules.commands import REPLIES, Reply
+from harness.rules.forgetting import ERASING, SPARED, Erasure
+from harness.rules.records import RATES, Forgot
+from harness.runtime.host.assembly import Runner
+from harness.runtime.host.pacing import EVENT, GLANCE, RECORD, Closing, Pace, cost_of
+from harness.runtime.io.loop import Flag, protected
+
+log = logging.getLogger("harness")
+_RETRY_SECONDS = 0.02
+_TRIES_MAX = 3000
+_DELETED = Reply("the work that this command was about has been deleted", HarnessError.__name__)
+_STILL_READ = (
+    "it is deleted, but another program has been reading the journal for a minute, so its text may "
+    "still be in the -wal file: end that read, and delete it again"
+)
+
+
+@attrs.define(eq=False)
+class Ticket:
+    """An erasure that is under way. `seq` is that of the entry which stores it."""
+
+    erasure: Erasure
+    seq: int
+    deleted: Flag
+    done: Flag
+    count: int = 0
+    error: HarnessError | None = None
+
+
+@protected
+class Eraser:
+    """Erasures are done in order by a job of its own, so cancelling a caller stops none."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._store, self._writer = runner, runner.store, runner.writer
+        self._table, self._pace = runner.table, Pace(runner)
+        self._tickets: deque[Ticket] = deque()
+        self._going: dict[str, int] = {}
+        self._working = False
+        self._commands_dropped = runner.loop.flag()
+        for entry in self._store.entries(ERASING):
+            self._take(msgspec.json.decode(entry.detail, type=Erasure), entry.seq)
+
+    def is_going(self, id: str) -> bool:
+        """Whether some work that the store still has is being deleted, alone or with more."""
+        return bool(self._going) and any(each in self._going for each in (id, *keys.above(id)))
+
+    def has_command(self, uid: str) -> bool:
+        """Whether this command's erasure is under way."""
+        return any(ticket.erasure.command == uid for ticket in self._tickets)
+
+    def forget(self, id: str, pace: Pace) -> None:
+        """Delete a small tree's records and signals in the next commit."""
+        pace.deleting().forgotten.append(id)
+        self._count_going([id], 1)
+        self._writer.after(functools.partial(self._count_going, [id], -1))
+
+    def mark_owner(self, owner: Record, loss: Forgot) -> None:
+        """Store what an owner must remember of a child that goes."""
+        if (marked := forgetting.forget(owner, loss)).forgot != owner.forgot:
+            self._table.amend(marked)
+
+    def begin(
+        self,
+        work: Collection[str | Handle[Any]] = (),
+        streams: Collection[str] = (),
+        entries: Collection[int] = (),
+        *,
+        authored: bool = False,
+        command: str | None = None,
+    ) -> Ticket:
+        """Check what a host has named, and store that it is to be erased."""
+        if self._runner.life.is_over:
+            raise Closing("the harness is closing: delete it once it is open again")
+        forgetting.check_erasure(work, streams, entries, self._runner.bounds.key_chars_max)
+        for seq in entries:
+            self._check_entry(seq)
+        found = [(target, self._table.resolve(target)) for target in work]
+        records = {record.id: record for _, record in found if record is not None}
+        self._check_finished(records)
+        losses = [
+            (owner.id, forgetting.loss_by_erasing(record, owner))
+            for record in records.values()
+            if not any(each in records for each in keys.above(record.id))
+            if (owner := self._table.record(record.parent) if record.parent else None)
+        ]
+        for id, loss in losses:
+            if not self.is_going(id):
+                self.mark_owner(self._table.existing(id), loss)
+        seqs = {id: record.seq for id, record in records.items()}
+        for target, record in found:
+            if record is None and authored:  # A prune may have left what it wrote.
+                seqs[target.id if isinstance(target, Handle) else keys.escape(target)] = 0
+        given = (*streams,), (*entries,), True, authored, command, bool(records)
+        return self.store(Erasure(seqs, *given))
+
+    def _check_entry(self, seq: int) -> None:
+        if seq > self._writer.durable_seq:
+            raise BadValue(f"{seq} is not the `seq` of a stored entry")
+        for event in self._store.events(seq - 1, 1):
+            if event.seq == seq and (event.stream is None or event.stream.startswith("@")):
+                raise BadValue(f"event {seq} is the runner's own, and not an entry of yours")
+
+    def _check_finished(self, records: dict[str, Record]) -> None:
+        if not records:
+            return
+        in_memory = (
+            node.record
+            for id, node in self._table.nodes.items()
+            if node.record.ended_ms is None and any(each in records for each in keys.above(id))
+        )
+        stored = (
+            self._table.existing(id) for top in records for id in self._store.unfinished_below(top)
+        )
+        for each in (*records.values(), *in_memory, *stored):
+            if each.ended_ms is None:
+                raise HarnessError(
+                    f"{each.id} is {each.status}, and only finished work can be deleted: abort "
+                    "it, wait for its end, and then delete it"
+                )
+
+    def store(self, erasure: Erasure) -> Ticket:
+        """Store an erasure, and have it done."""
+        ticket = self._take(erasure, self._entry(erasure))
+        self._work_soon()
+        return ticket
+
+    def _entry(self, erasure: Erasure) -> int:
+        return self._writer.entry(ERASING, msgspec.json.encode(erasure).decode())
+
+    def _take(self, erasure: Erasure, seq: int) -> Ticket:
+        loop = self._runner.loop
+        self._tickets.append(ticket := Ticket(erasure, seq, loop.flag(), loop.flag()))
+        self._count_going([id for id, seq in erasure.work.items() if seq], 1)
+        return ticket
+
+    def _count_going(self, ids: Sequence[str], change: int) -> None:
+        for id in ids:
+            if count := self._going.pop(id, 0) + change:
+                self._going[id] = count
+
+    async def until_done(self, ticket: Ticket) -> int:
+        """Wait for the end of an erasure, and give its count of records."""
+        await ticket.done.wait()
+        self._writer.check()
+        if ticket.error is not None:
+            raise ticket.error
+        return ticket.count
+
+    async def catch_up(self) -> None:
+        """Finish deleting what an earlier runner had begun to."""
+        if self._tickets:
+            self._work_soon()
+            await self._tickets[-1].deleted.wait()
+            self._writer.check()
+
+    def release(self) -> None:
+        """End every wait, since the runner has stopped."""
+        self._commands_dropped.set()
+        for ticket in self._tickets:
+            ticket.error = Closing("the harness was closed: its next runner finishes the deletion")
+            ticket.deleted.set()
+            ticket.done.set()
+
+    def _work_soon(self) -> None:
+        if not self._working:
+            self._working = True
+            self._runner.loop.start(self._work)
+
+    async def _work(self) -> None:
+        with suppress(Closing):
+            while tickets := [*self._tickets]:
+                await self._pace.rest()
+                for ticket in tickets:
+                    await self._delete(ticket)
+                # One wipe serves all that came together.
+                thorough = any(ticket.erasure.thorough for ticket in tickets)
+                wiped = not thorough or await self._wipe()
+                for ticket in tickets:
+                    self._conclude(ticket, wiped)
+                await self._pace.rest()
+                for _ in tickets:
+                    self._tickets.popleft().done.set()
+            self._working = False
+
+    def _conclude(self, ticket: Ticket, wiped: bool) -> None:
+        erasure = ticket.erasure
+        reply = Reply(erasure.found if erasure.authored else ticket.count)
+        if wiped or not erasure.thorough:
+            self._pace.deleting().erased.append(ticket.seq)
+        else:  # Its entry stays, so the next runner tries again.
+            log.warning("%s: %s", self._store.name, _STILL_READ)
+            ticket.error = HarnessError(_STILL_READ)
+            reply = Reply(_STILL_READ, HarnessError.__name__)
+        if erasure.command is not None:
+            stream = commands.reply_stream(erasure.command)
+            self._writer.entry(stream, msgspec.json.encode(reply).decode())
+
+    async def _delete(self, ticket: Ticket) -> None:
+        erasure, pace = ticket.erasure, self._pace
+        for stream in erasure.streams:
+            await self._delete_stream(stream, ticket.seq)
+        for seq in erasure.entries:
+            await pace.spend(RECORD)
+            pace.deleting().erased.append(seq)
+        if erasure.thorough and erasure.work:
+            await self._delete_events(ticket)
+        for id, seq in erasure.work.items():
+            # After a crash it may be gone, and its id may be other work's.
+            if (top := self._table.record(id)) is not None and top.seq == seq:
+                ticket.count += await self._delete_tree(top)
+        # What it named is text too. All that is left to remember is the wipe.
+        rest = replace(erasure, work={}, streams=(), entries=())
+        if rest != erasure:
+            pace.deleting().erased.append(ticket.seq)
+            ticket.erasure, ticket.seq = rest, self._entry(rest)
+            await pace.rest()
+            self._count_going([id for id, seq in erasure.work.items() if seq], -1)
+        ticket.deleted.set()
+
+    async def _delete_stream(self, stream: str, before_seq: int) -> None:
+        pace = self._pace
+        async for chunk in pace.chunks(pace.outlines.entries(stream), EVENT):
+            pace.deleting().erased += [row.seq for row in chunk if row.seq < before_seq]
+            if chunk[-1].seq >= before_seq:
+                return
+
+    async def _delete_events(self, ticket: Ticket) -> None:
+        pace, work = self._pace, ticket.erasure.work
+        # Until its record goes, an id can't be other work's, so later events are its own too.
+        tops = self._table.records([*work])
+        held = {id for id, top in tops.items() if top.seq == work[id]}
+        last_seq = self._writer.seq
+
+        def is_its(row: Outline) -> bool:
+            ids = [row.id, *keys.above(row.id)]
+            if (row.label or "").startswith(REPLIES):  # A command's id can be a stored one.
+                ids += [unquote(row.id), *keys.above(unquote(row.id))]
+            return any(
+                work[top] <= row.seq and (top in held or row.seq < ticket.seq)
+                for top in ids
+                if top in work
+            )
+
+        async for chunk in pace.chunks(pace.outlines.events(min(work.values()) - 1), GLANCE):
+            for row in filter(is_its, chunk):
+                await pace.spend(cost_of(row, EVENT))
+                self._delete_event(row, ticket.erasure.authored)
+            if chunk[-1].seq >= last_seq:
+                return
+
+    def _delete_event(self, row: Outline, authored: bool) -> None:
+        stream, is_reply = row.label, (row.label or "").startswith(REPLIES)
+        if stream is None or (authored and not stream.startswith(("@", *SPARED))):
+            self._pace.deleting().erased.append(row.seq)
+        elif stream.startswith((REPLIES, RATES)):
+            # These keep a command from being applied twice, and a rate limit from refilling.
+            detail = msgspec.json.encode(_DELETED).decode() if is_reply else "null"
+            (batch := self._pace.deleting()).erased.append(row.seq)
+            batch.events.append(Event(row.seq, row.at_ms, "", "entry", detail, 0, stream))
+
+    async def _delete_tree(self, top: Record) -> int:
+        """From the bottom up, so that no reader finds a record without its owner."""
+        pace, count = self._pace, 1
+        while signals := pace.outlines.some_signals_within(top.id):
+            async for chunk in pace.chunks([signals], EVENT):
+                pace.deleting().dropped += [row.seq for row in chunk]
+            await pace.rest()
+        async for record, cost in pace.records(pace.outlines.from_below(top.id)):
+            await self._delete_record(record, cost)
+            count += 1
+        await self._delete_record(top, RECORD)
+        return count
+
+    async def _delete_record(self, record: Record, cost: int) -> None:
+        for stream in record.streams:
+            await self._delete_stream(stream, self._writer.seq + 1)
+        await self._pace.spend(cost)
+        self._pace.deleting().dropped.append(record.seq)
+
+    async def _wipe(self) -> bool:
+        """Clear the files of all that is deleted. False if some reader never let that happen."""
+        loop = self._runner.loop
+        # A command holds its text until it is dropped, which follows the commit of its effect.
+        if self._runner.life.stage == "paused":
+            self._drop_applied_commands()
+        else:
+            await self._pace.until(self._commands_dropped)
+        for _ in range(_TRIES_MAX):
+            if await self._pace.between_commits(self._store.wipe):
+                return True
+            await loop.wait(loop.flag(), _RETRY_SECONDS)
+            await self._pace.rest()
+        return False
+
+    @contextmanager
+    def applying_commands(self) -> Iterator[None]:
+        """A block in which commands are read, applied and dropped."""
+        if self._commands_dropped.is_set():
+            self._commands_dropped = self._runner.loop.flag()
+        try:
+            yield
+        finally:
+            self._commands_dropped.set()
+
+    def _drop_applied_commands(self) -> None:
+        """Those that a crash has left, since nobody listens while the runner is paused."""
+        applied = []
+        for number, text in self._store.commands():
+            with suppress(msgspec.DecodeError, RecursionError):
+                uid = commands.decode_command(text).uid
+                if self.has_command(uid) or self._store.latest(stream=commands.reply_stream(uid)):
+                    applied.append(number)
+        if applied:
+            self._store.drop_commands(applied)

@@ -1,0 +1,171 @@
+"""Finds the finished work that live work can still need, as a collector of garbage would."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import attrs
+
+from harness.define.mentions import Lookups
+from harness.journal import Record
+from harness.rules import forgetting, keys, loading
+from harness.rules.forgetting import Scope
+from harness.rules.records import Forgot
+from harness.runtime.host.assembly import Runner
+from harness.runtime.host.pacing import EVENT, GLANCE, Pace, cost_of
+
+_IDS_AT_ONCE = 100
+
+
+@attrs.define(eq=False)
+class Tree:
+    """Finished work with all that it started, which goes whole or not at all."""
+
+    id: str
+    seq: int
+    count: int = 0
+    cost: int = 0
+    streams: tuple[str, ...] = ()
+    loss: Forgot = "nothing"
+
+    def add(self, record: Record, cost: int) -> None:
+        """Count one of its records."""
+        self.count += 1
+        self.cost += cost
+        self.streams += record.streams[: _IDS_AT_ONCE + 1 - len(self.streams)]
+        if record.has_code:
+            self.loss = forgetting.worse(self.loss, forgetting.loss_of(record))
+
+    @property
+    def lists_all_streams(self) -> bool:
+        """Whether `streams` is whole."""
+        return len(self.streams) <= _IDS_AT_ONCE
+
+
+@attrs.define
+class _Owner:
+    record: Record
+    lookups: Lookups
+    latest: Record | None = None  # Its last child, by which a retry tells what it went on from.
+
+
+class Needs:
+    """What live work, pending signals and all that is kept for them name, at any remove."""
+
+    def __init__(self, runner: Runner, pace: Pace, scope: Scope, horizon: int) -> None:
+        self._runner, self._pace, self._scope, self._horizon = runner, pace, scope, horizon
+        self._store, self._table = runner.store, runner.table
+        self._began = self._cursor = runner.writer.durable_seq
+        self.roots: set[str] = set()
+        """The roots that must stay."""
+        self.children: dict[str, Tree] = {}
+        """The children of live tasks that nothing needs."""
+        self.signal_costs: Counter[str] = Counter()
+        """What it takes to delete the signals to some work, and to all below it."""
+        self._seen: tuple[int, int] | None = None
+        self._unchecked: list[str] = []  # Names that may be those of roots.
+        self._untraced: list[str] = []  # Trees that stay, and whose own needs are still unknown.
+
+    async def survey(self) -> None:
+        """Read all live work, and the signals."""
+        pace, named, live = self._pace, set[str](), dict[str, None]()
+        async for chunk in pace.chunks(pace.outlines.unfinished(), GLANCE):
+            live |= {row.id.partition("/")[0]: None for row in chunk}
+        self.roots.update(live)
+        roots = [*live]
+        pages = (
+            pace.outlines.by_id(roots[at : at + _IDS_AT_ONCE])
+            for at in range(0, len(roots), _IDS_AT_ONCE)
+        )
+        async for root, _ in pace.records(pages):
+            await self._survey_tree(root, named)
+        async for chunk in pace.chunks(pace.outlines.signals(), EVENT):
+            for row in chunk:
+                for id in (row.id, *keys.above(row.id)):
+                    self.signal_costs[id] += cost_of(row, EVENT)
+            if any(row.open for row in chunk):
+                for signal in self._store.signals_between(chunk[0].seq, chunk[-1].seq):
+                    named.update(forgetting.names_in(signal.value.encode() * signal.pending))
+        while named:  # Only now are all the children known that a name could keep.
+            await pace.spend(GLANCE)
+            self._keep([named.pop()])
+
+    async def _survey_tree(self, root: Record, named: set[str]) -> None:
+        owners: dict[str, _Owner] = {}
+
+        def stays(record: Record) -> None:
+            named.update(forgetting.names_of(record))
+            if record.ended_ms is None and record.kind == "task":
+                definition = loading.definition_of(record, self._runner.registry.definitions)
+                owners[record.id] = _Owner(record, forgetting.lookups_of(record, definition))
+
+        stays(root)
+        async for record, cost in self._pace.records(self._pace.outlines.below(root.id)):
+            id = record.id
+            if (owner := owners.get(record.parent or "")) is not None:
+                if record.kind != "request" and record.seq > (owner.latest or root).seq:
+                    owner.latest = record
+                if forgetting.may_leave(record, owner.record, owner.lookups, self._scope):
+                    self.children[id] = Tree(id, record.seq)
+            above = (self.children.get(each) for each in (id, *keys.above(id)))
+            tree = next(filter(None, above), None)
+            if tree is not None and self.is_old(record) and not forgetting.is_open_matter(record):
+                tree.add(record, cost)
+            else:
+                stays(record)  # It names itself, which keeps the tree that it is in.
+        named.update(owner.latest.id for owner in owners.values() if owner.latest)
+
+    def is_old(self, record: Record) -> bool:
+        """Whether it ended, and was last changed, before the horizon."""
+        return record.ended_ms is not None and record.last_event <= self._horizon
+
+    def _keep(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (root := name.partition("/")[0]) not in self.roots:
+                self.roots.add(root)
+                self._unchecked.append(root)
+            elif self.children and root != name:
+                for id in (name, *keys.above(name)):
+                    if self.children.pop(id, None) is not None:
+                        self._untraced.append(id)
+
+    async def catch_up(self) -> None:
+        """Follow every name. Until the caller next waits, what isn't needed is then sure."""
+        pace = self._pace
+        while True:
+            self._note_changes()
+            ids, self._unchecked[-_IDS_AT_ONCE:] = self._unchecked[-_IDS_AT_ONCE:], []
+            found = pace.outlines.by_id(ids) if ids else []
+            # Work that is younger than this prune has been seen at each of its changes.
+            self._untraced += [row.id for row in found if row.seq <= self._began]
+            if not self._unchecked and not self._untraced:
+                return
+            if len(self._unchecked) > 10 * _IDS_AT_ONCE or self._untraced:
+                await pace.spend(pace.query + len(ids))
+            while self._untraced:
+                await self._trace(self._untraced.pop())
+
+    async def _trace(self, id: str) -> None:
+        pace = self._pace
+        for pages in ([pace.outlines.by_id([id])], pace.outlines.below(id)):
+            async for record, _ in pace.records(pages):
+                self._keep(forgetting.names_of(record))
+
+    def _note_changes(self) -> None:
+        """Keep what work has begun to name since the last look, whether or not that is durable."""
+        writer, since = self._runner.writer, self._cursor
+        if (state := (writer.seq, writer.durable_seq)) == self._seen:
+            return
+        changed = {*writer.batch.inserted, *writer.batch.updated}
+        changed.update(event.task for event in writer.batch.events)
+        if (committing := writer.committing_batch) is not None:
+            changed.update(committing.inserted, committing.updated)
+        for page in self._pace.outlines.events(since):
+            changed.update(row.id for row in page if row.label is None)
+            self._cursor = page[-1].seq
+        changed.discard("")
+        for record in self._table.records([*changed]).values():
+            self._keep(forgetting.names_of(record))
+        for id in changed:
+            for signal in self._runner.mail.since(id, since):
+                self._keep(forgetting.names_in(signal.value.encode()))
+        self._seen = state

@@ -1,0 +1,61 @@
+"""Prunes again and again, for `retain=`."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+import attrs
+
+from harness.define.errors import BadValue
+from harness.define.policies import Bounds, Duration, seconds_of
+from harness.rules import forgetting
+from harness.rules.forgetting import CLOCK
+from harness.rules.records import RUNS
+from harness.runtime.host.assembly import Runner
+from harness.runtime.host.pacing import Closing
+from harness.runtime.host.pruning import Pruning
+
+_PATIENCE_SECONDS = 1, 3600
+_ROUNDS_PER_PATIENCE = 4
+_WITNESSES = 50
+
+
+@attrs.frozen
+class Retain:
+    """A value for `retain=` that also gives the other options of `prune`."""
+
+    older_than: Duration
+    streams: Collection[str] = attrs.field(default=(), kw_only=True)
+    keys: bool = attrs.field(default=False, kw_only=True)
+
+
+class Retention:
+    """What `retain=` asks for, checked."""
+
+    def __init__(self, retain: Duration | Retain, bounds: Bounds) -> None:
+        retain = retain if isinstance(retain, Retain) else Retain(retain)
+        self._seconds = seconds_of(retain.older_than, "`retain`")
+        if not self._seconds or isinstance(retain.older_than, bool):
+            raise BadValue(f"`retain` must be a time above zero, not {retain.older_than!r}")
+        self._scope = forgetting.scope_of(retain.streams, retain.keys, bounds.key_chars_max)
+        least, most = _PATIENCE_SECONDS
+        self._patience_ms = round(min(max(self._seconds, least), most) * 1000)
+
+    async def run(self, runner: Runner, pruning: Pruning) -> None:
+        """Prune until the runner closes."""
+        loop, round_ms = runner.loop, self._patience_ms // _ROUNDS_PER_PATIENCE
+        with suppress(Closing):
+            while not runner.life.is_over:
+                now_ms, last = runner.now_ms(), runner.store.latest(stream=CLOCK)
+                # A runner that lives for moments doesn't prune each time that it starts.
+                if not last or not 0 <= now_ms - last[0].at_ms < round_ms // 2:
+                    await self._prune(runner, pruning)
+                await loop.wait(loop.flag(), round_ms / 1000)
+
+    async def _prune(self, runner: Runner, pruning: Pruning) -> None:
+        streams = (runner.store.latest(_WITNESSES, stream=each) for each in (CLOCK, RUNS))
+        witnesses = sorted((entry.seq, entry.at_ms) for each in streams for entry in each)
+        times_ms = [at_ms for _, at_ms in witnesses]
+        sure_ms = forgetting.trusted_ms(runner.now_ms(), times_ms, self._patience_ms)
+        runner.writer.entry(CLOCK, "null")
+        if sure_ms is not None:
+            await pruning.prune(self._seconds, self._scope, now_ms=sure_ms)
