@@ -249,7 +249,10 @@ async def test_a_backup_of_a_busy_journal_is_one_moment_and_can_run(opened, app,
 
 async def test_a_copy_has_the_signals_and_commands_that_wait(opened, app, location, tmp_path):
     async with opened(app) as h:
-        await h.send(await h.start(app.Waits(), id="w"), Go(), key="once")
+        await h.start(app.Waits(), id="w")
+        await h.idle()
+    async with opened() as h:  # With no code, the signal stays queued.
+        await h.send("w", Go(), key="once")
     with connect(location) as client:
         client.start(app.echo("queued"), id="q")
     copy_journal(partial(open_reader, location), tmp_path / "copy.db")
