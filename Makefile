@@ -8,9 +8,9 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint format bench dev lock
 
-# Kill a real job part-way, look inside its journal, and let it finish.
+# Kill a shop while it charges cards, look inside its journal, and let it finish.
 demo: $(VENV)/.core
-	@$(BIN)/python examples/demo.py $(ARGS)
+	@$(BIN)/python examples/demo.py
 
 # All tests, or some: make test ARGS="tests/kernel -k abort"
 test: dev

@@ -1,18 +1,18 @@
-"""Kill a backup with SIGKILL, look inside its journal, and run it again.
+"""Kill a shop with SIGKILL while it charges cards, look inside its journal, and run it again.
 
-Usage: python demo.py [FOLDER]. The folder is only read. The program is in demo_backup.py.
+Usage: python demo.py. The shop and its bank are in demo_shop.py.
 """
 
-import gzip
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from demo_backup import files_in
+from demo_shop import ORDERS, World
 from rich.console import Console
 
-HERE = Path(__file__).resolve().parent
+SHOP = Path(__file__).resolve().with_name("demo_shop.py")
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -20,70 +20,50 @@ def heading(text: str) -> None:
     console.print(f"\n{text}", style="bold cyan")
 
 
-def run_backup(folder: Path, vault: Path, *hang_on: str) -> list[str]:
-    """Show what the backup prints, and kill it once both of its halves hang."""
-    command = [sys.executable, "-u", HERE / "demo_backup.py", folder, vault, *hang_on]
-    lines: list[str] = []
+def run_shop(*flags: str) -> None:
+    """Show what the shop prints, and kill it once each order has ended or hangs."""
+    hanging = ended = 0
+    command = [sys.executable, "-u", SHOP, ".", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
-            lines.append(line.rstrip())
-            console.print(f"   {lines[-1]}")
-            if sum(each.endswith("hangs...") for each in lines) == 2:
+            console.print(f"   {line.rstrip()}")
+            hanging += line.endswith("...\n")
+            ended += line.startswith("order")
+            if hanging and hanging + ended == len(ORDERS):
                 process.kill()
                 console.print(f"   kill -9 {process.pid}", style="bold red")
-                return lines
+                return
     if process.returncode:
-        sys.exit("The backup failed.")
-    return lines
+        sys.exit("The shop failed.")
 
 
-def inspect(journal: Path) -> None:
-    console.print(f"$ harness inspect {journal} backup", style="bold")
-    subprocess.run([sys.executable, "-m", "harness", "inspect", journal, "backup"], check=True)
+def harness(*arguments: str) -> None:
+    console.print(f"$ harness {' '.join(arguments)}", style="bold")
+    subprocess.run([sys.executable, "-m", "harness", *arguments], check=True)
 
 
-def sum_up(files: list[Path], vault: Path, first: list[str], second: list[str]) -> None:
-    """Say what became of each call, going by which bodies really ran."""
-
-    def compressed(lines: list[str]) -> set[str]:
-        return {line[10:].removesuffix(" hangs...") for line in lines if line[:8] == "compress"}
-
-    def decided(action: str) -> set[str]:
-        start = f"recovery  {action} "
-        return {line[len(start) :].split(": ")[0] for line in second if line.startswith(start)}
-
-    before, after = compressed(first), compressed(second)
-    for fate, calls, meaning in [
-        ("reattached", before - after, "had been compressed, so the stored results were used"),
-        ("rerun", before & after, "was cut off, and compressing is safe to repeat"),
-        ("interrupted", decided("interrupt"), "was cut off, and is unsafe to repeat"),
-        ("abandoned", decided("abandon"), "is safe, but its caller was interrupted"),
-    ]:
-        console.print(f"   {fate:12}", style="bold", end="")
-        console.print(f"{', '.join(sorted(calls))}\n{'':15}{meaning}")
-
-    for file in files:
-        if gzip.decompress((vault / f"{file.name}.gz").read_bytes()) != file.read_bytes():
-            sys.exit(f"The copy of {file.name!r} differs from the original.")
-    console.print(f"\nAll {len(files)} copies match their originals.", style="bold green")
-    console.print(f"They are in {vault}, with the ledger and the journal.")
+def audit() -> None:
+    charges = World(Path("ledger.txt"), bad_day=False).charges()
+    for id, customer, cents, _ in charges:
+        console.print(f"   {id}  {customer:4} {cents:>5} cents")
+    if sorted((name, int(cents)) for _, name, cents, _ in charges) != sorted(ORDERS.items()):
+        sys.exit("The ledger doesn't match the orders.")
+    console.print(f"\nAll {len(ORDERS)} orders were charged exactly once.", style="bold green")
+    console.print(f"The ledger and the journal are in {Path.cwd()}.")
 
 
-def main(folder: Path) -> None:
-    files = files_in(folder) if folder.is_dir() else []
-    if len(files) < 2:
-        sys.exit(f"{folder} is not a folder with two files or more: name one that is")
-    vault = Path(tempfile.mkdtemp(prefix="harness-demo-"))
-
-    heading(f"1. Back up the {len(files)} files in {folder}, and get killed half-way")
-    first = run_backup(folder, vault, files[len(files) // 2].name)
-    heading("2. See what it left behind")
-    inspect(vault / "journal.db")
-    heading("3. Run the same program again")
-    second = run_backup(folder, vault)
-    heading("4. What became of the calls")
-    sum_up(files, vault, first, second)
+def main() -> None:
+    os.chdir(tempfile.mkdtemp(prefix="harness-demo-"))
+    heading("1. Take four orders on a bad day, and get killed while two charges hang")
+    run_shop("--bad-day")
+    heading("2. See what it left behind. Bo has paid and Cy hasn't, but the shop can't know")
+    harness("inspect", "shop.db")
+    heading("3. Mend the printer, ask for a retry, and run the same program again")
+    harness("retry", "shop.db", "di")
+    run_shop()
+    heading("4. Check the bank's ledger")
+    audit()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else HERE.parent / "harness" / "rules")
+    main()

@@ -17,10 +17,12 @@ import msgspec
 
 import harness
 from harness import (
+    Call,
     Context,
     Done,
     Extension,
     Next,
+    NoEffect,
     Receive,
     Retry,
     Signal,
@@ -62,10 +64,17 @@ def check_health(site: Path) -> None:
         raise RuntimeError("the site is unhealthy")
 
 
-@deploys.tool  # Unsafe: better no announcement than two.
+@deploys.tool  # Unsafe: running it again would announce it again.
 def announce(site: Path, text: str) -> None:
     with (site / "announcements.txt").open("a") as file:
         print(text, file=file)
+
+
+@announce.reconcile
+async def find_announcement(ctx: Context, call: Call[None]) -> None:
+    file = call.args["site"] / "announcements.txt"
+    if not (file.exists() and call.args["text"] in file.read_text().splitlines()):
+        raise NoEffect("it wasn't announced")
 
 
 @deploys.task(exclusive=lambda deploy: str(deploy.site))

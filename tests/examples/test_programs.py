@@ -82,8 +82,7 @@ def test_deploys_go_live_or_roll_back_whenever_they_are_killed(launch, tmp_path)
         kill(runner)
         assert said in launch("deploy.py", "run", site, version).communicate()[0]
         assert (site / "index.html").read_text() == "fine"
-    announced = site / "announcements.txt"
-    assert not announced.exists() or announced.read_text() in ("", "v1 is live\n")
+    assert (site / "announcements.txt").read_text() == "v1 is live\n"
 
 
 def test_a_crawl_fetches_again_only_what_was_in_flight(launch):
