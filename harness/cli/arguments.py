@@ -3,12 +3,16 @@
 import json
 import re
 import sys
-from typing import Any
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
 
 import click
 
 from harness.define.errors import BadValue
 
+F = TypeVar("F", bound=Callable[..., Any])
+_NUMBER = r"[0-9]{1,9}(?:\.[0-9]+)?"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -32,11 +36,65 @@ def parse_fields(text: str) -> dict[str, Any]:
 
 
 def seconds(ctx: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    """A callback that reads a duration such as `90s` or `1h30m`."""
+    """A callback that reads a duration: plain seconds, or such as `90s` or `1h30m`."""
     if text is None:
         return None
-    part = r"([0-9]{1,9}(?:\.[0-9]+)?)([smhdw])"
-    # A bare number is refused: `--older-than 30` is as likely to mean days as seconds.
-    if not re.fullmatch(f"0|({part})+", text):
-        raise BadValue(f"{option.opts[0]} takes a duration such as 90s, 2h or 30d, not {text!r}")
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    part = f"({_NUMBER})([smhdw])"
+    if not re.fullmatch(f"({part})+", text):
+        raise BadValue(
+            f"{option.opts[0]} takes a duration such as 90, 90s, 2h or 30d, not {text!r}"
+        )
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, text))
+
+
+def age_to_delete(ctx: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    """As `seconds`, with a unit: whoever means days by `30` would lose a month of work."""
+    if (age := seconds(ctx, option, text)) and re.fullmatch(_NUMBER, text or ""):
+        raise BadValue(f"{option.opts[0]} deletes work, so it needs a unit: {text}d, or {text}s")
+    return age
+
+
+def when(ctx: click.Context, option: click.Parameter, text: str | None) -> float | datetime | None:
+    """A callback that reads a delay, or a time in ISO 8601."""
+    if text is None or "-" not in text:
+        return seconds(ctx, option, text)
+    try:
+        if (time := datetime.fromisoformat(text)).tzinfo:
+            return time
+    except ValueError:
+        pass
+    raise BadValue(
+        f"{option.opts[0]} takes a delay such as 2h, or a time with its offset such as "
+        f"2030-01-31T09:00+01:00, not {text!r}"
+    )
+
+
+def runner_options(command: F) -> F:
+    """Add the options that every command which runs work has, named as in Python."""
+    for option in (
+        click.option("--asyncio", is_flag=True, help="Run the code on asyncio, not trio."),
+        click.option("--deps", metavar="MODULE:NAME", help="The object that is `ctx.deps`."),
+        click.option(
+            "--sync",
+            type=click.Choice(["full", "normal"]),
+            default="full",
+            help="`normal` is faster, and a power loss may undo its last commits.",
+        ),
+        click.option(
+            "--restart-limit",
+            type=click.IntRange(1),
+            default=5,
+            help="Crashes in a row after which work is ended (5).",
+        ),
+        click.option(
+            "--grace",
+            metavar="TIME",
+            default="25s",
+            callback=seconds,
+            help="How long running code has to finish at the end (25s).",
+        ),
+    ):
+        command = option(command)
+    return command

@@ -9,8 +9,9 @@ from rich.live import Live
 from rich.text import Text
 
 from harness.cli import terminal, views
-from harness.cli.work import Subject
-from harness.journal import Event, Reader
+from harness.cli.attention import waiting_for_a_person
+from harness.cli.work import Subject, within
+from harness.journal import Event, Reader, Record
 
 _PAUSE_SECONDS = 0.1
 
@@ -38,11 +39,33 @@ def events(
 
 
 def narrate(
-    console: Console, reader: Reader, after: int, subject: Subject, over: Callable[[], bool]
+    console: Console,
+    reader: Reader,
+    after: int,
+    subject: Subject,
+    over: Callable[[], bool],
+    *,
+    quiet: bool = False,
 ) -> None:
-    """Print each event as it is committed, until `over()`."""
+    """Print each event as it is committed, until `over()`. If `quiet`, only what needs a person."""
     for event in events(reader, after, subject, over):
-        terminal.show(console, terminal.happening(event, reader))
+        if not quiet:
+            terminal.show(console, terminal.happening(event, reader))
+        needy = event.kind == "blocked" or (event.kind, event.detail) == ("started", "question")
+        if needy and (record := reader.record(event.task)):
+            _ask_for_help(console, reader, [record])
+
+
+def tell_needs(console: Console, reader: Reader, top: str, up_to: int) -> None:
+    """Print what was already waiting for a person, at or below `top`, by the event `up_to`."""
+    unfinished = reader.records(status="unfinished")
+    earlier = [each for each in unfinished if within(each.id, top) and each.last_event <= up_to]
+    _ask_for_help(console, reader, earlier)
+
+
+def _ask_for_help(console: Console, reader: Reader, records: list[Record]) -> None:
+    items = waiting_for_a_person(reader, records)
+    terminal.show(console, terminal.attention(items, time.time_ns() // 10**6))
 
 
 def redraw(

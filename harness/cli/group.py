@@ -7,16 +7,17 @@ from typing import Any
 
 import click
 
-from harness.cli.text import error_line
+from harness.cli.text import error_line, with_flags
 from harness.define.errors import HarnessError
 
 _BUILT_IN = {
     "inspect": "harness.cli.inspecting:inspect",
     **{name: f"harness.cli.running:{name}" for name in ("run", "serve")},
-    **{
-        name: f"harness.cli.acting:{name}" for name in ("start", "send", "answer", "abort", "retry")
-    },
-    **{name: f"harness.cli.upkeep:{name}" for name in ("prune", "backup", "copy", "withdraw")},
+    **{name: f"harness.cli.acting:{name}" for name in ("start", "send", "request", "answer")},
+    **{name: f"harness.cli.acting:{name}" for name in ("abort", "hold", "release", "discard")},
+    **{name: f"harness.cli.acting:{name}" for name in ("settle", "retry")},
+    **{name: f"harness.cli.upkeep:{name}" for name in ("prune", "backup", "restore", "copy")},
+    "withdraw": "harness.cli.upkeep:withdraw",
 }
 
 
@@ -43,7 +44,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (HarnessError, ImportError) as error:
-            raise click.ClickException(error_line(str(error))) from error
+            raise click.ClickException(error_line(with_flags(str(error)))) from error
         except click.UsageError as error:
             # These quote what was typed, which may be a URL with its password.
             raise click.UsageError(error_line(error.format_message()), error.ctx) from error

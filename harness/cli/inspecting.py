@@ -30,7 +30,7 @@ from harness.journal.locations import backend_of
 @click.option(
     "--conversation", "-c", is_flag=True, help="ID is a conversation, even if work has it."
 )
-@click.option("--status", multiple=True, help="List work with a status, unfinished or interrupted.")
+@click.option("--status", multiple=True, help="List work with a status, or that is in_doubt.")
 @click.option("--name", help="List the work of one task or tool.")
 @click.option("--newer-than", metavar="AGE", callback=seconds, help="List work this new, as in 2h.")
 @click.option("--older-than", metavar="AGE", callback=seconds, help="List work this old, as in 7d.")
@@ -153,7 +153,7 @@ def _preview(
     with reader.snapshot():
         view = views.restart(reader, id, definitions, restart_limit)
     _print(view, None if as_json else terminal.restart(view, limit))
-    blocked = sum(fate.blocked is not None for fate in view.decisions)
+    blocked = sum(fate.blocked_by == "code" for fate in view.decisions)
     if blocked and definitions is not None:
         raise HarnessError(f"this code would leave {blocked:,} blocked: see the reasons above")
 

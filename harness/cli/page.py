@@ -11,6 +11,7 @@ import attrs
 
 from harness.agent import conversation_of
 from harness.cli import terminal, views
+from harness.cli.attention import Attention
 from harness.cli.chat_page import chat_section, request_lanes, request_times
 from harness.cli.chats import Chat, chat_of
 from harness.cli.markup import Html, extent, tag
@@ -29,7 +30,7 @@ _RUNS_READ = 1000
 @attrs.frozen
 class _Content:
     view: views.View
-    attention: list[views.Attention]
+    attention: list[Attention]
     rows: list[tuple[Work, views.Facts]]
     restarts: list[tuple[int, bool]]  # When, and whether it followed a crash.
     chats: list[Chat]
@@ -97,11 +98,14 @@ def _page(content: _Content) -> str:
         '<meta name="viewport" content="width=device-width">'
     )
     name = view.journal.rpartition("/")[2]
-    state = f"{terminal.RUNNERS[view.runner][0]} · as of {moment(view.now_ms)[:19]}"
+    state = terminal.RUNNERS[view.runner][0]
+    if view.halted is not None:
+        state = f"{terminal.HALTS[view.halted.cause]} · {view.halted.next}"
+    state += f" · as of {moment(view.now_ms)[:19]}"
     body = tag(
         "body",
         tag("header", tag("h1", name, title=view.journal), tag("p", state)),
-        _attention(content.attention, view.journal),
+        _attention(content.attention),
         tag("h2", "Timeline"),
         _timeline(content) if content.rows else tag("p", "There is no work in this journal."),
         *map(chat_section, content.chats),
@@ -110,16 +114,16 @@ def _page(content: _Content) -> str:
     return _DOCTYPE + tag("html", head, body, lang="en")
 
 
-def _attention(items: list[views.Attention], journal: str) -> Iterator[Html]:
+def _attention(items: list[Attention]) -> Iterator[Html]:
     if items:
         yield tag("h2", "Needs attention")
     for item in items:
-        why = item.question.prompt if item.question else item.work.reason
+        about = f" {terminal.label(item.work)}: {clip(item.why, 600)}"
         yield tag(
             f"div.need.{item.need}",
             tag("span.word", item.need),
-            tag("div", tag("b", item.work.id), f" {terminal.label(item.work)}: {clip(why, 400)}"),
-            tag("code", terminal.remedy(item, journal)),
+            tag("div", tag("b", item.work.id), about),
+            [tag("code", str(step)) for step in item.next],
         )
 
 
@@ -159,14 +163,14 @@ def _lane(work: Work, facts: views.Facts, starts_ms: list[int], axis: Axis, now_
     marks = [(at_ms, "began") for at_ms in starts_ms if since is not None and at_ms >= since]
     marks += [(event.at_ms, event.kind) for event in facts.history]
     for at_ms, kind in sorted(marks, key=lambda mark: mark[0]):
-        if kind in ("waiting", "retry", "blocked") and since is not None:
+        if kind in ("waiting", "retry", "blocked", "doubt", "ended") and since is not None:
             bars.append(tag("i", style=extent(axis, since, at_ms)))
             since = None
-        elif kind in ("began", "phase") and since is None:
+        elif kind in ("began", "phase", "reopened") and since is None:
             since = at_ms
     if since is not None:
         bars.append(tag("i", style=extent(axis, since, end_ms)))
-    word = "interrupted" if work.code == "interrupted" else work.status
+    word = "in_doubt" if work.doubt not in (None, "settled") else work.status
     key = "/" + work.id.rpartition("/")[2] if work.depth else work.id
     more = f" (+{work.omitted:,} not shown)" if work.omitted else ""
     indent = f"padding-left:{min(work.depth, 12)}em"

@@ -9,28 +9,27 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, TypeVar, cast
 
 import click
 import trio
 
-from harness.cli import following, terminal
-from harness.cli.arguments import parse_fields, seconds
+from harness.cli import advice, following, terminal
+from harness.cli.arguments import parse_fields, runner_options
 from harness.cli.loading import load_extensions, load_object
 from harness.cli.text import say, span
-from harness.cli.work import NoHost, Subject, plain
+from harness.cli.work import NoHost, Subject, within
 from harness.define.errors import DefinitionError, HarnessError
 from harness.define.extension import Extension
 from harness.define.registry import Registry
 from harness.define.tool import Call
 from harness.journal import Record, open_reader
-from harness.rules import orders
+from harness.rules import loading, orders
 from harness.runtime.host.harness import Harness
 from harness.runtime.host.opening import open_harness
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 _POLL_SECONDS = 0.02
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -41,7 +40,7 @@ class _Runner:
     def __init__(self, grace: float, asyncio: bool, deps: str | None, **options: Any) -> None:
         self._grace_seconds, self._on_asyncio = grace, asyncio
         self._options: dict[str, Any] = options | {"deps": load_object(deps) if deps else None}
-        self._sleep: Callable[[float], Awaitable[None]] = trio.sleep
+        self.sleep: Callable[[float], Awaitable[None]] = trio.sleep
         self.signals: list[int] = []
 
     def run(
@@ -63,7 +62,7 @@ class _Runner:
 
             from harness import aio
 
-            opener, self._sleep = aio.open_harness, asyncio.sleep
+            opener, self.sleep = aio.open_harness, asyncio.sleep
             return asyncio.run(main())
 
     @contextmanager
@@ -94,10 +93,19 @@ class _Runner:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    async def until(self, done: Callable[[], bool]) -> None:
-        """Wait until `done()`, or a signal."""
-        while not (self.signals or done()):
-            await self._sleep(_POLL_SECONDS)
+    async def is_idle(self, h: Harness) -> bool:
+        """Whether no code is running, after a short wait for that."""
+        if self._on_asyncio:
+            import asyncio
+
+            with suppress(TimeoutError):
+                await asyncio.wait_for(h.idle(), _POLL_SECONDS)
+                return True
+        else:
+            with trio.move_on_after(_POLL_SECONDS):
+                await h.idle()
+                return True
+        return False
 
     async def _drain(self, h: Harness) -> None:
         # Closing at once would interrupt each unsafe call that is under way.
@@ -128,28 +136,10 @@ def _output_aside() -> Iterator[None]:
         os.close(kept)
 
 
-def _runner_options(command: F) -> F:
-    for option in (
-        click.option("--asyncio", is_flag=True, help="Run the code on asyncio, not trio."),
-        click.option("--deps", metavar="MODULE:NAME", help="The object that is `ctx.deps`."),
-        click.option("--sync", type=click.Choice(["full", "normal"]), default="full"),
-        click.option("--restart-limit", type=click.IntRange(1), default=5, show_default=True),
-        click.option(
-            "--grace",
-            metavar="TIME",
-            default="25s",
-            callback=seconds,
-            help="How long running code has to finish at the end (25s).",
-        ),
-    ):
-        command = option(command)
-    return command
-
-
 @click.command()
 @click.argument("journal")
 @click.argument("modules", metavar="[MODULE]...", nargs=-1)
-@_runner_options
+@runner_options
 def serve(journal: str, modules: tuple[str, ...], **options: Any) -> None:
     """Run a journal's work, and clients' commands, until stopped.
 
@@ -163,7 +153,8 @@ def serve(journal: str, modules: tuple[str, ...], **options: Any) -> None:
     async def body(h: Harness) -> None:
         say(f"serving {h.journal.name} with {', '.join(h.registry.extensions)}", aside=True)
         _tell_recovery(h)
-        await runner.until(lambda: False)
+        while not runner.signals:
+            await runner.sleep(_POLL_SECONDS)
 
     runner.run(journal, extensions, body)
 
@@ -174,8 +165,8 @@ def serve(journal: str, modules: tuple[str, ...], **options: Any) -> None:
 @click.argument("arguments", metavar="[JSON]", default="{}")
 @click.option("--id", help="The id of the work. By default it follows from NAME and JSON.")
 @click.option("--app", multiple=True, metavar="MODULE", help="More extensions to install.")
-@click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
-@_runner_options
+@click.option("--quiet", "-q", is_flag=True, help="Show only what needs a person.")
+@runner_options
 def run(
     journal: str,
     target: str,
@@ -210,11 +201,8 @@ def run(
                 say(f"{top.id} ended earlier: for a new run, give a new --id", aside=True)
             return top
 
-        def latest() -> Record:
-            return h.journal.record(top.id) or top
-
-        with nullcontext() if quiet else _progress(h, top.id, after):
-            await runner.until(lambda: (r := latest()).ended_ms is not None or bool(r.blocked))
+        with _progress(h, top.id, after, quiet):
+            await _until_over(runner, h, top)
         return top
 
     began_ms = time.time() * 1000
@@ -227,8 +215,26 @@ def run(
         raise SystemExit(128 + runner.signals[0])
     if record.ending is None or record.status != "completed":
         why = record.blocked or (record.ending and f"{record.ending.code}: {record.ending.message}")
-        raise HarnessError(f"{record.id} {record.status}: {why}")
-    click.echo(json.dumps(plain(record.ending.value)))
+        look = advice.command("inspect", reader.name, record.id)
+        raise HarnessError(f"{record.id} {record.status}: {why} (for what to do next: {look})")
+    codec = loading.result_codec(record, Registry(extensions).definitions.get(record.name))
+    shown = codec.show(codec.decode(record.ending.value, cast("Any", NoHost())))
+    click.echo(json.dumps(json.loads(shown)))  # ASCII, so no control character.
+
+
+async def _until_over(runner: _Runner, h: Harness, top: Record) -> None:
+    """Wait for work to end, or to need other code. A held call waits, as a question does."""
+    while not runner.signals:
+        record = h.journal.record(top.id) or top
+        if record.ended_ms is not None or record.blocked_by in ("code", "rerun", "signal"):
+            return
+        # A retry is blocked until its code has asked for every earlier effect, which it yet may.
+        if record.blocked_by == "effect" and await runner.is_idle(h):
+            rest = [each for each in h.live() if within(each.id, top.id)]
+            may_go_on = any(each.status == "waiting" or each.doubt for each in rest)
+            if not may_go_on and rest and rest[0].blocked_by == "effect":
+                return
+        await runner.sleep(_POLL_SECONDS)
 
 
 def _call_of(
@@ -258,17 +264,18 @@ def _tell_recovery(h: Harness) -> None:
 
 
 @contextmanager
-def _progress(h: Harness, id: str, after: int) -> Iterator[None]:
+def _progress(h: Harness, id: str, after: int, quiet: bool) -> Iterator[None]:
     """Show progress from a thread, so that a slow terminal never holds up the work."""
     over, console = threading.Event(), terminal.open_console(stderr=True)
     subject = Subject(id)
 
     def show() -> None:
         with h.journal.reopen() as reader:
-            if console.is_interactive:
+            if console.is_interactive and not quiet:
                 following.redraw(console, reader, subject, 20, over.is_set)
             else:
-                following.narrate(console, reader, after, subject, over.is_set)
+                following.tell_needs(console, reader, id, after)
+                following.narrate(console, reader, after, subject, over.is_set, quiet=quiet)
 
     thread = threading.Thread(target=show, name="progress", daemon=True)
     thread.start()

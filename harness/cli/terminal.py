@@ -1,7 +1,6 @@
 """Views as lines for a terminal or a pipe. All text goes through `line`, which makes it inert."""
 
 import os
-import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,10 +10,12 @@ from rich.padding import Padding
 from rich.text import Text
 
 from harness.agent.entries import item_of, stream_of
+from harness.cli.advice import Step, command
+from harness.cli.attention import Attention
 from harness.cli.chats import Chat, Said, cost_text, costs, news_of, parts_of, request_text
-from harness.cli.text import as_json, clip, inert, moment, one_line, span
+from harness.cli.text import as_json, clip, inert, moment, one_line, span, with_flags
 from harness.cli.views import (
-    Attention,
+    UNSUCCESSFUL_SCANNED,
     Conversation,
     Detail,
     Facts,
@@ -24,9 +25,8 @@ from harness.cli.views import (
     Restart,
     View,
 )
-from harness.cli.work import Work, plain, work_of
+from harness.cli.work import Work, plain
 from harness.journal import Event, Reader
-from harness.rules.loading import asked_by
 from harness.rules.records import RUNS
 
 Lines = Iterator[Text]
@@ -38,12 +38,24 @@ RUNNERS = {
     "crashed": ("NO RUNNER: the last one didn't close the journal", "bold red"),
     "closed": ("no runner: closed cleanly", "yellow"),
 }
+HALTS = {
+    "backup": "A BACKUP, which runs nothing yet",
+    "moving": "BEING MOVED, so it runs nothing",
+    "moved": "MOVED, so it runs nothing",
+}
+_DOUBTS = {
+    "ended": "it ends in doubt",
+    "held": "it is held",
+    "possible": "if it is unsafe, it is first put in doubt: the original may have made it",
+}
 _COLOURS = {
     **dict.fromkeys(("completed", "start", "reattach", "user"), "green"),
     **dict.fromkeys(("running", "rerun", "clean_up", "model"), "cyan"),
-    **dict.fromkeys(("waiting", "held", "ending", "question", "aborted", "abandon"), "yellow"),
+    **dict.fromkeys(
+        ("waiting", "held", "ending", "question", "signal", "aborted", "abandon"), "yellow"
+    ),
     **dict.fromkeys(("failed", "orphaned", "cleanup_failed", "retire", "expire", "problem"), "red"),
-    **dict.fromkeys(("blocked", "block", "interrupted", "interrupt"), "magenta"),
+    **dict.fromkeys(("blocked", "block", "in_doubt", "interrupt", "settle"), "magenta"),
 }
 
 
@@ -106,19 +118,17 @@ def label(work: Work) -> str:
     return f"{name}.{work.phase}" if work.phase and work.status != "completed" else name
 
 
-def reused(work: Work) -> bool:
-    """Whether a retry took its outcome from an earlier run."""
-    return work.began_ms is not None and work.began_ms < work.created_ms and bool(work.retry_of)
-
-
 def note(work: Work) -> str:
     """What else there is to say of work in a few words."""
     code = work.code if work.code not in ("error", "aborted") else None
     notes = [
+        "IN DOUBT" if work.doubt == "ended" else "",
         ": ".join(filter(None, (code, one_line(work.reason)))),
         f"attempt {work.attempt}" if work.attempt > 1 and work.status != "waiting" else "",
         "background" if work.background else "",
-        f"{'reused from' if reused(work) else 'retry of'} {work.retry_of}" if work.retry_of else "",
+        f"priority {work.priority}" if work.priority and not work.depth else "",
+        f"reopened {'once' if work.round == 1 else f'{work.round:,} times'}" if work.round else "",
+        f"retry of {work.retry_of}" if work.retry_of else "",
         f"retried as {work.retried_as}" if work.retried_as else "",
     ]
     if work.status != "completed" and work.details is not None:
@@ -151,43 +161,19 @@ def _tree(rows: list[Work], now_ms: int) -> Lines:
             yield line(inside, (f"({work.omitted:,} more below it)", "dim"))
 
 
-def remedy(item: Attention, journal: str) -> str:
-    """What a person can do about it, as a command that is safe to paste."""
-
-    def command(verb: str, id: str) -> str:
-        return shlex.join(["harness", verb, journal, *(["--"] if id.startswith("-") else []), id])
-
-    work = item.work
-    if (nearby := journal.removeprefix(os.getcwd() + os.sep))[:1].isalnum():
-        journal = nearby
-    if item.need == "blocked":
-        return f"deploy the code that it needs, or: {command('abort', work.id)}"
-    if item.need == "failed" and work.parent is None:
-        return f"once the cause is mended: {command('retry', work.id)}"
-    if item.need != "question":
-        return f"check its effect: {command('inspect', work.id)}"
-    if item.question.secret:
-        return "a secret: only the runner's own `h.answer` takes it"
-    schema = item.question.schema
-    shapes = {"boolean": "true or false", "string": "'\"TEXT\"'", "integer": "a whole number"}
-    choices = " or ".join(shlex.quote(as_json(each)) for each in schema.get("enum", ()))
-    shape = choices or shapes.get(str(schema.get("type"))) or f"JSON that fits {as_json(schema)}"
-    # The placeholder isn't JSON, so pasting the command as it is approves nothing.
-    return f"with {one_line(shape, 400)} as ANSWER: {command('answer', work.id)} ANSWER"
+def _steps(steps: Iterable[Step], indent: str = "    ") -> Lines:
+    for step in steps:
+        text = line(indent, (str(step), "dim"))
+        text.no_wrap = step.command is not None  # Folding it would break it for pasting.
+        yield text
 
 
-def _advice(item: Attention, journal: str) -> Lines:
-    why = item.question.prompt if item.question else item.work.reason
-    yield line("    ", one_line(why, 400))
-    command = line("    ", (remedy(item, journal), "dim"))
-    command.no_wrap = True  # Folding it would break it for pasting.
-    yield command
-
-
-def _attention(items: list[Attention], view: View) -> Lines:
+def attention(items: list[Attention], now_ms: int) -> Lines:
+    """Each item, with why it needs a person and what they can do."""
     for item in items:
-        yield _row(item.work, view.now_ms, item.need, "")
-        yield from _advice(item, view.journal)
+        yield _row(item.work, now_ms, item.need, "")
+        yield line("    ", one_line(item.why, 600))
+        yield from _steps(item.next)
 
 
 def _more(complete: bool) -> Lines:
@@ -195,22 +181,38 @@ def _more(complete: bool) -> Lines:
         yield line("  ", ("(there is more: raise --limit, or pass --all)", "dim"))
 
 
-def heading(view: View) -> Text:
-    """The first line of every view."""
-    return line((view.journal, "bold"), "  ", RUNNERS[view.runner])
+def heading(view: View) -> Lines:
+    """The start of every view."""
+    if view.halted is None:
+        yield line((view.journal, "bold"), "  ", RUNNERS[view.runner])
+    else:
+        yield line((view.journal, "bold"), "  ", (HALTS[view.halted.cause], "bold red"))
+        yield from _steps([view.halted.next], "  ")
 
 
 def overview(view: Overview) -> Lines:
     """The first screen."""
-    yield heading(view)
+    yield from heading(view)
     if view.queued_commands:
         yield line((f"commands that wait for a runner: {view.queued_commands:,}", "yellow"))
     needs = "Needs attention" if view.attention else "Nothing needs attention"
     yield from title(needs, view.attention_counts)
-    yield from _attention(view.attention, view)
+    yield from attention(view.attention, view.now_ms)
     yield from _more(len(view.attention) == sum(view.attention_counts.values()))
+    if view.handled_doubts:
+        handled = f"{view.handled_doubts:,} more in doubt, with errors that their callers handled"
+        listed = command("inspect", view.journal, None, "--status", "in_doubt")
+        yield from _steps([Step(handled, listed)], "  ")
+    if not view.scanned_all:
+        unread = f"(only the latest {UNSUCCESSFUL_SCANNED:,} failures were read: pass --all)"
+        yield line("  ", (unread, "dim"))
     unfinished = "Unfinished" if view.unfinished else "Nothing is unfinished"
     yield from title(unfinished, view.unfinished_counts)
+    if view.unsafe_in_flight and view.runner != "running":
+        doubts = f"{view.unsafe_in_flight:,} will be in doubt at the next start"
+        yield from _steps(
+            [Step(doubts, command("inspect", view.journal, None, "--if-restarted"))], "  "
+        )
     yield from _tree(view.unfinished, view.now_ms)
     yield from _more(view.complete)
     if view.finished:
@@ -223,15 +225,15 @@ def overview(view: Overview) -> Lines:
 
 def listing(view: Listing) -> Lines:
     """The rows that passed the filters."""
-    yield heading(view)
+    yield from heading(view)
     yield from title("Matching work, newest first" if view.work else "No work matches")
     yield from (_row(work, view.now_ms) for work in view.work)
     yield from _more(view.complete)
 
 
 def progress(view: Detail) -> Lines:
-    """The tree of one piece of work, and the open questions in it."""
-    yield from _attention([item for item in view.attention if item.question], view)
+    """The tree of one piece of work, and what in it waits for a person."""
+    yield from attention([it for it in view.attention if it.work.ended_ms is None], view.now_ms)
     yield from _tree(view.tree, view.now_ms)
     if view.record.output:
         yield from title("Output")
@@ -250,7 +252,7 @@ def event_line(event: Event, *, named: bool = False) -> Text:
 
 
 def happening(event: Event, reader: Reader) -> Lines:
-    """An event as it is followed: with its output, its question, or what it says."""
+    """An event as it is followed: with its output, or what it says."""
     if event.stream is not None:
         if event.stream.startswith(stream_of("")):
             for said in parts_of(item_of(event)):
@@ -261,14 +263,9 @@ def happening(event: Event, reader: Reader) -> Lines:
         for text in event.detail.splitlines():
             yield line("  ", (moment(event.at_ms), "dim"), f"  {event.task}  | {text}")
     else:
-        asks = (event.kind, event.detail) == ("started", "question")
-        record = reader.record(event.task) if asks or event.kind == "details" else None
-        if record and event.kind == "details":
+        if event.kind == "details" and (record := reader.record(event.task)):
             event = replace(event, detail=as_json(plain(record.details)))
         yield event_line(event, named=True)
-        if record and record.kind == "question" and not record.stopping:
-            item = Attention("question", work_of(record), asked_by(record))
-            yield from _advice(item, reader.name)
 
 
 def _said(said: Said, chars_max: int | None) -> Lines:
@@ -296,16 +293,16 @@ def _chat(chat: Chat, chars_max: int | None) -> Lines:
 
 def conversation(view: Conversation, chars_max: int | None) -> Lines:
     """One conversation."""
-    yield heading(view)
+    yield from heading(view)
     yield from _chat(view.conversation, chars_max)
 
 
 def detail(view: Detail, chars_max: int | None) -> Lines:
     """One piece of work."""
-    yield heading(view)
+    yield from heading(view)
     if view.attention:
         yield from title("Needs attention")
-        yield from _attention(view.attention, view)
+        yield from attention(view.attention, view.now_ms)
     yield from title("Work")
     yield from _tree(view.tree, view.now_ms)
     yield from _more(view.complete)
@@ -331,8 +328,8 @@ def sections(work: Work, facts: Facts) -> dict[str, str]:
         "Result": facts.result,
     }
     texts = {name: _value(value) for name, value in values.items() if value is not None}
-    texts |= {"Output": facts.output, "Reason": work.reason, "Traceback": facts.traceback}
-    texts |= {"Idempotency key": facts.idempotency_key}
+    texts |= {"Output": facts.output, "Reason": work.reason, "Exception": work.exception or ""}
+    texts |= {"Traceback": facts.traceback, "Idempotency key": facts.idempotency_key}
     return {name: text for name, text in texts.items() if text}
 
 
@@ -343,7 +340,9 @@ def _value(value: Any) -> str:
 
 def _fate(fate: Fate, now_ms: int, limit: int | None) -> Lines:
     blocked = f"; then blocked: {fate.blocked}" if fate.blocked not in (None, fate.why) else ""
-    yield _row(fate.work, now_ms, fate.action, fate.why + blocked)
+    doubt = f"; {_DOUBTS[fate.doubt]}" if fate.doubt in _DOUBTS and not fate.blocked else ""
+    yield _row(fate.work, now_ms, fate.action, with_flags(fate.why + blocked) + doubt)
+    yield from _steps(fate.next)
     shown = fate.reattaches[:limit]
     for child in shown:
         kept = "its outcome is kept" if child.ended_ms is not None else "unfinished"
@@ -354,8 +353,9 @@ def _fate(fate: Fate, now_ms: int, limit: int | None) -> Lines:
 
 def restart(view: Restart, limit: int | None) -> Lines:
     """What a restart would do, with at most `limit` records for each action."""
-    yield heading(view)
+    yield from heading(view)
     start = "A restart after a crash" if view.crashed else "A restart"
+    start = start if view.halted is None else "The first start that is allowed"
     yield from title(start if view.decisions else f"{start} has nothing to do", view.counts)
     seen = dict.fromkeys(view.counts, 0)
     for fate in view.decisions:

@@ -10,6 +10,12 @@ import click
 # Control characters, those that reorder or break a line, and halves of surrogate pairs.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PASSWORD = re.compile(r"(:/+[^:/\s]*:)\S*(?=@)|(password=)[^&\s]*")
+_FLAGS = {
+    "repeat_interrupted": "--repeat-interrupted",
+    "repeat_compensated=True": "--repeat-compensated",
+    "repeat_compensated=False": "--reuse-compensated",
+    "ignore_unaccounted": "--ignore-unaccounted",
+}
 _UNITS = (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000))
 
 
@@ -29,6 +35,13 @@ def clip(text: str, chars_max: int | None) -> str:
 def one_line(text: str, chars_max: int = 200) -> str:
     """The start of `text`, with no line breaks."""
     return " ".join(text[:chars_max].split()) + ("..." if len(text) > chars_max else "")
+
+
+def with_flags(message: str) -> str:
+    """A message of the runner's, with the command line's flags in place of Python's keywords."""
+    for keyword, flag in _FLAGS.items():
+        message = message.replace(f"`{keyword}`", flag)
+    return message
 
 
 def error_line(message: str) -> str:

@@ -1,4 +1,4 @@
-"""The commands that prune, back up and move a journal, and that withdraw what waits for it."""
+"""The commands that prune, back up, restore and move a journal, and withdraw what waits for it."""
 
 from functools import partial
 
@@ -6,10 +6,10 @@ import click
 import trio
 
 from harness.cli.acting import reply_to
-from harness.cli.arguments import seconds
+from harness.cli.arguments import age_to_delete, seconds
 from harness.cli.text import say
 from harness.client import connect
-from harness.define.errors import JournalBusy
+from harness.define.errors import HarnessError, JournalBusy
 from harness.journal import copy_journal, move_journal, open_reader, withdraw_command
 from harness.journal.withdrawing import headings
 from harness.runtime.host.opening import open_harness
@@ -21,7 +21,7 @@ from harness.runtime.host.opening import open_harness
     "--older-than",
     required=True,
     metavar="AGE",
-    callback=seconds,
+    callback=age_to_delete,
     help="How long ago the work must have ended, as in 30d.",
 )
 @click.option("--wait", metavar="TIME", default="1h", callback=seconds, help="For a runner (1h).")
@@ -51,6 +51,25 @@ def backup(journal: str, to: str) -> None:
     copy_journal(partial(open_reader, journal), to)
     with open_reader(to) as made:
         say(f"copied to {made.name}")
+
+
+@click.command()
+@click.argument("journal")
+def restore(journal: str) -> None:
+    """Let a backup run, since its original has stopped for good.
+
+    Each unsafe call that the original may have gone on to make will be treated as in doubt.
+    """
+
+    async def confirm() -> bool:
+        async with open_harness(journal, paused=True) as h:
+            return await h.restore()
+
+    with open_reader(journal) as reader:
+        name, is_backup = reader.name, reader.awaits_restore()
+    if not (is_backup and trio.run(confirm)):
+        raise HarnessError(f"{name} is not a backup, or has been restored: it can run as it is")
+    say(f"restored {name}: a runner can now start")
 
 
 @click.command()

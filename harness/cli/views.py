@@ -6,26 +6,46 @@ Each is read inside one snapshot, and nothing here prints.
 import sys
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
 from harness.agent import conversation_of, list_conversations
+from harness.cli import advice
+from harness.cli.advice import Step
+from harness.cli.attention import Attention, Need, Survey, is_unexpected
 from harness.cli.chats import Chat, chat_of
-from harness.cli.work import NoHost, Work, gather, plain, tree, within, work_of
+from harness.cli.work import (
+    DoubtStage,
+    NoHost,
+    Work,
+    doubt_of,
+    gather,
+    plain,
+    tree,
+    within,
+    work_of,
+)
 from harness.define.definition import Definition
 from harness.define.errors import HarnessError
+from harness.define.outcome import FinalStatus
 from harness.journal import Event, Reader, Record
-from harness.rules.loading import asked_by
-from harness.rules.records import NULL
-from harness.rules.recovery import plan_recovery
+from harness.rules.doubt import cut_off
+from harness.rules.records import RESTORED, Blocker
+from harness.rules.recovery import Decision, plan_recovery
 
 Runner = Literal["running", "crashed", "closed"]
-Need = Literal["blocked", "question", "interrupted", "cleanup_failed", "failed"]
-_NEEDS: tuple[Need, ...] = ("blocked", "question", "interrupted", "cleanup_failed", "failed")
-_UNSUCCESSFUL_SCANNED = 500
+_UNSUCCESSFUL: tuple[FinalStatus, ...] = ("failed", "aborted", "orphaned")
+UNSUCCESSFUL_SCANNED = 10_000
+
+
+class Halted(Struct):
+    """Why no runner will run a journal."""
+
+    cause: Literal["backup", "moving", "moved"]
+    next: Step
 
 
 class View(Struct, tag_field="view", tag=str.lower):
@@ -34,14 +54,7 @@ class View(Struct, tag_field="view", tag=str.lower):
     journal: str
     runner: Runner
     now_ms: int
-
-
-class Attention(Struct):
-    """Something for a person to look at. A question has its `prompt`, `schema` and `secret`."""
-
-    need: Need
-    work: Work
-    question: Any = None
+    halted: Halted | None
 
 
 class Overview(View):
@@ -49,6 +62,9 @@ class Overview(View):
 
     attention_counts: dict[Need, int]
     attention: list[Attention]
+    handled_doubts: int
+    scanned_all: bool
+    unsafe_in_flight: int
     unfinished_counts: dict[str, int]
     unfinished: list[Work]
     finished: list[Work]
@@ -101,6 +117,9 @@ class Fate(Struct):
     action: str
     why: str
     blocked: str | None
+    blocked_by: Blocker | None
+    doubt: DoubtStage | Literal["possible"] | None
+    next: list[Step]
     work: Work
     reattaches: list[Work]
 
@@ -113,57 +132,31 @@ class Restart(View):
     decisions: list[Fate]
 
 
-def _heading(reader: Reader) -> tuple[str, Runner, int]:
+def _heading(reader: Reader) -> tuple[str, Runner, int, Halted | None]:
+    runner: Runner = "crashed" if reader.left_open() else "closed"
     now_ms = time.time_ns() // 10**6
-    if reader.has_runner():
-        return reader.name, "running", now_ms
-    return reader.name, "crashed" if reader.left_open() else "closed", now_ms
+    return reader.name, "running" if reader.has_runner() else runner, now_ms, _halted(reader)
 
 
-def _need(record: Record) -> Need | None:
-    if record.ended_ms is None:
-        if record.kind == "question" and not record.stopping:
-            return "question"
-        return None if record.blocked is None else "blocked"
-    if record.cleanup_error is not None:
-        return "cleanup_failed"
-    if record.status == "failed" and _is_interrupted(record):
-        return "interrupted"
-    # An owner sees its child's failure, and either deals with it or fails too.
-    unseen = record.owner is None and record.abort_reason in (None, "timeout", "budget")
-    return "failed" if unseen and record.status != "completed" else None
-
-
-def _is_interrupted(record: Record) -> bool:
-    return record.ending is not None and record.ending.code == "interrupted"
-
-
-def _attention(
-    records: Iterable[Record], limit: int | None
-) -> tuple[dict[Need, int], list[Attention]]:
-    needy: dict[Need | None, list[Record]] = {}
-    records = list(records)
-    # What is left of a run that was retried is shown in the later run.
-    retried = {record.id for record in records if record.retried_as}
-    for record in records:
-        need = _need(record)
-        if record.root not in retried or need == "cleanup_failed":
-            needy.setdefault(need, []).append(record)
-    items = [
-        Attention(need, work_of(record), asked_by(record) if need == "question" else None)
-        for need in _NEEDS
-        for record in sorted(needy.get(need, ()), key=lambda record: -record.seq)[:limit]
-    ]
-    return {need: len(needy[need]) for need in _NEEDS if need in needy}, items
+def _halted(reader: Reader) -> Halted | None:
+    journal, move = reader.name, reader.last_move()
+    if move is not None and move.state == "left":
+        return Halted("moved", Step("use it there", advice.command("inspect", move.to)))
+    if move is not None and move.state == "leaving":
+        finish = advice.command("copy", journal, move.to)
+        return Halted("moving", Step("if that copy was cut off, finish it", finish))
+    if reader.awaits_restore():
+        when = "once its original has stopped for good"
+        return Halted("backup", Step(when, advice.command("restore", journal)))
+    return None
 
 
 def _notable(reader: Reader, limit: int | None) -> Iterator[Record]:
     """All unfinished work, and the latest that didn't succeed."""
     yield from reader.records(status="unfinished")
-    scanned = None if limit is None else max(limit, _UNSUCCESSFUL_SCANNED)
     # One status a query, since the index has each of them in order.
-    for status in ("failed", "aborted", "orphaned"):
-        yield from islice(reader.records(status=status), scanned)
+    for status in _UNSUCCESSFUL:
+        yield from islice(reader.records(status=status), limit and UNSUCCESSFUL_SCANNED)
 
 
 def overview(reader: Reader, limit: int | None) -> Overview:
@@ -176,9 +169,14 @@ def overview(reader: Reader, limit: int | None) -> Overview:
     shown = set(roots)
     ended = list(islice((r for r in reader.records(roots=True) if r.id not in shown), limit))
     records, complete = gather(reader, live, notable, limit)
+    survey, statuses = Survey(reader, notable, reader.signals()), Counter(r.status for r in notable)
     return Overview(
         *_heading(reader),
-        *_attention(notable, limit),
+        survey.counts(),
+        survey.items(limit),
+        survey.handled,
+        not limit or all(statuses[status] < UNSUCCESSFUL_SCANNED for status in _UNSUCCESSFUL),
+        sum(each.effect == "possible" and cut_off(each, None) for each in unfinished),
         dict(Counter(record.status for record in unfinished)),
         [work for root in live for work in tree(root, records, limit)],
         [work_of(root) for root in ended],
@@ -195,15 +193,21 @@ def listing(
     statuses: Collection[str],
     **filters: Any,
 ) -> Listing:
-    """Records by status, name and age. As a status, `interrupted` means that code."""
-    exact = set(statuses) - {"interrupted"}
-    wider = exact | {"failed", "aborted"} if "interrupted" in statuses else exact
-    found = (
-        work_of(record)
-        for record in reader.records(status=wider, **filters)
-        if within(record.id, top)
-        if record.status in exact or record.status not in wider or _is_interrupted(record)
-    )
+    """Records by status, name and age. `in_doubt` and `interrupted` also count as statuses."""
+    exact = set(statuses) - {"interrupted", "in_doubt"}
+    wider = exact if exact == set(statuses) else exact | {"unfinished", *_UNSUCCESSFUL}
+
+    def passes(record: Record) -> bool:
+        facts = {
+            record.status: True,
+            "unfinished": record.ended_ms is None,
+            "in_doubt": record.in_doubt,
+            "interrupted": record.ending is not None and record.ending.code == "interrupted",
+        }
+        return not statuses or any(map(facts.get, statuses))
+
+    records = reader.records(status=wider, **filters)
+    found = (work_of(each) for each in records if within(each.id, top) and passes(each))
     rows = list(islice(found, limit))
     return Listing(*_heading(reader), rows, next(found, None) is None)
 
@@ -214,7 +218,7 @@ def facts(reader: Reader, record: Record, root: Record, limit: int | None) -> Fa
         plain(record.input),
         plain(record.state),
         plain(root.metadata),
-        plain(record.ending.value if record.ending else NULL),
+        plain(record.ending.value if record.ending and not record.ending.code else record.found),
         record.ending.traceback if record.ending else "",
         record.output,
         record.idempotency_key(root),
@@ -225,17 +229,18 @@ def facts(reader: Reader, record: Record, root: Record, limit: int | None) -> Fa
 def detail(reader: Reader, limit: int | None, record: Record, *, with_chat: bool = True) -> Detail:
     """One record's values, its history and the tree below it."""
     records, complete = gather(reader, [record], _notable(reader, limit), limit)
+    queued = [each for each in reader.signals_to(record.id) if each.pending]
     signals = [
-        {"name": signal.name, "key": signal.key, "value": plain(Raw(signal.value))}
-        for signal in (reader.signals_to(record.id) if record.ended_ms is None else ())
-        if signal.pending
+        {"name": each.name, "key": each.key, "value": plain(Raw(each.value))}
+        | ({"unexpected": True} if is_unexpected(reader, each) else {})
+        for each in queued[: limit and 5 * limit]
     ]
     return Detail(
         *_heading(reader),
         work_of(record),
         facts(reader, record, reader.record(record.root) or record, limit),
         signals,
-        _attention(records.values(), limit)[1],
+        Survey(reader, records.values(), queued).items(limit),
         list(tree(record, records, limit)),
         chat_of(reader, conversation_of(record), limit) if with_chat else None,
         complete,
@@ -262,19 +267,39 @@ def restart(
     plan = plan_recovery(
         unfinished, definitions, crashed=crashed, restart_limit=restart_limit, host=host
     )
+    # Work that is older than this may have gone further in the journal that this is a backup of.
+    restored_seq = max((entry.seq for entry in reader.latest(stream=RESTORED)), default=0)
     fates = [
-        Fate(
-            decision.action,
-            decision.why,
-            decision.after.blocked,
-            work_of(decision.before),
-            _reattached(reader, decision.before) if decision.action == "rerun" else [],
-        )
+        _fate(reader, decision, definitions, restored_seq)
         for decision in plan
         if within(decision.before.id, top)
     ]
     counts = dict(Counter(fate.action for fate in fates))
     return Restart(*_heading(reader), crashed, counts, fates)
+
+
+def _fate(
+    reader: Reader,
+    decision: Decision,
+    definitions: Mapping[str, Definition] | None,
+    restored_seq: int,
+) -> Fate:
+    action, before, after = decision.action, decision.before, decision.after
+    definition = definitions.get(after.name) if definitions else None
+    doubt: DoubtStage | Literal["possible"] | None = doubt_of(after)
+    if doubt == "reconciling" and definition and not getattr(definition, "reconciler", None):
+        doubt = "ended" if after.stopping else "held"
+    unsafe = definition is None or definition.has_effect
+    if action == "start" and after.kind == "tool" and unsafe and after.vouched < restored_seq:
+        doubt = "possible"
+    steps = []
+    if after.blocked_by is not None:
+        steps = advice.for_block(reader, after, after.blocked_by)
+    elif doubt in ("ended", "held"):
+        steps = [Step("afterwards, to settle it", advice.command("inspect", reader.name, after.id))]
+    reattaches = _reattached(reader, before) if action == "rerun" else []
+    blocked = after.blocked, after.blocked_by
+    return Fate(action, decision.why, *blocked, doubt, steps, work_of(before), reattaches)
 
 
 def _reattached(reader: Reader, record: Record) -> list[Work]:

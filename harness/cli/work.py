@@ -3,22 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import msgspec
 from msgspec import Raw, Struct
 
 from harness.agent.entries import stream_of
-from harness.cli.text import one_line
+from harness.cli.text import one_line, with_flags
 from harness.define.errors import HarnessError
 from harness.journal import Event, Reader, Record
 from harness.rules.loading import asked_by
-from harness.rules.records import Wait
+from harness.rules.records import Blocker, Wait
 
 # A long-lived task may have a million finished children, and a view must not slow down with them.
 SCAN_RECORDS_MAX = 2000
 _PREVIEW_CHARS = 200
+DoubtStage = Literal["reconciling", "held", "ended", "settled"]
 
 
 class Work(Struct):
@@ -30,10 +31,15 @@ class Work(Struct):
     name: str
     status: str
     code: str | None
+    exception: str | None
+    doubt: DoubtStage | None
+    blocked_by: Blocker | None
     phase: str | None
     reason: str
     abort_reason: str | None
     attempt: int
+    round: int
+    priority: int
     background: bool
     retry_of: str | None
     retried_as: str | None
@@ -99,10 +105,15 @@ def work_of(record: Record) -> Work:
         record.name,
         record.status,
         record.ending.code if record.ending else None,
+        record.ending.exception if record.ending else None,
+        doubt_of(record),
+        record.blocked_by,
         record.phase,
         _reason(record),
         record.abort_reason,
         record.attempt,
+        record.round,
+        record.priority,
         record.background,
         record.retry_of,
         record.retried_as,
@@ -115,27 +126,41 @@ def work_of(record: Record) -> Work:
     )
 
 
+def doubt_of(record: Record) -> DoubtStage | None:
+    """How far it is from being known whether a call had its effect."""
+    if not record.in_doubt:
+        return "settled" if record.settled else None
+    if record.doubt is None:
+        return "ended"
+    return "reconciling" if record.blocked is None else "held"
+
+
 def _reason(record: Record) -> str:
     """Why the record has its status."""
     if record.blocked is not None:
-        return record.blocked
+        return with_flags(record.blocked)
     if record.ending is not None:
         cleanup = record.cleanup_error and f"its cleanup failed: {record.cleanup_error}"
-        return "; ".join(filter(None, (record.ending.message, cleanup)))
+        effect = "its effect" if record.effect == "certain" else "no effect"
+        settled = f"settled since, as having had {effect}" if record.settled else ""
+        return "; ".join(filter(None, (settled, record.ending.message, cleanup)))
+    if (doubt := record.doubt) is not None:
+        tries = doubt.problem and f"; try {doubt.tries} failed with {doubt.problem}"
+        return f"in doubt, and being reconciled ({doubt.ending.message}){tries}"
     if record.abort_reason is not None:
         return f"being aborted, with the reason {record.abort_reason}"
-    if record.doubt is not None:
-        return (
-            f"in doubt, and being reconciled: {record.doubt.problem or record.doubt.ending.message}"
-        )
     if record.kind == "question":
         return f"for an answer: {one_line(asked_by(record).prompt)}"
     if record.kind == "request":
-        return "for its reply"
+        return "for its task's reply"
+    if record.held:
+        return "it won't begin until it is released"
     if record.wait is not None and not record.wait.is_pause:
         return _awaited(record.wait)
     if record.wait is not None and record.attempt > 1:
         return f"before attempt {record.attempt}"
+    if record.wait is not None and record.has_code and record.began_ms is None:
+        return "for its time to start"
     if record.began_ms is None and record.in_hooks:
         return "in its hooks"
     if record.began_ms is None and record.exclusive is not None:
@@ -144,9 +169,13 @@ def _reason(record: Record) -> str:
 
 
 def _awaited(wait: Wait) -> str:
-    signals = [f"for the signal {' or '.join(wait.signals)}"] if wait.signals else []
-    work = [f"to join {len(wait.ids):,} ({wait.policy})"] if wait.policy else []
-    return ", or ".join(signals + work)
+    awaited = [f"for the signal {' or '.join(wait.signals)}"] if wait.signals else []
+    if wait.policy == "first":
+        more = f" or {len(wait.ids) - 1:,} more" if len(wait.ids) > 1 else ""
+        awaited.append(f"for the end of {wait.ids[0]}{more}")
+    elif wait.policy:
+        awaited.append(f"to join {len(wait.ids):,} ({wait.policy})")
+    return ", or ".join(awaited)
 
 
 def gather(
@@ -197,6 +226,8 @@ def tree(top: Record, records: dict[str, Record], limit: int | None) -> Iterator
 
 
 def _urgency(record: Record) -> int:
+    if record.in_doubt:
+        return 4
     if record.kind == "question" and record.ended_ms is None:
         return 3
     levels = {"completed": 0, "pending": 1, "held": 1, "aborted": 1, "waiting": 1, "running": 2}

@@ -9,10 +9,12 @@ from harness.journal.store import Backend, Batch, Draft, Inbox, Store, Sync
 from harness.journal.withdrawing import withdraw_command
 from harness.rules.commands import Start, decode_command
 from harness.rules.invariants import decode_record
-from harness.rules.records import Event, Queued, Record, encode_record
+from harness.rules.records import BACKUP, RESTORED, Event, Queued, Record, encode_record
 
 __all__ = [
+    "BACKUP",
     "FORMAT",
+    "RESTORED",
     "Backend",
     "Batch",
     "Draft",

@@ -12,7 +12,7 @@ from harness.define.outcome import FinalStatus
 from harness.journal.formats import FORMAT, damaged, read_records
 from harness.journal.queries import SQLITE, Queries
 from harness.rules import keys
-from harness.rules.records import OPENED, RUNS, Event, EventKind, Queued, Record
+from harness.rules.records import BACKUP, OPENED, RESTORED, RUNS, Event, EventKind, Queued, Record
 
 T = TypeVar("T")
 FINAL_STATUSES: tuple[str, ...] = get_args(FinalStatus)
@@ -244,6 +244,10 @@ class Reader(abc.ABC):
     def left_open(self) -> bool:
         """Whether the last runner hasn't closed the journal: it is still there, or it crashed."""
         return any(event.detail == OPENED for event in self.latest(stream=RUNS))
+
+    def awaits_restore(self) -> bool:
+        """Whether this is a backup that no operator has let run yet."""
+        return any(entry.detail == BACKUP for entry in self.latest(stream=RESTORED))
 
     def _records(self, sql: str, *given: Any) -> list[Record]:
         format, rows = self.read(lambda: (self.stored_format(), self.rows(sql, given)))

@@ -296,5 +296,7 @@ RATES = "@rate/"
 # The stream that says that a journal is a backup, and then that an operator has let it run.
 RESTORED = "@restored"
 BACKUP = '"backup"'
+# The end of the event of a signal that its task's code could never receive.
+UNEXPECTED = " (unexpected)"
 
 encode_record = msgspec.json.Encoder().encode

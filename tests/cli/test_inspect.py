@@ -21,7 +21,7 @@ import trio
 from harness import Context, Extension, connect
 from harness.agent import Agent, Model, Text
 from harness.blocking import open_harness
-from harness.cli import chats, views, work
+from harness.cli import advice, attention, chats, views, work
 from tests.cli import shop as app
 from tests.cli.conftest import HOSTILE, read_until
 from tests.docs.pages import ROOT
@@ -33,9 +33,10 @@ def test_the_first_screen_leads_with_what_needs_attention(cli, night):
     screen = cli("inspect", "shop.db")
     attention, rest = screen.split("Unfinished")
     assert "NO RUNNER" in attention
-    assert "1 question, 1 interrupted, 2 failed" in attention
+    assert "1 in_doubt, 1 question, 2 failed" in attention
     assert "KeyError: 'address'" in attention and re.search("harness retry .* buggy", attention)
     assert "for the signal Packed" in rest and "| contacting the bank" in rest
+    assert "1 will be in doubt at the next start" in rest
     assert rest.endswith("Latest conversations\n  chat\n")
 
 
@@ -54,6 +55,8 @@ def test_one_task_shows_its_values_traceback_and_history(cli, night):
     ("filters", "ids"),
     [
         ("--status interrupted", ["cut-off/charge"]),
+        ("--status in_doubt --status waiting --name charge", ["cut-off/charge"]),
+        ("--name Ship --newer-than 3600", ["parcel"]),
         ("--status failed --status running --name Checkout", ["paying", "buggy", "cut-off"]),
         ("paying --status completed", ["paying/1"]),
         ("--name Ship --newer-than 1h30m", ["parcel"]),
@@ -243,7 +246,7 @@ def test_following_a_conversation_prints_what_is_said(spawn):
 
 def test_the_manual_names_every_field_of_the_json():
     manual = (ROOT / "docs/inspect.md").read_text()
-    shapes = [each for m in (views, chats, work) for each in vars(m).values()]
+    shapes = [each for m in (views, chats, work, attention, advice) for each in vars(m).values()]
     own = [s for s in shapes if isinstance(s, type) and s.__module__.startswith("harness.cli")]
     fields = {field for shape in own for field in getattr(shape, "__struct_fields__", ())}
     assert len(fields) > 50

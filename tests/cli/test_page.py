@@ -61,7 +61,7 @@ def test_stored_markup_stays_text(cli, hostile):
     cli("inspect", "shop.db", "--html", "page.html")
     with browsing("page.html") as page:
         assert page.locator("script, img").count() == 0
-        for place in (".need.failed", ".said.user", "details.failed dl"):
+        for place in (".need.in_doubt", ".said.user", "details.in_doubt dl"):
             assert "<script>alert(1)</script>" in page.locator(place).text_content()
 
 

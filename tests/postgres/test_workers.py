@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 import anyio
 import anyio.to_thread
@@ -19,6 +20,7 @@ from harness import (
     Sleep,
     Task,
     connect,
+    open_harness,
     phase,
 )
 from harness.journal import open_inbox, open_reader
@@ -91,6 +93,24 @@ def whose(ctx: Context) -> str:
 @billing.tool
 async def invoice() -> str:
     return "invoiced"
+
+
+async def lose_the_reply(gate: str) -> str:
+    ran.append(gate)
+    if gate not in gates:
+        raise TimeoutError
+    return "paid"
+
+
+bank = Extension("bank")
+pay = bank.tool(name="pay", on_doubt="hold")(lose_the_reply)
+pay_once = bank.tool(name="pay_once")(lose_the_reply)
+pay_and_look = bank.tool(name="pay_and_look")(lose_the_reply)
+
+
+@pay_and_look.reconcile(after=0.6)
+async def look(ctx, call):
+    return "found"
 
 
 @pytest.fixture(autouse=True)
@@ -313,6 +333,7 @@ async def test_a_worker_outlasts_an_outage_that_its_journals_do_not(url, client,
         ({"grace": -1}, "seconds"),
         ({"sync": "off"}, "'full' or 'normal'"),
         ({"deps_for": {}}, "a function"),
+        ({"deps": 1, "deps_for": str}, "either"),
     ],
 )
 def test_wrong_options_are_refused_before_any_journal_is_claimed(url, options, complaint):
@@ -323,3 +344,52 @@ def test_wrong_options_are_refused_before_any_journal_is_claimed(url, options, c
 def test_extensions_that_clash_are_refused_before_any_journal_is_claimed(url):
     with pytest.raises(DefinitionError, match="two extensions are named"):
         Worker(url, shop, Extension("shop"))
+
+
+async def test_a_held_call_waits_for_a_person_and_is_not_passed_around(url, client):
+    async with working(f"{url}&lease=0.5", bank), working(f"{url}&lease=0.5", bank):
+        call = client.start(pay("held"), id="pay")
+        await state_is(url, "waiting")
+        assert (client.record("pay").blocked_by, listed(url)["due_ms"]) == ("doubt", None)
+        client.settle("pay", result="found by hand")
+        assert await wait(call.result) == "found by hand"
+        await state_is(url, "idle")
+    assert (ran, times_opened(url)) == (["held"], 2)
+
+
+async def test_the_pause_before_a_reconcile_wakes_a_journal_that_nobody_holds(url, client):
+    async with working(url, bank):
+        assert await wait(client.start(pay_and_look("late")).result) == "found"
+    assert ran == ["late"] and times_opened(url) <= 2
+
+
+async def test_a_retry_wakes_a_journal_whose_work_had_all_ended(url, client):
+    async with working(url, bank):
+        call = client.start(pay_once("failed"), id="pay")
+        assert (await wait(call.outcome)).in_doubt
+        await state_is(url, "idle")
+        client.settle("pay", no_effect=True)
+        gates.add("failed")
+        assert await wait((await wait(client.retry("pay").reply)).result) == "paid"
+    assert ran == ["failed", "failed"]
+
+
+async def test_a_backup_is_not_claimed_until_it_is_restored(database, tmp_path, caplog):
+    url = f"{database}?journal=backup"
+    async with open_harness(tmp_path / "original.db", shop) as h:
+        await h.start(Wait(), id="order")
+        await h.backup(url)
+    with connect(url) as client, connect(f"{database}?journal=other") as other:
+        client.send("order", Go("packed"))
+        async with working(database, shop):
+            await wait(other.start(whose()).result)  # It became due later.
+            assert (listed(url)["state"], listed(url)["commands"]) == ("backup", 1)
+            async with open_harness(url, paused=True) as h:
+                assert await h.restore()
+            assert await wait(functools.partial(client.result, "order")) == "packed"
+    assert not [each for each in caplog.records if each.levelname != "INFO"]
+
+
+async def test_deps_and_durations_are_given_as_to_a_harness(url, client):
+    async with working(url, shop, deps="the bank", grace=timedelta(minutes=1)):
+        assert await wait(client.start(whose()).result) == "the bank"

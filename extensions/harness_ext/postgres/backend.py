@@ -8,7 +8,7 @@ from harness import JournalError
 from harness.journal import Draft, Inbox, Reader, Sync
 from harness_ext.postgres import schema
 from harness_ext.postgres.address import parse
-from harness_ext.postgres.claims import claim_named
+from harness_ext.postgres.claims import IS_BACKUP, claim_named
 from harness_ext.postgres.connection import Connection, Rows
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.draft import PostgresDraft
@@ -19,15 +19,17 @@ DEFAULT_JOURNAL = "default"
 # Looking first spares an id, and doesn't wait for an owner that has the row locked.
 _CREATE = """INSERT INTO harness.journals (name) SELECT {0}
     WHERE NOT EXISTS (SELECT FROM harness.journals WHERE name = {0}) ON CONFLICT DO NOTHING"""
-_LIST = """
+_LIST = f"""
 SELECT name, CASE WHEN lease_until > now() THEN owner END,
-    CASE WHEN to_jsonb(j) -> 'move' ->> 'state' != 'arrived' THEN 'moved'
+    CASE WHEN to_jsonb(journals) -> 'move' ->> 'state' != 'arrived' THEN 'moved'
+        WHEN {IS_BACKUP} THEN 'backup'
         WHEN lease_until > now() THEN 'running' WHEN cardinality(passed_by) > 0 THEN 'blocked'
         WHEN due_at <= now() THEN 'due' WHEN unfinished > 0 THEN 'waiting' ELSE 'idle' END,
-    unfinished, (SELECT count(*) FROM harness.commands WHERE journal = j.id),
+    unfinished, (SELECT count(*) FROM harness.commands WHERE journal = journals.id),
     (extract(epoch FROM due_at) * 1000)::bigint
-FROM harness.journals j, LATERAL (
-    SELECT count(*) AS unfinished FROM harness.tasks WHERE journal = j.id AND status = 'unfinished'
+FROM harness.journals, LATERAL (
+    SELECT count(*) AS unfinished FROM harness.tasks
+    WHERE journal = journals.id AND status = 'unfinished'
 ) counted ORDER BY name
 """
 

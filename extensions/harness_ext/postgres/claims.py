@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from harness import JournalBusy, JournalError
-from harness.journal import FORMAT
+from harness.journal import BACKUP, FORMAT, RESTORED
 from harness_ext.postgres.connection import Connection
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.leases import RETRY_SECONDS, Lease, uptime_seconds
@@ -27,9 +27,14 @@ WHERE id = ANY (ARRAY(
 """
 _CLAIMED = " FOR UPDATE SKIP LOCKED)) RETURNING name, id, epoch, format, {0} = ANY (passed_by)"
 _NAMED = "name = {4}"
+IS_BACKUP = f"""(SELECT detail FROM harness.events WHERE journal = journals.id
+    AND stream = '{RESTORED}' AND harness.head(stream) = harness.head('{RESTORED}')
+    AND hashtext(stream) = hashtext('{RESTORED}')
+    ORDER BY seq DESC LIMIT 1) IS NOT DISTINCT FROM '{BACKUP}'"""
 _DUE = """due_at <= now() AND (passed_until <= now() OR {0} != ALL (passed_by))
     AND (move IS NULL OR move ->> 'state' = 'arrived')
-    AND ({4}::text IS NULL OR name = {4}) ORDER BY due_at LIMIT {5}"""
+    AND ({4}::text IS NULL OR name = {4}) """
+_DUE += f"AND NOT ({IS_BACKUP}) ORDER BY due_at LIMIT {{5}}"
 
 
 def new_owner() -> str:

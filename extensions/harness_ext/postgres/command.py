@@ -7,31 +7,32 @@ from typing import Any
 import anyio
 import click
 
-from harness.cli import load_extensions, load_object
+from harness.cli import load_extensions, load_object, runner_options, seconds
 from harness_ext.postgres.address import parse
 from harness_ext.postgres.worker import Worker
 
 
-@click.command(context_settings={"show_default": True})
+@click.command()
 @click.argument("url")
 @click.argument("modules", metavar="MODULE...", nargs=-1, required=True)
-@click.option("--journals", default=100, help="How many journals to run at once.")
-@click.option("--linger", default=1.0, help="Seconds to keep a journal that only waits.")
-@click.option("--grace", default=25.0, help="Seconds that running bodies get after SIGTERM.")
-@click.option("--restart-limit", default=5, help="Crashes in a row after which work is ended.")
+@click.option("--journals", default=100, help="How many journals to run at once (100).")
+@click.option(
+    "--linger",
+    metavar="TIME",
+    default="1s",
+    callback=seconds,
+    help="How long to keep a journal that only waits (1s).",
+)
 @click.option("--deps-for", metavar="MODULE:NAME", help="Gives `deps` from a journal's name.")
-@click.option("--asyncio", is_flag=True, help="Run the bodies on asyncio, not trio.")
-def worker(
-    url: str, modules: tuple[str, ...], deps_for: str | None, asyncio: bool, **options: Any
-) -> None:
+@runner_options
+def worker(url: str, modules: tuple[str, ...], asyncio: bool, **options: Any) -> None:
     """Run the journals of a PostgreSQL database that have work, beside any other workers.
 
     SIGTERM, SIGHUP or Ctrl-C lets running bodies finish and hands the journals over. A SIGTERM or
     Ctrl-C after that doesn't wait for the bodies.
     """
     parse(url)  # First, in case the arguments are the wrong way round and a MODULE is the URL.
-    if deps_for:
-        options["deps_for"] = load_object(deps_for)
+    options |= {name: load_object(options[name]) for name in ("deps", "deps_for") if options[name]}
     runner = Worker(url, *load_extensions(modules, installed=True), **options)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("harness.worker").setLevel(logging.INFO)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -48,8 +49,8 @@ _PASSED_ON = _Parting(passed=True)
 class Worker:
     """Runs up to `journals` journals of the database at `url` at once, on trio or asyncio.
 
-    A journal is let go after `linger` quiet seconds, and `grace` is how long running bodies get to
-    finish at a `drain`. `deps_for(name)` gives a journal's `deps`. The rest is as `open_harness`.
+    A journal is let go after it was quiet for `linger`, and running bodies get `grace` to finish
+    at a `drain`. `deps_for(name)` gives each journal its own `deps`. The rest is as `open_harness`.
     """
 
     def __init__(
@@ -57,20 +58,22 @@ class Worker:
         url: str,
         *extensions: Extension,
         journals: int = 100,
-        linger: float = 1,
-        grace: float = 25,
-        deps_for: Callable[[str], Any] = lambda name: None,
+        linger: float | timedelta = 1,
+        grace: float | timedelta = 25,
+        deps: Any = None,
+        deps_for: Callable[[str], Any] | None = None,
         sync: Sync = "full",
         restart_limit: int = 5,
         bounds: Bounds = Bounds(),  # noqa: B008
     ) -> None:
         if min(journals, restart_limit) < 1:
             raise BadValue("`journals` and `restart_limit` must be at least 1")
-        if not (0 <= linger < math.inf and 0 <= grace < math.inf):
-            raise BadValue("`linger` and `grace` must be seconds, from 0")
+        linger, grace = _seconds(linger, "linger"), _seconds(grace, "grace")
         if sync not in ("full", "normal"):
             raise BadValue(f"`sync` must be 'full' or 'normal', not {sync!r}")
-        if not callable(deps_for):
+        if deps is not None and deps_for is not None:
+            raise BadValue("give either `deps`, for all journals, or `deps_for`")
+        if deps_for is not None and not callable(deps_for):
             raise BadValue("`deps_for` must be a function that takes a journal's name")
         if 0 < (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < 2 * journals + 50:
             raise BadValue(
@@ -81,7 +84,8 @@ class Worker:
         self.name = new_owner()
         """What `inspect` shows as the owner of its journals."""
         self._server, self._only = parse(url)
-        self._extensions, self._deps_for, self._sync = extensions, deps_for, sync
+        self._extensions, self._sync = extensions, sync
+        self._deps_for = deps_for or (lambda name: deps)
         self._most, self._linger, self._grace = journals, linger, grace
         self._restart_limit, self._bounds = restart_limit, bounds
         self._running: dict[PostgresStore, anyio.CancelScope] = {}
@@ -235,10 +239,25 @@ class Worker:
             due = None if due_ms is None else min((due_ms - h.now_ms()) / 1000, _DUE_SECONDS_MAX)
             soon = due is not None and due < max(linger, _POLL_SECONDS)
             if not soon and not any(_needs_this_process(h, record) for record in live):
-                if blocked := next(filter(None, (record.blocked for record in live)), None):
-                    log.warning("%s has blocked work: %r", store.name, blocked)
-                return _Parting(due, passed=blocked is not None)
+                if blocked := [record for record in live if record.blocked]:
+                    log.warning("%s has blocked work: %r", store.name, blocked[0].blocked)
+                return _Parting(due, passed=any(_other_code_may_help(h, it) for it in blocked))
             await anyio.sleep(_POLL_SECONDS)
+
+
+def _seconds(duration: float | timedelta, name: str) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise BadValue(f"`{name}` must be seconds from 0, or a timedelta, not {duration!r}")
+    return seconds
+
+
+def _other_code_may_help(h: Harness, blocked: Record) -> bool:
+    """A held call waits for a person, unless it began under code that can reconcile it."""
+    if blocked.doubt is None or blocked.blocked_by != "doubt":
+        return True
+    tool: Any = h.registry.definitions.get(blocked.name)
+    return not (blocked.doubt.by_hand or (tool and tool.settles))
 
 
 def _needs_this_process(h: Harness, record: Record) -> bool:

@@ -16,7 +16,7 @@ from harness.define.task import TaskDefinition
 from harness.define.values import codec_of
 from harness.journal import Store
 from harness.rules import transitions
-from harness.rules.records import Queued, Record
+from harness.rules.records import UNEXPECTED, Queued, Record
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.node import Node
 from harness.runtime.core.table import Table
@@ -78,10 +78,13 @@ class Mail:
             return True
         return definition.expects(signal)
 
-    def queue(self, node: Node, name: str, value: Raw, key: str | None) -> None:
+    def queue(
+        self, node: Node, name: str, value: Raw, key: str | None, expected: bool = True
+    ) -> None:
         """Store a signal, and hand it over if its task is waiting for it."""
         writer, id = self._writer, node.record.id
-        self._table.save(node, transitions.note(node.record), "signal", name)
+        detail = name if expected else name + UNEXPECTED
+        self._table.save(node, transitions.note(node.record), "signal", detail)
         queued = Queued(writer.seq, id, name, key, bytes(value).decode())
         writer.batch.signals.append(queued)
         self.restore([queued])

@@ -99,7 +99,7 @@ class Sending:
         if wants_reply:
             order = Order("request", message.name, message.value)
             self._starter.child(node, keys.request_id(record.id, message.key or ""), order, "body")
-        self._mail.queue(node, message.name, message.value, message.key)
+        self._mail.queue(node, message.name, message.value, message.key, delivery == "delivered")
         return delivery, record.id
 
     def _check(self, id: str, work: str, message: Message, must_be_taken: bool) -> None:

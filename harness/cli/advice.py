@@ -1,0 +1,141 @@
+"""What a person can do next about some work, as commands that are safe to paste.
+
+No command here repeats a call in doubt. Where one needs a value, its placeholder isn't JSON, so
+pasting it as it is decides nothing.
+"""
+
+import os
+import shlex
+from itertools import islice
+from typing import assert_never
+
+from msgspec import Struct
+
+from harness.cli.text import as_json, one_line
+from harness.cli.work import SCAN_RECORDS_MAX
+from harness.define.errors import HarnessError
+from harness.journal import Reader, Record
+from harness.rules.records import Asked, Blocker
+from harness.rules.retries import Consent, plan_retry
+
+_IDS_NAMED_MAX = 3
+
+
+class Step(Struct):
+    """A command, and when it is the right one. Some steps are taken elsewhere, and have none."""
+
+    when: str
+    command: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.when}: {self.command}" if self.command else self.when
+
+
+def command(verb: str, journal: str, id: str | None = None, *more: str) -> str:
+    """A command line for a journal. `more` are options with their values, or else arguments."""
+    if (nearby := journal.removeprefix(os.getcwd() + os.sep))[:1].isalnum():
+        journal = nearby
+    words = [*([] if id is None else [id]), *more]
+    if id is not None and id.startswith("-"):
+        words = [*more, "--", id] if more and more[0].startswith("-") else ["--", *words]
+    return shlex.join(["harness", verb, journal, *words])
+
+
+def for_question(journal: str, id: str, question: Asked) -> list[Step]:
+    """How to answer it."""
+    if question.secret:
+        return [Step("a secret: only the runner's own `h.answer` takes it")]
+    schema = question.schema
+    shapes = {"boolean": "true or false", "string": "'\"TEXT\"'", "integer": "a whole number"}
+    listed = choices if isinstance(choices := schema.get("enum"), list) else []
+    shape = " or ".join(shlex.quote(as_json(each)) for each in listed)
+    shape = shape or shapes.get(str(schema.get("type"))) or f"JSON that fits {as_json(schema)}"
+    answer = command("answer", journal, id, "ANSWER")
+    return [Step(f"with {one_line(shape, 400)} as ANSWER", answer)]
+
+
+def for_doubt(reader: Reader, record: Record) -> list[Step]:
+    """How to settle a call."""
+    journal, id = reader.name, record.id
+    root = record if record.parent is None else reader.record(record.root) or record
+    look = Step(f"look for its effect: its idempotency key is {record.idempotency_key(root)}")
+    if root.retry_of:  # In format 1, the earlier run may have used another key.
+        look = Step("look for its effect, and that of", command("inspect", journal, root.retry_of))
+    with_result = command("settle", journal, id, "--result", "JSON")
+    return [
+        look,
+        Step("if it had one, with its result as JSON", with_result),
+        Step("if it had none", command("settle", journal, id, "--no-effect")),
+    ]
+
+
+def for_block(reader: Reader, record: Record, blocker: Blocker) -> list[Step]:
+    """How to let blocked work go on."""
+    journal, id = reader.name, record.id
+    give_up = Step("or give it up", command("abort", journal, id))
+    match blocker:
+        case "code":
+            check = command("inspect", journal, id, "--app", "MODULE")
+            return [Step("deploy the code that it needs, and check that first", check), give_up]
+        case "rerun":
+            calls = command("inspect", journal, id)
+            return [Step("deploy code that makes the calls that are stored", calls), give_up]
+        case "signal":
+            drop = Step("or drop the signal for good", command("discard", journal, id))
+            return [
+                Step("deploy code that reads the signal", command("inspect", journal, id)),
+                drop,
+            ]
+        case "doubt":
+            return for_doubt(reader, record)
+        case "effect":
+            go_on = command("retry", journal, id, "--ignore-unaccounted")
+            return [
+                Step("deploy code that asks for the earlier call", command("inspect", journal, id)),
+                Step("or, only if the new call is meant as well as that one", go_on),
+            ]
+        case _:
+            assert_never(blocker)
+
+
+def for_signal(journal: str, id: str) -> list[Step]:
+    """What to do about a signal that no code expected."""
+    return [
+        Step("it is kept, so a deploy of code that receives it is in time"),
+        Step("or, if its name is a mistake", command("send", journal, id, "SIGNAL", "JSON")),
+    ]
+
+
+def for_failure(reader: Reader, top: Record) -> list[Step]:
+    """How to retry failed work, by what the retry's own plan would ask first."""
+    journal, id = reader.name, top.id
+    below = list(islice(reader.below(id), SCAN_RECORDS_MAX))
+    if len(below) == SCAN_RECORDS_MAX:  # Too large to plan here. The retry asks for itself.
+        below = []
+    try:
+        marked = plan_retry(top, below, {}, Consent(True, repeat_compensated=False))
+    except HarnessError as refusal:
+        return [Step(str(refusal))]
+    waived = {each.id for each in marked if each.effect == "waived"}
+    doubts = [each.id for each in below if each.id in waived and each.in_doubt]
+    if doubts or (not below and (top.doubt_below or (top.ending and top.ending.doubt_below))):
+        more = len(doubts) - _IDS_NAMED_MAX
+        named = ", ".join(doubts[:_IDS_NAMED_MAX]) + (f" and {more:,} more" if more > 0 else "")
+        listing = command("inspect", journal, id, "--status", "in_doubt")
+        if doubts:
+            return [Step(f"before a retry, settle {named}", listing)]
+        return [
+            Step("first settle any calls that this lists", listing),
+            Step("then, once the cause is mended", command("retry", journal, id)),
+        ]
+    try:
+        plan_retry(top, below, {}, Consent(True))
+    except HarnessError:
+        return [
+            Step(when, command("retry", journal, id, flag))
+            for when, flag in (
+                ("if an abort handler undid its calls, to start over", "--repeat-compensated"),
+                ("if none did, to go on", "--reuse-compensated"),
+            )
+        ]
+    return [Step("once the cause is mended", command("retry", journal, id))]
