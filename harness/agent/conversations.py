@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 import attrs
 from msgspec import UNSET, UnsetType
 
-from harness.agent import importing
+from harness.agent import deleting, importing
 from harness.agent.agent import Agent, Prompt
 from harness.agent.budget import Budget
 from harness.agent.entries import (
@@ -125,6 +125,10 @@ class Conversation(Generic[T]):
     def questions(self) -> list[ChatQuestion]:
         """Its open questions and approvals, and its subagents', oldest first."""
         return open_questions(self._h, self.id)
+
+    async def delete(self) -> None:
+        """Abort its work, and erase its entries, its runs and all that they started."""
+        await deleting.delete(self._h, self.id)
 
     async def abort(self) -> int:
         """Abort every unfinished submission, wait for them to end, and say how many there were."""

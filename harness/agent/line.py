@@ -137,13 +137,24 @@ class Line:
 
     async def _note_sending(self, request: Request, unhooked: Request, input_tokens: int) -> None:
         if not (for_summary := unhooked.turn is None):
-            self._note_offer(request, unhooked, self._describe(request))
+            await self._store_specs(tools := self._describe(request))
+            self._note_offer(request, unhooked, tools)
         sent = Sent(
             self.agent.name, self.model.name, len(request.messages), input_tokens, for_summary
         )
         self.log.add(self.ctx, sent)
         if self.log.records_first:
             await self.ctx.flush()
+
+    async def _store_specs(self, tools: Described) -> None:
+        """As the host's entries, since they outlast this run and must not hold its id."""
+        h = self.ctx.harness
+        stored = logs_of(h).tools_stored
+        for digest, text in tools.texts.items():
+            if digest not in stored:
+                stored.add(digest)
+                if not h.journal.latest(stream=(stream := stream_of_tool(digest))):
+                    await h.append(stream, msgspec.json.decode(text))
 
     def _describe(self, request: Request) -> Described:
         if self.toolbox is not None and self.toolbox.specs == request.tools:
@@ -172,11 +183,6 @@ class Line:
             changes["written"] = None if written == request.instructions else written
         if tools.digests != before.tools:
             changes["tools"] = tools.digests
-            stored = logs_of(ctx.harness).tools_stored
-            for digest in tools.texts.keys() - stored:
-                if not ctx.harness.journal.latest(stream=(stream := stream_of_tool(digest))):
-                    ctx.append(stream, msgspec.json.decode(tools.texts[digest]), at_once=True)
-                stored.add(digest)
         if request.messages is not unhooked.messages:
             own = set(map(id, unhooked.messages))
             texts = (_clipped(each) for each in request.messages if id(each) not in own)

@@ -4,18 +4,22 @@ import pydantic
 import pytest
 import trio
 
-from harness import Approval, Extension, Limit, NoEffect
+from harness import Approval, Context, Extension, HarnessError, Limit, NoEffect
 from harness.agent import (
     Answered,
     Asked,
+    Background,
     ModelError,
     Setback,
+    ToolCall,
     Unanswered,
     conversation,
+    list_conversations,
     open_questions,
+    read_conversation,
 )
 from harness.testing import every_crash
-from tests.agent.cast import answer_to, clerk_of, echo, last_seen, watched
+from tests.agent.cast import answer_to, clerk_of, echo, last_seen, texts, watched
 
 desk, paid = Extension("desk"), []
 
@@ -208,3 +212,72 @@ async def test_a_limit_is_on_requests_and_not_on_calls(opened, autojump_clock, e
         for handle in await h.start_all(clerk("go") for _ in range(4)):
             await handle.result()
     assert log == [0, 0, 1, 1, 101, 101, 102, 102]
+
+
+private = Extension("private")
+
+
+@private.tool(replay="safe")
+async def hold(ctx: Context, what: str) -> None:
+    await ctx.sleep(3600)
+
+
+digger = clerk_of(private, hold("SSN-3"), name="digger", tools=[hold])
+start = private.add(Background(digger))
+notary = clerk_of(
+    private,
+    ToolCall("a", start.name, '{"prompt": "SSN-2"}'),
+    "Noted SSN-1.",
+    hold("SSN-4"),
+    tools=[start, hold],
+    instructions=lambda ctx: ctx.metadata.get("about", ""),
+)
+greeter = clerk_of(private, echo, name="greeter")
+
+
+async def confide(h):
+    chat = await conversation(h, "ann-SSN", notary)
+    await chat.add("SSN-0", id="note")
+    await chat.ask("SSN-1", id="1", metadata={"about": "SSN-5"})
+    await chat.submit("more", id="2")
+    await h.idle()
+    await answer_to(chat, "SSN-6", when_busy="reject")
+    await chat.submit("SSN-7", id="3")
+    return chat
+
+
+async def test_deleting_leaves_no_trace_in_the_files(opened, location):
+    async with opened(private) as h:
+        other = await conversation(h, "bo", greeter)
+        await other.ask("hi")
+        chat = await confide(h)
+        fork = await chat.fork("fork")
+        with pytest.raises(HarnessError, match="delete fork first"):
+            await chat.delete()
+        assert len(await chat.submissions()) == 2
+        await fork.delete()
+        await chat.delete()
+        assert (h.live(), list_conversations(h.journal), chat.transcript()) == ([], ["bo"], [])
+        assert texts(other.transcript()) == ["hi", "heard hi"]
+    assert [f.name for f in location.parent.iterdir() if b"SSN" in f.read_bytes()] == []
+    async with opened(private) as h:
+        await (await conversation(h, "ann-SSN", greeter)).ask("afresh", id="1")
+    assert last_seen(greeter) == ["afresh"]
+
+
+@every_crash(private, modes=["crash"])
+async def test_a_deletion_that_is_cut_off_can_be_repeated(trial):
+    async def main(h):
+        chat = await conversation(h, "c", notary)
+        if not h.journal.latest(stream="asked to delete"):
+            await chat.ask("SSN-1", id="1")
+            await h.append("asked to delete", True)
+        await chat.delete()
+        await h.call(hold("other"), id="other")
+        return (
+            [each.root for each in h.list(roots=True)],
+            list_conversations(h.journal),
+            read_conversation(h.journal, "c"),
+        )
+
+    assert await trial.drive(main) == (["other"], [], None)
