@@ -15,10 +15,13 @@ from harness.cli.text import as_json, one_line
 from harness.cli.work import SCAN_RECORDS_MAX
 from harness.define.errors import HarnessError
 from harness.journal import Reader, Record
+from harness.rules import keys
+from harness.rules.doubt import RECONCILE_FAILED
 from harness.rules.records import Asked, Blocker
 from harness.rules.retries import Consent, plan_retry
 
 _IDS_NAMED_MAX = 3
+_IN_DOUBT = "--status", "in_doubt"
 
 
 class Step(Struct):
@@ -89,19 +92,27 @@ def for_block(reader: Reader, record: Record, blocker: Blocker) -> list[Step]:
         case "doubt":
             return for_doubt(reader, record)
         case "effect":
-            go_on = command("retry", journal, id, "--ignore-unaccounted")
+            top = _retried_top(reader, record)
+            look = command("inspect", journal, top)
+            go_on = command("retry", journal, top, "--ignore-unaccounted")
             return [
-                Step("deploy code that asks for the earlier call", command("inspect", journal, id)),
+                Step("deploy code that asks for the earlier call", look),
                 Step("or, only if the new call is meant as well as that one", go_on),
             ]
         case _:
             assert_never(blocker)
 
 
+def _retried_top(reader: Reader, blocked: Record) -> str:
+    """An effect blocks both a call and the retried work above it, which is what to act on."""
+    above = reader.records_by_id([*keys.above(blocked.id)]).values()
+    return min((each.id for each in above if each.blocked == blocked.blocked), default=blocked.id)
+
+
 def for_signal(journal: str, id: str) -> list[Step]:
     """What to do about a signal that no code expected."""
     return [
-        Step("it is kept, so a deploy of code that receives it is in time"),
+        Step("deploy code that receives it, since it is kept"),
         Step("or, if its name is a mistake", command("send", journal, id, "SIGNAL", "JSON")),
     ]
 
@@ -109,28 +120,26 @@ def for_signal(journal: str, id: str) -> list[Step]:
 def for_failure(reader: Reader, top: Record) -> list[Step]:
     """How to retry failed work, by what the retry's own plan would ask first."""
     journal, id = reader.name, top.id
+    listing, retry = command("inspect", journal, id, *_IN_DOUBT), command("retry", journal, id)
     below = list(islice(reader.below(id), SCAN_RECORDS_MAX))
     if len(below) == SCAN_RECORDS_MAX:  # Too large to plan here. The retry asks for itself.
-        below = []
+        first = Step("first settle any calls that this lists", listing)
+        return [first, Step("then, once the cause is mended", retry)]
     try:
         marked = plan_retry(top, below, {}, Consent(True, repeat_compensated=False))
     except HarnessError as refusal:
         return [Step(str(refusal))]
     waived = {each.id for each in marked if each.effect == "waived"}
-    doubts = [each.id for each in below if each.id in waived and each.in_doubt]
-    if doubts or (not below and (top.doubt_below or (top.ending and top.ending.doubt_below))):
+    # Starting over makes every call again, even one whose failure the code had gone on from.
+    may_start_over = _asks_about_handlers(top, below)
+    if doubts := [it.id for it in below if it.in_doubt and (may_start_over or it.id in waived)]:
         more = len(doubts) - _IDS_NAMED_MAX
         named = ", ".join(doubts[:_IDS_NAMED_MAX]) + (f" and {more:,} more" if more > 0 else "")
-        listing = command("inspect", journal, id, "--status", "in_doubt")
-        if doubts:
-            return [Step(f"before a retry, settle {named}", listing)]
-        return [
-            Step("first settle any calls that this lists", listing),
-            Step("then, once the cause is mended", command("retry", journal, id)),
-        ]
-    try:
-        plan_retry(top, below, {}, Consent(True))
-    except HarnessError:
+        steps = [Step(f"before a retry, settle {named}", listing)]
+        if not may_start_over and all(each.id not in doubts or _reconciles(each) for each in below):
+            steps.append(Step("or, to have `reconcile` look again", retry))
+        return steps
+    if may_start_over:
         return [
             Step(when, command("retry", journal, id, flag))
             for when, flag in (
@@ -138,4 +147,17 @@ def for_failure(reader: Reader, top: Record) -> list[Step]:
                 ("if none did, to go on", "--reuse-compensated"),
             )
         ]
-    return [Step("once the cause is mended", command("retry", journal, id))]
+    return [Step("once the cause is mended", retry)]
+
+
+def _reconciles(ended: Record) -> bool:
+    """Whether its tool had a `reconcile`. If that is gone, a retry is refused."""
+    return ended.ending is not None and RECONCILE_FAILED in ended.ending.message
+
+
+def _asks_about_handlers(top: Record, below: list[Record]) -> bool:
+    try:
+        plan_retry(top, below, {}, Consent(repeat_interrupted=True))
+    except HarnessError:
+        return True
+    return False

@@ -29,10 +29,19 @@ class Attention(Struct):
 
 
 class Survey:
-    """The needs of some records. `handled` counts the calls in doubt that it leaves out."""
+    """The needs of some records. `handled` counts the calls in doubt that it leaves out.
 
-    def __init__(self, reader: Reader, records: Iterable[Record], signals: list[Queued]) -> None:
-        self._reader = reader
+    The work that was `asked_for` is never left out.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        records: Iterable[Record],
+        signals: list[Queued],
+        asked_for: str | None = None,
+    ) -> None:
+        self._reader, self._asked_for = reader, asked_for
         self._known = {record.id: record for record in records}
         surveyed = list(self._known.values())
         doubtful = (each for each in surveyed if each.in_doubt or each.blocked_by == "effect")
@@ -80,7 +89,7 @@ class Survey:
             yield "cleanup_failed"
         if self._known.get(record.root, record).retried_as:
             return  # In format 1 a retry was a new run, which has what is left of this one.
-        if record.in_doubt and self._was_handled(record):
+        if record.in_doubt and record.id != self._asked_for and self._was_handled(record):
             self.handled += 1
         elif record.in_doubt:
             yield "in_doubt"
@@ -88,9 +97,10 @@ class Survey:
             yield "failed"
 
     def _is_echo(self, record: Record) -> bool:
-        """An effect blocks both a call and the retried work above it, which is what to act on."""
+        """Whether the retried work above it is shown in its place."""
         above = filter(None, map(self._known.get, keys.above(record.id)))
-        return record.blocked_by == "effect" and any(it.blocked == record.blocked for it in above)
+        echoes = record.blocked_by == "effect" and record.id != self._asked_for
+        return echoes and any(each.blocked == record.blocked for each in above)
 
     def _was_handled(self, record: Record) -> bool:
         """Whether it raised or timed out, and some code above it was told and went on."""

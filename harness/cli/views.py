@@ -240,7 +240,7 @@ def detail(reader: Reader, limit: int | None, record: Record, *, with_chat: bool
         work_of(record),
         facts(reader, record, reader.record(record.root) or record, limit),
         signals,
-        Survey(reader, records.values(), queued).items(limit),
+        Survey(reader, records.values(), queued, record.id).items(limit),
         list(tree(record, records, limit)),
         chat_of(reader, conversation_of(record), limit) if with_chat else None,
         complete,

@@ -154,7 +154,7 @@ def _reason(record: Record) -> str:
     if record.kind == "request":
         return "for its task's reply"
     if record.held:
-        return "it won't begin until it is released"
+        return "it won't begin until `harness release`"
     if record.wait is not None and not record.wait.is_pause:
         return _awaited(record.wait)
     if record.wait is not None and record.attempt > 1:

@@ -1,6 +1,6 @@
 """Work whose start is durable, and that no runner has taken up yet."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ def starts_in(texts: Iterable[str], definitions: Mapping[str, Definition]) -> li
             command = commands.decode_command(text)
             found += [
                 Queued(command.uid, _record_of(start, definitions.get(start.name)))
-                for start in _starts_of(command)
+                for start in commands.starts_of(command)
             ]
     return found
 
@@ -40,16 +40,6 @@ def still_to_come(reader: Reader, starts: list[Queued]) -> list[Queued]:
         for each in starts
         if each.record.id not in taken and commands.reply_stream(each.uid) not in replied
     ]
-
-
-def _starts_of(command: commands.Command) -> Iterator[commands.Start]:
-    match command:
-        case commands.Start():
-            yield command
-        case commands.StartAll():
-            yield from command.starts
-        case commands.Send(start=commands.Start() as start):
-            yield start
 
 
 def _record_of(start: commands.Start, definition: Definition | None) -> Record:

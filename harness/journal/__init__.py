@@ -7,7 +7,7 @@ from harness.journal.queries import Queries
 from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.store import Backend, Batch, Draft, Inbox, Store, Sync
 from harness.journal.withdrawing import withdraw_command
-from harness.rules.commands import Start, decode_command
+from harness.rules.commands import Start, decode_command, names_needed
 from harness.rules.invariants import decode_record
 from harness.rules.records import BACKUP, RESTORED, Event, Queued, Record, encode_record
 
@@ -36,6 +36,7 @@ __all__ = [
     "decode_record",
     "encode_record",
     "move_journal",
+    "names_needed",
     "open_inbox",
     "open_reader",
     "open_store",

@@ -1,5 +1,6 @@
 """What other processes can ask of a runner, and what it replies."""
 
+from collections.abc import Callable
 from typing import Any, get_args
 
 import msgspec
@@ -8,7 +9,7 @@ from msgspec import Raw, Struct
 from harness.define import errors
 from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import Code, Failed, Outcome, Reason
-from harness.rules.records import NULL
+from harness.rules.records import NULL, Record
 
 
 class _Command(Struct, frozen=True, tag=str.lower, omit_defaults=True):
@@ -177,6 +178,23 @@ def check_reason(reason: Reason) -> None:
     """Refuse a `reason` of `abort` that is none."""
     if reason not in get_args(Reason):
         raise BadValue(f"`reason` must be one of {get_args(Reason)}, not {reason!r}")
+
+
+def starts_of(command: Command) -> list[Start]:
+    """The work that a command starts, unless that is there already."""
+    match command:
+        case (Start() as start) | Send(start=Start() as start):
+            return [start]
+        case StartAll():
+            return command.starts
+    return []
+
+
+def names_needed(command: Command, find: Callable[[str], Record | None]) -> list[str]:
+    """The tools and tasks whose code a runner should have, if it is to apply a command."""
+    if isinstance(command, Retry | Settle) and (record := find(command.id)):
+        return [record.name]
+    return [start.name for start in starts_of(command)]
 
 
 REPLIES = "@command/"

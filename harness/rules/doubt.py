@@ -24,6 +24,7 @@ _RETRIED = failure(
     "its run is a retry that Harness 0.1 began, and the run before it may have made this call",
 )
 _TIMEOUTS_MAX = 3
+RECONCILE_FAILED = "(and `reconcile` failed with"
 _NO_MORE_TRIES = 2**30
 Sequel = Literal["fail", "retry", "repeat"]
 
@@ -95,7 +96,7 @@ def why_held(doubt: Doubt) -> str:
 
 def unsettled(doubt: Doubt) -> Ending:
     """The ending of a call whose effect stays unknown."""
-    problem = doubt.problem and f" (and `reconcile` failed with {doubt.problem})"
+    problem = doubt.problem and f" {RECONCILE_FAILED} {doubt.problem})"
     return replace(doubt.ending, message=doubt.ending.message + problem)
 
 

@@ -27,15 +27,15 @@ class Packed(Signal):
     pass
 
 
-def payments(find_charges=True, pause=0.0, **options):
-    """What both releases share. `pause` is how long the bank takes, each way."""
+def payments(find_charges=True, pause=0.0, reply_pause=None, **options):
+    """What both releases share. `pause` is how long the bank takes, each way by default."""
     ext = Extension("payments")
 
     @ext.tool(retry=Retry(3, delay=0.001, on=NoEffect), **options)
     async def charge(ctx: Context, what: str) -> str:
         await anyio.sleep(pause)
         id = ctx.deps.charge(ctx.idempotency_key, what)
-        await anyio.sleep(pause)
+        await anyio.sleep(reply_pause or pause)
         return id
 
     async def find(ctx: Context, call: Call) -> str:

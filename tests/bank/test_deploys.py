@@ -48,7 +48,7 @@ async def test_a_deploy_a_rollback_and_the_deploy_again(journal, ledger):
 async def test_a_rollback_to_code_that_cannot_reconcile_holds_a_charge_in_doubt(journal, ledger):
     charged = anyio.Event()
     bank = Bank(ledger, on_request=charged.set)
-    async with open_until_crash(journal, *release(1, pause=0.2), deps=bank) as h:
+    async with open_until_crash(journal, *release(1, reply_pause=3600), deps=bank) as h:
         await h.send("o", Packed(), start=order("o"))
         await charged.wait()
     async with open_harness(journal, *release(1, find_charges=False), deps=bank) as h:

@@ -4,6 +4,7 @@ import anyio
 from pydantic import BaseModel, Field
 
 from harness import (
+    Call,
     Context,
     Done,
     Extension,
@@ -32,22 +33,26 @@ async def take_money(cents: int) -> str:
 charge = billing.tool(name="charge")(take_money)
 held_charge = billing.tool(name="held_charge", on_doubt="hold")(take_money)
 sought_charge = billing.tool(name="sought_charge")(take_money)
+sought_once = billing.tool(name="sought_once")(take_money)
 
 
+@sought_once.reconcile(retry=Retry(1))
 @sought_charge.reconcile(retry=Retry(2, delay=3600))
 async def find(ctx, call):
+    if "search is back" in faults:
+        return "found"
     raise ConnectionError("the search is down")
 
 
 @billing.tool(replay="safe")
-async def order(ctx: Context, hold: bool = False) -> str:
+async def order(ctx: Context, tool: str = "charge") -> str:
     if "moved" in faults:
         tip = ctx.start(charge(1), key="tip")
         await tip.result()
     if "reordered" in faults:
         ctx.start(charge(1), key="tip")
         await anyio.sleep(0.1)
-    paid = await ctx.call((held_charge if hold else charge)(450), key="charge")
+    paid = await ctx.call(Call(tool, {"cents": 450}), key="charge")
     if "bug" in faults:
         raise KeyError("address")
     return paid
@@ -67,6 +72,13 @@ async def refunded(ctx: Context) -> str:
     return await order.fn(ctx)
 
 
+@billing.tool(replay="safe")
+async def shrug_and_fail(ctx: Context) -> None:
+    await ctx.call(shrug(1))
+    raise KeyError("address")
+
+
+@shrug_and_fail.on_abort
 @refunded.on_abort
 async def refund(ctx, call, reason):
     charges.append(-450)

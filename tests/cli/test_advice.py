@@ -65,7 +65,7 @@ def test_a_retry_is_advised_only_once_the_doubt_is_settled(cli, h, id, flag, tim
 
 
 def test_a_held_call_goes_on_when_it_is_settled(cli, h):
-    fail(h, app.order(hold=True), "reply lost")
+    fail(h, app.order("held_charge"), "reply lost")
     assert needs(cli) == [("in_doubt", "o/charge")]
     assert cli.json("o/charge")["work"]["doubt"] == "held"
     assert "use `settle`" in cli("release", "shop.db", "o/charge", status=1)
@@ -98,6 +98,21 @@ def test_errors_that_a_caller_handled_do_not_hide_one_that_it_did_not(cli, h):
     assert needs(cli) == [("in_doubt", "o/charge"), ("failed", "o")]
     assert cli.json()["handled_doubts"] == 600
     assert cli(*advised(cli, "callers handled"), "--all").count("IN DOUBT") == 601
+    assert "harness settle shop.db shrug/7 --no-effect" in cli("inspect", "shop.db", "shrug/7")
+
+
+def test_a_retry_is_offered_where_reconcile_would_look_first(cli, h):
+    fail(h, app.order("sought_once"), "reply lost")
+    faults.add("search is back")
+    cli(*advised(cli, "look again"))
+    assert (h.handle("o").result(), charges) == ("found", [450])
+
+
+def test_starting_over_is_not_offered_while_any_call_is_in_doubt(cli, h):
+    faults.add("reply lost")
+    fail(h, app.shrug_and_fail(), "bug")
+    screen = cli("inspect", "shop.db")
+    assert "harness retry" not in screen and "settle o/1/1" in screen
 
 
 @pytest.mark.parametrize(("flag", "last"), [("--repeat-comp", [450]), ("--reuse-comp", [])])
@@ -115,6 +130,7 @@ def test_a_retry_that_is_blocked_by_an_earlier_effect_is_shown_once(cli, h):
     h.idle()
     assert needs(cli) == [("blocked", "o")] and charges == [450]
     assert "again with --ignore-unaccounted" in cli.json("o")["work"]["reason"]
+    assert "o/tip --ignore" not in cli("inspect", "shop.db", "--if-restarted")
     cli(*advised(cli, "only if the new call"))
     assert (h.handle("o").result(), charges) == ("ch_450", [450, 1])
 
@@ -134,8 +150,8 @@ def test_run_waits_through_a_block_only_if_it_may_pass(cli, loop, change, status
 
 def test_run_tells_of_a_held_call_and_waits_for_it(cli, spawn):
     with open_harness("shop.db", billing) as h:
-        fail(h, app.order(hold=True), "reply lost")
-    target = f"{app.__file__}:order", '{"hold": true}'
+        fail(h, app.order("held_charge"), "reply lost")
+    target = f"{app.__file__}:order", '{"tool": "held_charge"}'
     running = spawn("run", "shop.db", *target, "--id", "o", "--quiet")
     read_until(running.stderr, "harness settle shop.db o/charge --result")
     cli("settle", "shop.db", "o/charge", "--result", '"found"')
@@ -194,7 +210,7 @@ def test_work_can_be_delayed_put_first_limited_and_held(cli, h):
     assert (record.priority, record.due_ms, record.timeout_ms) == (-3, 5_051_750_400_000, 90_000)
     assert "for its time to start; priority -3" in cli("inspect", "shop.db")
     assert cli("hold", "shop.db", "late") == "held\n"
-    assert "until it is released" in cli("inspect", "shop.db")
+    assert "until `harness release`" in cli("inspect", "shop.db")
     assert cli("release", "shop.db", "late") == "released\n"
     h.start(app.Race(), id="race")
     h.idle()

@@ -360,7 +360,7 @@ async def test_a_held_call_waits_for_a_person_and_is_not_passed_around(url, clie
 async def test_the_pause_before_a_reconcile_wakes_a_journal_that_nobody_holds(url, client):
     async with working(url, bank):
         assert await wait(client.start(pay_and_look("late")).result) == "found"
-    assert ran == ["late"] and times_opened(url) <= 2
+    assert ran == ["late"] and times_opened(url) <= 3
 
 
 async def test_a_retry_wakes_a_journal_whose_work_had_all_ended(url, client):
@@ -372,6 +372,23 @@ async def test_a_retry_wakes_a_journal_whose_work_had_all_ended(url, client):
         gates.add("failed")
         assert await wait((await wait(client.retry("pay").reply)).result) == "paid"
     assert ran == ["failed", "failed"]
+
+
+@pytest.mark.parametrize("command", ["start_all", "send", "retry", "settle"])
+async def test_any_command_that_needs_missing_code_is_left_for_another_worker(url, client, command):
+    async with working(url, bank):
+        await wait(client.start(pay_once("failed"), id="pay").outcome)
+    receipt = {
+        "start_all": lambda: client.start_all([pay("other")])[0],
+        "send": lambda: client.send("other", Go(), start=pay("other")),
+        "retry": lambda: client.retry("pay", repeat_interrupted=True),
+        "settle": lambda: client.settle("pay", result="found"),
+    }[command]()
+    async with working(f"{url}&lease=600", shop):
+        await state_is(url, "blocked")
+        assert listed(url)["commands"] == 1
+        async with working(url, bank):
+            await wait(receipt.reply)
 
 
 async def test_a_backup_is_not_claimed_until_it_is_restored(database, tmp_path, caplog):

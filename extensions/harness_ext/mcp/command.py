@@ -11,7 +11,7 @@ import click
 import harness
 import harness.aio
 from harness import DefinitionError, Extension, Harness, Tool
-from harness.cli import load_extensions, load_object
+from harness.cli import load_extensions, load_object, seconds
 from harness.extend import needs_extra
 from harness_ext.mcp.server import as_server
 
@@ -34,9 +34,10 @@ with needs_extra("mcp"):
 @click.option("--deps", metavar="MODULE:NAME", help="What running code gets as `ctx.deps`.")
 @click.option(
     "--grace",
-    type=click.FloatRange(0),
-    default=1.5,
-    help="Seconds that running calls get when the client leaves.",
+    metavar="TIME",
+    default="1.5s",
+    callback=seconds,
+    help="How long running calls get when the client leaves (1.5s).",
 )
 @click.option("--asyncio", is_flag=True, help="Run the tools on asyncio, not trio.")
 def serve(

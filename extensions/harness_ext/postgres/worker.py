@@ -19,7 +19,7 @@ import harness
 import harness.aio
 from harness import BadValue, Bounds, Extension, Harness, JournalError
 from harness.extend import Registry
-from harness.journal import Record, Start, Sync, decode_command
+from harness.journal import Record, Sync, decode_command, names_needed
 from harness_ext.postgres import schema
 from harness_ext.postgres.address import parse
 from harness_ext.postgres.claims import claim_due, new_owner
@@ -272,8 +272,8 @@ def _needs_this_process(h: Harness, record: Record) -> bool:
 
 def _lacks_code(h: Harness, store: PostgresStore) -> bool:
     for _, text in store.commands():
-        with suppress(msgspec.DecodeError):  # The runner drops it, and says so.
-            command = decode_command(text)
-            if isinstance(command, Start) and command.name not in h.registry.definitions:
+        with suppress(msgspec.DecodeError, BadValue):  # The runner refuses it, and says so.
+            names = names_needed(decode_command(text), store.resolve)
+            if any(name not in h.registry.definitions for name in names):
                 return True
     return bool(h.recovery.blocked)
