@@ -28,7 +28,7 @@ def starts(path: str, n: int) -> float:
 def replies(path: str, n: int) -> float:
     with connect(path) as client:
         with Stopwatch() as watch:
-            ids = [client.start(Child(i)).reply() for i in range(n)]
+            ids = [client.start(Child(i)).reply().id for i in range(n)]
         assert [client.result(id) for id in ids] == list(range(n))
     return watch.seconds
 

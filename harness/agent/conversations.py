@@ -32,7 +32,11 @@ from harness.agent.run import WhenBusy, ended_of
 from harness.agent.state import entry_of, value_of, wait_for_holder
 from harness.agent.submitting import check_conversation_id, describe_submission
 from harness.agent.toolbox import Toolbox, agent_of, names_of
-from harness.agent.transcript import Transcript, conversation_of, read_conversation
+from harness.agent.transcript import (
+    Transcript,
+    read_conversation,
+    submissions_among,
+)
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
 from harness.rules import keys
@@ -116,10 +120,7 @@ class Conversation(Generic[T]):
 
     async def submissions(self) -> list[Submission[T]]:
         """Those that haven't ended, oldest first."""
-        mine = {
-            record.id: record for record in self._h.live() if conversation_of(record) == self.id
-        }
-        handles = [await self._h.handle(id) for id, run in mine.items() if run.owner not in mine]
+        handles = [await self._h.handle(id) for id in submissions_among(self._h.live(), self.id)]
         return [Submission(self._h, handle) for handle in handles if handle]
 
     def questions(self) -> list[ChatQuestion]:

@@ -29,9 +29,16 @@ def conversations_above(reader: Reader, id: str) -> list[str]:
 
 def open_questions(h: Any, conversation: str | None = None) -> list[ChatQuestion]:
     """The open questions of every conversation or of one, oldest first, with its subagents'."""
+    return tied_to_conversations(h.journal, h.questions(), conversation)
+
+
+def tied_to_conversations(
+    reader: Reader, questions: list[Question], conversation: str | None
+) -> list[ChatQuestion]:
+    """Those of these questions that hold up any conversation, or the given one."""
     found = []
-    for question in h.questions():
-        above = conversations_above(h.journal, question.id)
+    for question in questions:
+        above = conversations_above(reader, question.id)
         if above and conversation in (None, *above):
             # A subagent's own conversation means nothing to a host, if there is another.
             named = next((each for each in above if each[0] != "@"), above[-1])

@@ -189,6 +189,12 @@ def conversation_of(record: Record) -> str | None:
     return address.conversation or "@" + record.id
 
 
+def submissions_among(records: list[Record], conversation: str) -> list[str]:
+    """The ids of one conversation's runs, leaving out those that another of them owns."""
+    mine = {record.id: record for record in records if conversation_of(record) == conversation}
+    return [id for id, run in mine.items() if run.owner not in mine]
+
+
 class Above(NamedTuple):
     """A run that some work is below, and the name of the tool that leads down to that work."""
 

@@ -5,8 +5,9 @@ a link whose waits block, so they finish with no event loop.
 """
 
 from harness.client.asynchronous import AsyncClient, connect_async
+from harness.client.forms import ClientHandle, Receipt, Started
 from harness.client.receipts import AsyncHandle, AsyncReceipt, AsyncStarted
-from harness.client.synchronous import Client, ClientHandle, Receipt, Started, connect
+from harness.client.synchronous import Client, connect
 
 __all__ = [
     "AsyncClient",

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 import msgspec
 
 from harness.client.link import Link
-from harness.client.lookout import ForEntry
+from harness.client.lookout import ForEntry, Sent
 from harness.client.packing import Packing, Target, new_uid, now_ms, own_definition
 from harness.client.receipts import AsyncHandle, AsyncReceipt, AsyncStarted, Remote
 from harness.client.waiting import deadline_of
@@ -36,6 +36,7 @@ from harness.runtime.core.questions import Answered
 
 if TYPE_CHECKING:
     from harness.agent import Agent
+    from harness.client.conversations import AsyncConversation
 
 T = TypeVar("T")
 # Past a call's `timeout`: how often it asks whether a runner is there to end it, and for how long.
@@ -92,7 +93,7 @@ class AsyncClient:
         finish: Callable[[Any, float], Awaitable[Any]] | None = None,
     ) -> AsyncReceipt[Any]:
         await self._link.put(command)
-        return AsyncReceipt(self._remote, command.uid, finish)
+        return AsyncReceipt(self._remote, Sent.of(command), finish)
 
     def _started(self, start: commands.Start, work: Work[T], uid: str) -> AsyncStarted[T]:
         return AsyncStarted(keys.escape(start.id), self._remote, own_definition(work), uid)
@@ -174,6 +175,12 @@ class AsyncClient:
         work, id = describe_submission(conversation, agent, prompt, when_busy=when_busy, id=id)
         return await self.start(work, id=id, metadata=metadata)
 
+    def conversation(self, id: str, agent: "Agent[T] | str") -> "AsyncConversation[T]":
+        """The conversation with this id, new or not. `agent` answers what is submitted to it."""
+        from harness.client.conversations import AsyncConversation
+
+        return AsyncConversation(self, id, agent)
+
     async def send(
         self,
         id: Target,
@@ -251,7 +258,7 @@ class AsyncClient:
         record = await self._link.read(lambda reader: browsing.record(reader, question_id))
         if record is None or record.kind != "question":
             # Not stored either: it may be a secret, meant for a mistyped id.
-            return AsyncReceipt(self._remote, "", None, commands.Reply("not_found"))
+            return AsyncReceipt(self._remote, Sent(""), None, commands.Reply("not_found"))
         if loading.asked_by(record).secret:
             raise BadValue(
                 f"{record.id} asks for a secret, which must never be stored: answer it with "
@@ -266,7 +273,12 @@ class AsyncClient:
         commands.check_settlement(result, no_effect)
         data = self._pack.value(None) if no_effect else self._pack.value(result, type(result))
         about = self._pack.about(id)
-        return await self._put(commands.Settle(**about, no_effect=bool(no_effect), result=data))
+        # While the command is queued, the call may be made again, and this says nothing of that.
+        record = await self.read(lambda reader: browsing.record(reader, id))
+        seen = (record.round, record.repeats) if record else (-1, -1)
+        return await self._put(
+            commands.Settle(**about, no_effect=bool(no_effect), result=data, seen=seen)
+        )
 
     async def retry(
         self,
@@ -288,7 +300,7 @@ class AsyncClient:
             ignore_unaccounted=bool(ignore_unaccounted),
         )
         receipt = await self._put(command, handle)
-        self._remote.retries[command.uid] = command.id
+        self._remote.retries[receipt._sent] = command.id
         return receipt
 
     async def append(self, stream: str, entry: Any) -> AsyncReceipt[None]:

@@ -11,20 +11,18 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from harness.client import waiting
-from harness.client.lookout import ForEntry, Lookout, Waiter
+from harness.client.lookout import ForReply, Lookout, Waiter
 from harness.client.outbox import Outbox
-from harness.client.packing import sent_seconds
 from harness.journal import Location, NoJournal, Reader, open_reader
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite_file import check_place
-from harness.rules.commands import Command, reply_stream
+from harness.rules.commands import Command
 
 T = TypeVar("T")
 _READING_THREADS_MAX = 4
 _SERVER_SECONDS_MIN = 1  # Even a caller with no time to spare gives a server this long to answer.
 _RUNNER_SECONDS_MAX = 10  # How long a read waits for a live runner to apply its client's commands.
 _STEP_SECONDS = 0.25  # How often it asks meanwhile whether that runner is still there.
-_REPLY_SECONDS_MIN = 3600  # No reply is pruned this soon.
 _CLAIM_SECONDS = 1  # How long a journal on a server may be without a runner, while one is coming.
 
 
@@ -150,17 +148,17 @@ class Link:
 
     def note_applied(self, uid: str) -> None:
         """Spare the next read a look for a reply that has been seen."""
-        if uid == self._outbox.last_uid:
+        if (last := self._outbox.last) and uid == last.uid:
             self._applied_uid = uid
 
     async def catch_up(self) -> None:
         """Wait until the commands that were stored so far are applied, unless no runner is up."""
-        uid, began = self._outbox.last_uid, time.monotonic()
-        if uid is None or uid == self._applied_uid:
+        last, began = self._outbox.last, time.monotonic()
+        if last is None or last.uid == self._applied_uid:
             return
         unclaimed_until = 0 if self._path else self._stored_at + _CLAIM_SECONDS
         deadline = began
-        while not await self.is_applied(uid, deadline):
+        while not await self.find(ForReply(command=last, deadline=deadline)):
             if time.monotonic() >= unclaimed_until and not await self.has_runner():
                 return
             if time.monotonic() >= began + _RUNNER_SECONDS_MAX:
@@ -169,14 +167,7 @@ class Link:
                     "them: nothing is lost, so read again, or see whether it is paused or stuck"
                 )
             deadline = time.monotonic() + _STEP_SECONDS
-        self.note_applied(uid)
-
-    async def is_applied(self, uid: str, deadline: float) -> bool:
-        """Wait for a command to be applied, be it so long ago that its reply has been pruned."""
-        is_old = time.time() > sent_seconds(uid) + _REPLY_SECONDS_MIN
-        if is_old and not any(uid in text for text in await self.queued()):
-            return True
-        return await self.find(ForEntry(reply_stream(uid), deadline=deadline)) is not None
+        self.note_applied(last.uid)
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

@@ -16,10 +16,35 @@ import trio
 from harness.define.errors import HarnessError
 from harness.journal import Event, NoJournal, Reader
 from harness.journal.bell import Ear
+from harness.journal.withdrawing import headings
+from harness.rules import commands
+from harness.rules.commands import Reply, decode_reply, reply_stream
 
-# With no word from the runner, it looks again after a tenth of the time since there was news.
-_PAUSE_SECONDS_MIN = 0.001
-_PAUSE_SECONDS_MAX = 0.02
+# The least and the most seconds between looks that nothing prompts. Within those, it is a tenth of
+# the time since there was news. A runner that chimes does so for all but the rarer waits.
+_PAUSES = 0.001, 0.02
+_PAUSES_WITH_CHIME = 0.02, 0.1
+_DOUBT_SECONDS = 1
+_ERASURE_SECONDS_MAX = 3600
+GONE = Reply(
+    "the command is no longer queued, and its reply has been pruned",
+    HarnessError.__name__,
+)
+
+
+@attrs.frozen
+class Sent:
+    """A stored command. From `doubt_at`, a wait for its reply also asks if it is still queued."""
+
+    uid: str
+    doubt_at: float = attrs.field(factory=lambda: time.monotonic() + _DOUBT_SECONDS)
+
+    @classmethod
+    def of(cls, command: commands.Command) -> "Sent":
+        """For a command that is being sent now."""
+        if isinstance(command, commands.Delete | commands.Erase):  # Dropped ahead of its reply.
+            return cls(command.uid, time.monotonic() + _ERASURE_SECONDS_MAX)
+        return cls(command.uid)
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -29,6 +54,12 @@ class Waiter:
     deadline: float
     found: Future[Any] = attrs.field(factory=Future)
     looked_at: Event | None = None  # The journal's last event when it was last looked for.
+    command: Sent | None = None  # The one whose reply it has yet to see.
+    is_dropped: bool = False  # That command has left the inbox.
+
+
+class ForReply(Waiter):
+    """For the `Reply` to `command`, or `GONE`."""
 
 
 @attrs.define(eq=False)
@@ -41,7 +72,10 @@ class ForEntry(Waiter):
 
 @attrs.define(eq=False)
 class ForEnd(Waiter):
-    """For the last record of the work that has one of these stored ids."""
+    """For the last record of the work that has one of these stored ids.
+
+    With the `command` that starts it, the `Reply` is given instead if that is a refusal.
+    """
 
     ids: Sequence[str]
     must_exist: bool
@@ -60,6 +94,7 @@ class Lookout:
         self._waiters: set[Waiter] = set()
         self._nudge: int | None = None  # The pipe that wakes the thread, while there is one.
         self._has_newcomers = False
+        self._inbox_due_at = 0.0
 
     def add(self, waiter: Waiter) -> None:
         """Begin to look for something."""
@@ -94,8 +129,9 @@ class Lookout:
                 if self._serve(waiters) or has_newcomers:
                     news_at = time.monotonic()
                 if self._waiters:
-                    quiet = time.monotonic() - news_at
-                    _pause(nudged, ear, min(_PAUSE_SECONDS_MIN + quiet / 10, _PAUSE_SECONDS_MAX))
+                    now, due = time.monotonic(), min(waiter.deadline for waiter in waiters)
+                    least, most = _PAUSES if ear.descriptor is None else _PAUSES_WITH_CHIME
+                    _pause(nudged, ear, min(least + (now - news_at) / 10, most, max(0, due - now)))
 
     def _serve(self, waiters: list[Waiter]) -> bool:
         """Look once, and end the waits that are over. True if there were any."""
@@ -104,9 +140,9 @@ class Lookout:
         try:
             reader = self._reader()
             with suppress(NoJournal):
-                last, found = reader.read(lambda: _look(reader, waiters))
-                for waiter in waiters:
-                    waiter.looked_at = last
+                found = _look(reader, waiters)
+                if dropped := self._dropped(reader, [w for w in waiters if w not in found]):
+                    found |= _look(reader, dropped)
         except Exception as error:
             found = dict.fromkeys(waiters, error)
         over = [waiter for waiter in waiters if waiter in found or waiter.deadline <= began]
@@ -119,29 +155,69 @@ class Lookout:
                 waiter.found.set_result(answer)
         return bool(over)
 
+    def _dropped(self, reader: Reader, waiters: list[Waiter]) -> list[Waiter]:
+        """Those whose commands have left the inbox. If they have no reply now, none will come."""
+        began = time.monotonic()
+        uids = {w: w.command.uid for w in waiters if w.command and w.command.doubt_at <= began}
+        if not uids or began < self._inbox_due_at:
+            return []
+        queued = {heading.uid for _, heading in headings(enumerate(reader.pending_commands()))}
+        # A long backlog is read seldom.
+        self._inbox_due_at = began + max(_DOUBT_SECONDS, 20 * (time.monotonic() - began))
+        dropped = [waiter for waiter, uid in uids.items() if uid not in queued]
+        for waiter in dropped:
+            waiter.is_dropped, waiter.looked_at = True, None
+        return dropped
+
 
 def _pause(nudged: int, ear: Ear, seconds: float) -> None:
     descriptors = select.poll()
     descriptors.register(nudged, select.POLLIN)
     if ear.descriptor is not None:
         descriptors.register(ear.descriptor, select.POLLHUP)
-        seconds = _PAUSE_SECONDS_MAX
     if nudged in dict(descriptors.poll(seconds * 1000)):
         os.read(nudged, 2**16)
 
 
-def _look(reader: Reader, waiters: list[Waiter]) -> tuple[Event | None, dict[Waiter, Any]]:
-    """The journal's last event, and what some of the waiters get: a value or an error."""
-    last = next(iter(reader.latest()), None)
-    due = [waiter for waiter in waiters if waiter.looked_at != last or last is None]
-    found = _entries(reader, [each for each in due if isinstance(each, ForEntry)], last)
-    found |= _ends(reader, [each for each in due if isinstance(each, ForEnd)])
-    if len(found) < len(waiters):
-        try:
-            reader.check_not_moved()
-        except HarnessError as moved:
-            found = dict.fromkeys(waiters, moved) | found
-    return last, found
+def _look(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Any]:
+    """What some of the waiters get: a value or an error."""
+
+    def in_snapshot() -> tuple[Event | None, dict[Waiter, Reply], dict[Waiter, Any]]:
+        last = next(iter(reader.latest()), None)
+        due = [waiter for waiter in waiters if waiter.looked_at != last or last is None]
+        replies = _replies(reader, due)
+        found: dict[Waiter, Any] = {
+            waiter: reply
+            for waiter, reply in replies.items()
+            if isinstance(waiter, ForReply) or (reply.error and reply is not GONE)
+        }
+        # Until the reply to a start, its id may be that of other work.
+        due = [each for each in due if each not in found and (not each.command or each in replies)]
+        found |= _entries(reader, [each for each in due if isinstance(each, ForEntry)], last)
+        found |= _ends(reader, [each for each in due if isinstance(each, ForEnd)])
+        if len(found) < len(waiters):
+            try:
+                reader.check_not_moved()
+            except HarnessError as moved:
+                found = dict.fromkeys(waiters, moved) | found
+        return last, replies, found
+
+    last, replies, found = reader.read(in_snapshot)
+    for waiter in waiters:
+        waiter.looked_at = last
+    for waiter in replies:
+        waiter.command = None
+    return found
+
+
+def _replies(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Reply]:
+    streams = {each: reply_stream(each.command.uid) for each in waiters if each.command}
+    entries = reader.latest_of([*set(streams.values())])
+    return {
+        waiter: decode_reply(entries[stream].detail) if stream in entries else GONE
+        for waiter, stream in streams.items()
+        if stream in entries or waiter.is_dropped
+    }
 
 
 def _entries(reader: Reader, waiters: list[ForEntry], last: Event | None) -> dict[Waiter, Any]:
@@ -159,5 +235,7 @@ def _ends(reader: Reader, waiters: list[ForEnd]) -> dict[Waiter, Any]:
         if records := [ended[id] for id in waiter.ids if id in ended]:
             found[waiter] = records[0]
         elif waiter.must_exist and unfinished.isdisjoint(waiter.ids):
-            found[waiter] = HarnessError(f"{waiter.ids[0]} has ended, and has been pruned since")
+            found[waiter] = HarnessError(
+                f"{waiter.ids[0]} has been pruned or deleted since it ended"
+            )
     return found

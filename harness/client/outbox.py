@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import trio
 
+from harness.client.lookout import Sent
 from harness.client.waiting import seconds_until
 from harness.journal import Inbox, Location, Store, open_inbox
 from harness.rules.commands import Command, Prune, encode_command
@@ -14,7 +15,7 @@ from harness.rules.commands import Command, Prune, encode_command
 
 class _Letter(NamedTuple):
     text: str
-    uid: str | None  # None for a command that isn't applied in its turn.
+    sent: Sent | None  # None for a command that isn't applied in its turn.
     deadline: float
     stored: Future[None]
 
@@ -25,7 +26,7 @@ class Outbox:
     def __init__(self, location: Location) -> None:
         self._location = location
         self._inbox: Inbox | None = None
-        self.last_uid: str | None = None
+        self.last: Sent | None = None
         """Once this command has its reply, all that were stored before it have theirs."""
         self.start_afresh()
 
@@ -38,8 +39,8 @@ class Outbox:
 
     def put(self, command: Command, deadline: float, *, may_block: bool) -> Future[None]:
         """A future that is done when the command is durable. Cancelling it may keep that back."""
-        uid = None if isinstance(command, Prune) else command.uid
-        letter = _Letter(encode_command(command), uid, deadline, Future())
+        sent = None if isinstance(command, Prune) else Sent.of(command)
+        letter = _Letter(encode_command(command), sent, deadline, Future())
         with self._lock:
             self._letters.append(letter)
             was_busy, self._busy = self._busy, True
@@ -89,7 +90,7 @@ class Outbox:
                 letter.stored.set_exception(InterruptedError("the command may have been stored"))
             raise
         else:
-            self.last_uid = next((each.uid for each in lot[::-1] if each.uid), self.last_uid)
+            self.last = next((each.sent for each in lot[::-1] if each.sent), self.last)
             for letter in lot:
                 letter.stored.set_result(None)
 

@@ -28,11 +28,6 @@ def new_uid() -> str:
     return f"{now_ms():011x}{secrets.randbits(84):021x}"
 
 
-def sent_seconds(uid: str) -> float:
-    """When `new_uid` made this, by `time.time`."""
-    return int(uid[:11], 16) / 1000
-
-
 def now_ms() -> int:
     """The time by this machine's clock."""
     return round(time.time() * 1000)

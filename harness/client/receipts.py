@@ -9,7 +9,7 @@ import msgspec
 
 from harness.client import queued
 from harness.client.link import Link
-from harness.client.lookout import ForEnd, ForEntry
+from harness.client.lookout import GONE, ForEnd, ForReply, Sent
 from harness.client.packing import Target, new_uid
 from harness.client.waiting import deadline_of
 from harness.define.definition import Definition
@@ -39,41 +39,47 @@ class Remote:
         present: Callable[["AsyncHandle[Any]"], Handle[Any]],
     ) -> None:
         self.link, self.definitions, self._present = link, definitions, present
-        self.retries: dict[str, str] = {}
-        """The id that each retry names, by its `uid`, until it is known to have been applied."""
+        self.retries: dict[Sent, str] = {}
+        """The id that each retry names, until it is known to have been applied."""
 
     def handle_for(self, id: str) -> Handle[Any]:
         """The handle that a stored value holds."""
         return self._present(AsyncHandle(id, self))
 
-    async def reply_to(self, uid: str, deadline: float) -> Reply:
+    async def reply_to(self, sent: Sent, deadline: float) -> Reply:
         """The runner's reply to a command."""
-        waiter = ForEntry(commands.reply_stream(uid), deadline=deadline)
-        if (entry := await self.link.find(waiter)) is None:
+        reply: Reply | None = await self.link.find(ForReply(command=sent, deadline=deadline))
+        if reply is None:
             raise _not_yet("no runner has replied")
-        self.link.note_applied(uid)
-        self.retries.pop(uid, None)
-        return msgspec.json.decode(entry.detail, type=Reply)
+        self.link.note_applied(sent.uid)
+        self.retries.pop(sent, None)
+        return reply
 
-    async def end_of(self, target: Target, deadline: float, *, must_exist: bool = True) -> Record:
-        """The last record of some work. Without `must_exist`, it may be yet to be started."""
+    async def end_of(
+        self, target: Target, deadline: float, *, must_exist: bool = True, start: Sent | None = None
+    ) -> Record:
+        """The last record of some work. Without `must_exist`, it may be yet to be started.
+
+        Given the command that is its `start`, this raises the runner's refusal of that.
+        """
         if isinstance(target, Handle):
             name, ids = target.id, [target.id]
         else:
             name, ids = target, [keys.escape(target), *[target] * keys.may_be_stored_form(target)]
         # Until a retry is applied, the journal has the end of the run before it.
-        for uid, id in list(self.retries.items()):
+        for retry, id in list(self.retries.items()):
             if not {id, keys.escape(id)}.isdisjoint(ids):
-                if not await self.link.is_applied(uid, deadline):
-                    raise _not_yet(f"{name} has not been retried")
-                self.retries.pop(uid, None)
-        waiter = ForEnd(ids, must_exist, deadline=deadline)
-        record: Record | None = await self.link.find(waiter)
-        if record is None:
+                await self.reply_to(retry, deadline)
+        found = await self.link.find(ForEnd(ids, must_exist, command=start, deadline=deadline))
+        if isinstance(found, Reply):
+            found.unwrap()
+        if not isinstance(found, Record):
             raise _not_yet(f"{name} has not ended")
+        if start is not None:
+            self.link.note_applied(start.uid)
         if len(ids) > 1:  # This refuses an id that fits two pieces of work.
             await self.link.read(lambda reader: reader.resolve(name), deadline)
-        return record
+        return found
 
     async def outcome_of(self, handle: Handle[Any]) -> Outcome[Any]:
         """What `handle.outcome()` gives."""
@@ -94,7 +100,7 @@ class Remote:
     async def abort_id(self, id: str) -> bool:
         """What `handle.abort()` gives."""
         await self.link.put(command := commands.Abort(new_uid(), id, exact=True))
-        return await AsyncReceipt[bool](self, command.uid).reply()
+        return await AsyncReceipt[bool](self, Sent.of(command)).reply()
 
     async def state_of(self, handle: Handle[Any]) -> Any:
         """What `handle.state()` gives."""
@@ -152,21 +158,23 @@ class AsyncReceipt(Generic[T_co]):
     """A command that is durable. A runner applies it once, now or when one next starts."""
 
     _remote: Remote = attrs.field(repr=False)
-    uid: str
-    """What `harness withdraw` calls the command."""
+    _sent: Sent
     # From the result in the stored reply, and a deadline, to what the caller gets.
     _finish: Callable[[Any, float], Awaitable[T_co]] | None = attrs.field(default=None, repr=False)
     _reply: Reply | None = attrs.field(default=None, repr=False)
+
+    @property
+    def uid(self) -> str:
+        """What `harness withdraw` calls the command."""
+        return self._sent.uid
 
     async def reply(self, timeout: Duration | None = None) -> T_co:
         """Wait for what the method of `Harness` gives, or raise what that raises.
 
         A `TimeoutError` only stops the waiting.
         """
-        return await self._reply_by(deadline_of(timeout))
-
-    async def _reply_by(self, deadline: float) -> T_co:
-        self._reply = self._reply or await self._remote.reply_to(self.uid, deadline)
+        deadline = deadline_of(timeout)
+        self._reply = self._reply or await self._remote.reply_to(self._sent, deadline)
         result: T_co = self._reply.unwrap()
         return result if self._finish is None else await self._finish(result, deadline)
 
@@ -203,8 +211,10 @@ class AsyncStarted(AsyncHandle[T_co], AsyncReceipt[AsyncHandle[T_co]]):
             return AsyncHandle(id, remote, definition)
 
         AsyncHandle.__init__(self, id, remote, definition)
-        AsyncReceipt.__init__(self, remote, uid, handle)
+        AsyncReceipt.__init__(self, remote, Sent(uid), handle)
 
     async def _outcome_by(self, deadline: float) -> Outcome[T_co]:
-        await self._reply_by(deadline)  # Until then, the id may be that of other work.
-        return await super()._outcome_by(deadline)
+        if self._reply is not None and self._reply is not GONE:
+            self._reply.unwrap()
+        start = self._sent if self._reply is None else None
+        return self._remote.read(await self._remote.end_of(self, deadline, start=start), self)

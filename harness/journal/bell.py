@@ -11,6 +11,8 @@ from pathlib import Path
 
 from harness.journal.sqlite_file import beside, create_private, identity
 
+_HAS_CHIMES = sys.platform == "linux"
+
 
 def ring(journal: Path) -> None:
     """Wake the journal's runner, if it has one."""
@@ -32,22 +34,15 @@ class Ear:
     """
 
     def __init__(self, journal: Path | None) -> None:
-        self._journal = journal if sys.platform == "linux" else None
+        self._path = str(beside(journal, "chime")) if journal and _HAS_CHIMES else None
         self.descriptor: int | None = None
 
     def listen(self) -> None:
         """Forget the chimes so far. `descriptor` hangs up at the next."""
         self.close()
-        if self._journal is None:
-            return
-        path = beside(self._journal, "chime")
-        with suppress(OSError):
-            try:
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-            except FileNotFoundError:
-                os.mkfifo(path, stat.S_IMODE(self._journal.stat().st_mode))
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-            self.descriptor = descriptor
+        if self._path is not None:
+            with suppress(OSError):  # No runner is up, or it is another user's.
+                self.descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
 
     def close(self) -> None:
         """Stop listening."""
@@ -76,6 +71,9 @@ class Bell:
         except OSError:
             create_private(self._path)  # Tells a reader that a silent bell means nothing.
             return None
+        if _HAS_CHIMES:
+            with suppress(OSError):  # A runner that crashed has left its own.
+                os.mkfifo(self._chime, 0o600)
         return os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
 
     def _is_in_place(self, descriptor: int) -> bool:
@@ -94,9 +92,10 @@ class Bell:
             os.read(self.descriptor, 2**16)
 
     def close(self) -> None:
-        """Remove the bell, unless the one at its path is another runner's."""
+        """Remove the bell and the chime, unless the bell at that path is another runner's."""
         if self.descriptor is not None:
             with suppress(OSError):
                 if self._is_in_place(self.descriptor):
                     self._path.unlink()
+                    os.unlink(self._chime)
             os.close(self.descriptor)

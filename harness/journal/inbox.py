@@ -8,12 +8,14 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import apsw
+import msgspec
 
 from harness.journal import bell, locking, sqlite_file, turns
 from harness.journal.sqlite_file import beside, explained, identity
 from harness.journal.store import Store
 
 _PENDING = "SELECT number, command FROM commands ORDER BY number"
+_DROP = "DELETE FROM commands WHERE number IN (SELECT value FROM json_each(?))"
 _PUT = "INSERT INTO commands (command) VALUES (?)"
 
 
@@ -92,10 +94,14 @@ class SqliteInbox:
         return found
 
     def drop(self, numbers: list[int]) -> None:
-        """Remove commands."""
-        with explained(self._path), self._connection:
-            rows = [(number,) for number in numbers]
-            self._connection.executemany("DELETE FROM commands WHERE number = ?", rows)
+        """Remove commands that have their replies."""
+        with explained(self._path):
+            # One that a power cut brings back is known by its reply, so no client waits for a sync.
+            self._connection.execute("PRAGMA synchronous = normal")
+            try:
+                self._connection.execute(_DROP, (msgspec.json.encode(numbers).decode(),))
+            finally:
+                self._connection.execute("PRAGMA synchronous = full")
 
     def seal(self, moved_to: str) -> None:
         """Refuse every later command, also from clients that have the inbox open."""

@@ -45,7 +45,7 @@ class Start(_Command, frozen=True):
 
 
 class StartAll(_Command, frozen=True):
-    """Start all of these, or none. The result is their stored ids."""
+    """Start all of these, or none."""
 
     starts: list[Start]
 
@@ -87,10 +87,11 @@ class Hold(About, frozen=True):
 
 
 class Settle(About, frozen=True):
-    """Say what became of a call in doubt."""
+    """Say what became of a call in doubt. `seen` is its `round` and `repeats` at the time."""
 
     no_effect: bool
     result: Raw = NULL
+    seen: tuple[int, int] | None = None
 
 
 class Retry(About, frozen=True):
@@ -210,4 +211,5 @@ def encode_command(command: Command) -> str:
     return msgspec.json.encode(command).decode()
 
 
+decode_reply = msgspec.json.Decoder(Reply).decode
 decode_command = msgspec.json.Decoder(Command).decode

@@ -18,7 +18,7 @@ CHECKERS = {"mypy": ["--strict"], "pyright": ["--pythonpath", sys.executable]}
 @pytest.mark.parametrize("checker", CHECKERS)
 def test_results_are_inferred_and_mistakes_rejected(checker):
     checked = subprocess.run(
-        [sys.executable, "-m", checker, *CHECKERS[checker], HERE / "typed_script.py"],
+        [sys.executable, "-m", checker, *CHECKERS[checker], *sorted(HERE.glob("typed_*.py"))],
         cwd=HERE.parents[1],
         env=os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"},  # Or it looks for a new version.
         capture_output=True,

@@ -140,8 +140,8 @@ class Listener:
             case commands.Start():
                 return do.start([self._new_work(command, command.uid)])[0].id
             case commands.StartAll():
-                works = [self._new_work(start, command.uid) for start in command.starts]
-                return [handle.id for handle in do.start(works)]
+                do.start([self._new_work(start, command.uid) for start in command.starts])
+                return None
             case commands.Send():
                 return self._send(command)
             case commands.Discard():
@@ -153,9 +153,8 @@ class Listener:
             case commands.Hold():
                 return do.hold(self._target(command), command.held)
             case commands.Settle():
-                return do.settle(
-                    self._target(command), None if command.no_effect else command.result
-                )
+                result = None if command.no_effect else command.result
+                return do.settle(self._target(command), result, command.seen)
             case commands.Retry():
                 told = retries.Consent(command.repeat_interrupted, command.repeat_compensated)
                 return do.retry(self._target(command), told, command.ignore_unaccounted).id

@@ -121,9 +121,19 @@ class Operations:
         keys.check_stream(stream, self._runner.bounds.key_chars_max)
         self._runner.writer.entry(stream, bytes(entry).decode())
 
-    def settle(self, target: Target, result: Raw | None) -> None:
-        """Store what a person has found of a call in doubt: its result, or None for no effect."""
+    def settle(
+        self, target: Target, result: Raw | None, seen: tuple[int, int] | None = None
+    ) -> None:
+        """Store what a person has found of a call in doubt: its result, or None for no effect.
+
+        `seen` is the `round` and `repeats` of the call that they looked into.
+        """
         runner, record = self._runner, self._existing(target)
+        if seen not in (None, (record.round, record.repeats)):
+            raise HarnessError(
+                f"{record.id} has been made again since this was sent: find out what became of "
+                "that call, and settle it anew"
+            )
         if not record.in_doubt and not self._may_be_in_doubt(record):
             what = (
                 "was settled before" if record.settled else f"is {record.status}, and not in doubt"

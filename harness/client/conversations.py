@@ -1,0 +1,163 @@
+"""What a client does with a conversation. Changing its history or settings is for its runner."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from harness.agent.agent import Agent, Prompt
+from harness.agent.entries import Delta, Item, Offer, Retracted, State, item_of, stream_of
+from harness.agent.model import Message
+from harness.agent.questions import ChatQuestion, tied_to_conversations
+from harness.agent.run import WhenBusy
+from harness.agent.state import value_of
+from harness.agent.submitting import check_conversation_id
+from harness.agent.transcript import Transcript, read_conversation, submissions_among
+from harness.client import forms
+from harness.client.receipts import AsyncHandle, AsyncStarted
+from harness.journal import Event, Reader, browsing
+from harness.rules import keys
+
+if TYPE_CHECKING:
+    from harness.client.asynchronous import AsyncClient
+
+T = TypeVar("T")
+S = TypeVar("S")
+
+
+class AsyncConversation(Generic[T]):
+    """What an async client's `conversation` gives. Its methods are those of `Conversation`."""
+
+    def __init__(self, client: "AsyncClient", id: str, agent: Agent[T] | str) -> None:
+        check_conversation_id(id)
+        keys.checked(id, "a conversation's id", client.bounds.key_chars_max)
+        keys.check_stream(stream_of(id), client.bounds.key_chars_max)
+        self._client, self.id, self.agent = client, id, agent
+
+    async def ask(
+        self,
+        prompt: Prompt,
+        *,
+        id: str | None = None,
+        when_busy: WhenBusy = "queue",
+        metadata: Mapping[str, Any] | None = None,
+    ) -> T:
+        """Submit input and wait for the answer. Raises `Failed` if there is none."""
+        started = await self.submit(prompt, id=id, when_busy=when_busy, metadata=metadata)
+        return await started.result()
+
+    async def submit(
+        self,
+        prompt: Prompt,
+        *,
+        id: str | None = None,
+        when_busy: WhenBusy = "queue",
+        metadata: Mapping[str, Any] | None = None,
+    ) -> AsyncStarted[T]:
+        """Store input. The same `id` again gives the same submission."""
+        return await self._client.submit(
+            self.id, self.agent, prompt, id=id, when_busy=when_busy, metadata=metadata
+        )
+
+    async def submissions(self) -> list[AsyncHandle[T]]:
+        """Those that haven't ended, oldest first."""
+        ids = submissions_among(await self._client.live(), self.id)
+        return [handle for id in ids if (handle := await self._client.handle(id))]
+
+    async def abort(self) -> int:
+        """Abort every unfinished submission, wait for them to end, and say how many there were."""
+        submissions = await self.submissions()
+        for submission in reversed(submissions):  # Or the next in the queue would begin.
+            await self._client.abort(submission)
+        for submission in submissions:
+            await submission.outcome()
+        return len(submissions)
+
+    async def questions(self) -> list[ChatQuestion]:
+        """Its open questions and approvals, and its subagents', oldest first."""
+
+        def mine(reader: Reader) -> list[ChatQuestion]:
+            return tied_to_conversations(reader, browsing.questions(reader), self.id)
+
+        return await self._client.read(mine) or []
+
+    async def read(self) -> Transcript:
+        """All that is stored: entries with their cursors, the open reply, and the spend."""
+        found = await self._client.read(lambda reader: read_conversation(reader, self.id))
+        return found or Transcript(self.id)
+
+    async def transcript(self) -> list[Message]:
+        """Every stored message."""
+        return (await self.read()).messages
+
+    async def state(self, cls: type[S]) -> S:
+        """A copy of the conversation's state of this class."""
+        entries = (item.entry for item in (await self.read()).items)
+        return value_of({each.name: each.value for each in entries if isinstance(each, State)}, cls)
+
+    def watch(self, after: int | None = None) -> AsyncGenerator[Item, None]:
+        """Entries as they are committed, after a cursor or from now."""
+        return self._items(self._client.watch(after, stream=stream_of(self.id)))
+
+    async def _items(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Item, None]:
+        retracted: set[int] = set()
+        checked_to = 0
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(entry := (item := item_of(event)).entry, Delta):
+                    if item.cursor > checked_to:
+                        later = await self._after(item.cursor)
+                        retracted |= {
+                            each.entry.request
+                            for each in later
+                            if isinstance(each.entry, Retracted)
+                        }
+                        checked_to = (later or [item])[-1].cursor
+                    if entry.request in retracted:
+                        continue
+                # Watchers are often browsers, which have no business with the instructions.
+                if not isinstance(entry, Offer):
+                    yield item
+
+    async def _after(self, cursor: int) -> list[Item]:
+        def entries(reader: Reader) -> list[Item]:
+            return [*map(item_of, reader.entries(stream_of(self.id), cursor))]
+
+        return await self._client._link.read(entries) or []
+
+
+class ClientConversation(Generic[T]):
+    """What a synchronous client's `conversation` gives. Its methods are those of `Conversation`."""
+
+    def __init__(self, conversation: AsyncConversation[T]) -> None:
+        self._async, self.id, self.agent = conversation, conversation.id, conversation.agent
+
+    abort = forms.waits(AsyncConversation.abort)
+    questions = forms.waits(AsyncConversation.questions)
+    read = forms.waits(AsyncConversation.read)
+    state = forms.waits(AsyncConversation.state)
+    transcript = forms.waits(AsyncConversation.transcript)
+    watch = forms.iterates(AsyncConversation.watch)
+
+    if TYPE_CHECKING:  # A class's own type variable doesn't pass through a function's type.
+
+        def ask(
+            self,
+            prompt: Prompt,
+            *,
+            id: str | None = None,
+            when_busy: WhenBusy = "queue",
+            metadata: Mapping[str, Any] | None = None,
+        ) -> T: ...
+        def submit(
+            self,
+            prompt: Prompt,
+            *,
+            id: str | None = None,
+            when_busy: WhenBusy = "queue",
+            metadata: Mapping[str, Any] | None = None,
+        ) -> forms.Started[T]: ...
+        def submissions(self) -> list[forms.ClientHandle[T]]: ...
+    else:
+        ask = forms.waits(AsyncConversation.ask)
+        submit = forms.starts(AsyncConversation.submit)
+        submissions = forms.waits(AsyncConversation.submissions)

@@ -1,0 +1,3 @@
+"""Each async test here runs on trio and on asyncio."""
+
+from tests.kernel.conftest import *  # noqa: F403
