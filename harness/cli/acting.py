@@ -234,6 +234,11 @@ def settle(journal: str, id: str, result: str | None, no_effect: bool, wait: flo
     is_flag=True,
     help="Let new unsafe calls begin, though the code hasn't asked for all the earlier ones.",
 )
+@click.option(
+    "--ignore-restore",
+    is_flag=True,
+    help="The work is from a backup, and has caught up with all that the original did.",
+)
 def retry(journal: str, id: str, wait: float | None, **options: Any) -> None:
     """Reopen failed work at the phase that failed, and print its id."""
     with asking(journal, id, wait) as (client, wait):

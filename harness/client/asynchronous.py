@@ -287,6 +287,7 @@ class AsyncClient:
         repeat_interrupted: bool = False,
         repeat_compensated: bool | None = None,
         ignore_unaccounted: bool = False,
+        ignore_restore: bool = False,
     ) -> AsyncReceipt[AsyncHandle[Any]]:
         """Reopen failed work under the same id, at the phase that failed."""
 
@@ -298,6 +299,7 @@ class AsyncClient:
             repeat_interrupted=bool(repeat_interrupted),
             repeat_compensated=None if repeat_compensated is None else bool(repeat_compensated),
             ignore_unaccounted=bool(ignore_unaccounted),
+            ignore_restore=bool(ignore_restore),
         )
         receipt = await self._put(command, handle)
         self._remote.retries[receipt._sent] = command.id

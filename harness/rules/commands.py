@@ -100,6 +100,7 @@ class Retry(About, frozen=True):
     repeat_interrupted: bool = False
     repeat_compensated: bool | None = None
     ignore_unaccounted: bool = False
+    ignore_restore: bool = False
 
 
 class Append(_Command, frozen=True):

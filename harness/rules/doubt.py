@@ -88,6 +88,12 @@ def tried(
     )
 
 
+def look_again(record: Record, doubt: Doubt) -> Record:
+    """Give the `reconcile` of a held call all its tries again."""
+    doubt = replace(doubt, tries=0, problem="")
+    return replace(transitions.unblock(record), doubt=doubt, round=record.round + 1)
+
+
 def why_held(doubt: Doubt) -> str:
     """What a held call is blocked with."""
     problem = doubt.problem and f"; its `reconcile` failed with {doubt.problem}"
@@ -138,7 +144,8 @@ def close(record: Record, effect: Literal["none", "possible", "certain"], found:
 def settle_late(record: Record, result: Raw | None) -> Record:
     """Store what became of work that has ended in doubt: its result, or None for no effect."""
     effect: Literal["none", "certain"] = "none" if result is None else "certain"
-    return replace(record, effect=effect, found=NULL if result is None else result, settled=True)
+    found = NULL if result is None else result
+    return replace(record, effect=effect, found=found, settled=record.last_event)
 
 
 def spread(owner: Record) -> Record:

@@ -158,7 +158,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     doubt: Doubt | None = None
     repeats: int = 0  # How often it has begun again because no effect was found.
     found: Raw = NULL  # Its result, if that came too late to be its ending.
-    settled: bool = False  # It ended in doubt, and that was settled afterwards.
+    settled: int = 0  # If it ended in doubt and that was settled afterwards, the event of its end.
     doubt_below: bool = False  # A call that was aborted with it ended in doubt.
 
     # How it ends.
@@ -222,6 +222,11 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
         if self.effect != "possible" or (self.ending and self.ending.status == "completed"):
             return False
         return self.doubt is not None or self.stopping
+
+    @property
+    def end_seq(self) -> int:
+        """Where its end stands among all events."""
+        return self.settled or self.last_event
 
     @property
     def stopping(self) -> bool:

@@ -30,6 +30,8 @@ class Consent:
 
     repeat_interrupted: bool = False
     repeat_compensated: bool | None = None
+    ignore_unaccounted: bool = False
+    ignore_restore: bool = False
 
 
 class _Tree:
@@ -162,7 +164,7 @@ class _Tree:
             if child.redo is not None:  # An earlier retry went on without it.
                 return False
             seen = child.has_code and (current or child.id in joined) and not _was_called_off(child)
-            return child.swept or (seen and child.last_event > last_start)
+            return child.swept or (seen and child.end_seq > last_start)
 
         return {
             child.id

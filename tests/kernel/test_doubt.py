@@ -3,7 +3,18 @@
 import anyio
 import pytest
 
-from harness import BadValue, Context, DefinitionError, Failed, HarnessError, NoEffect, Retry
+from harness import (
+    BadValue,
+    Context,
+    DefinitionError,
+    Failed,
+    HarnessError,
+    NoEffect,
+    Retry,
+    connect_async,
+)
+from harness.journal import copy_journal, open_reader
+from tests.kernel.conftest import open_harness
 
 
 class Declined(NoEffect):
@@ -352,3 +363,99 @@ async def test_a_secret_in_an_exception_is_not_stored(opened, ext, monkeypatch, 
         outcome = await (await h.start(leak())).outcome()
     assert "[REDACTED]" in outcome.message
     assert "hunter2" not in outcome.message + outcome.traceback
+
+
+async def test_a_retry_has_a_reconcile_that_gave_up_look_again(opened, ext, log, autojump_clock):
+    bank = Bank(ext, log, on_doubt="hold", reconcile={"retry": Retry(2)})
+    bank.plan, bank.down = ["raises"], 2
+
+    @ext.tool(replay="safe")
+    async def order(ctx: Context) -> str:
+        return await ctx.call(bank.work)
+
+    async with opened(ext) as h:
+        handle = await h.start(order(), id="o")
+        await anyio.sleep(3600)
+        assert h.record("o/1").blocked_by == "doubt"
+        await h.retry("o")
+        assert await handle.result() == "ch_1"
+    assert (len(bank.keys), len(asked(log))) == (1, 3)
+
+
+async def test_a_retry_of_a_held_call_that_nothing_can_settle_says_so(opened, ext, log):
+    bank = Bank(ext, log, reconciles=False, on_doubt="hold")
+    bank.plan = ["raises before"] * 2
+    async with opened(ext) as h:
+        await h.start(bank.work, id="c")
+        for _ in range(2):
+            await h.idle()
+            with pytest.raises(HarnessError, match="is held in doubt"):
+                await h.retry("c", repeat_interrupted=True)
+            await h.settle("c", no_effect=True)
+        assert await (await h.handle("c")).result() == "ch_1"
+
+
+async def test_settling_a_failure_that_the_code_went_on_from_doesnt_redo_it(opened, ext, log):
+    bank = Bank(ext, log, reconciles=False)
+    bank.plan = ["raises before"]
+
+    @ext.tool(replay="safe")
+    async def order(ctx: Context) -> None:
+        try:
+            await ctx.call(bank.work)
+        except Failed:
+            await ctx.call(bank.work)
+        assert "mended" in log
+
+    async with opened(ext) as h:
+        await (await h.start(order(), id="o")).outcome()
+        log.append("mended")
+        await h.settle("o/1", no_effect=True)
+        await (await h.retry("o")).result()
+    assert (len(bank.keys), len(bank.charges)) == (2, 1)
+
+
+async def restored(backup):
+    async with open_harness(backup, paused=True) as h:
+        await h.restore()
+    return backup
+
+
+async def test_a_settle_that_was_queued_in_a_backup_repeats_nothing(
+    opened, location, ext, log, tmp_path
+):
+    bank = Bank(ext, log, reconciles=False, on_doubt="hold")
+    bank.plan = ["raises before"]
+    async with opened(ext) as h:
+        await h.start(bank.work, id="c")
+        await h.idle()
+    async with connect_async(location) as client:
+        await client.settle("c", no_effect=True)
+    copy_journal(lambda: open_reader(location), backup := tmp_path / "backup.db")
+    async with opened(ext) as h:
+        await (await h.handle("c")).result()
+    async with open_harness(await restored(backup), ext) as h:
+        await h.idle()
+        assert h.record("c").blocked_by == "doubt"
+    assert len(bank.keys) == 2
+
+
+@pytest.mark.parametrize(("ignore_restore", "made"), [(False, 1), (True, 2)])
+async def test_only_its_own_option_lifts_the_suspicion_of_a_restore(
+    opened, ext, log, tmp_path, ignore_restore, made
+):
+    bank = Bank(ext, log)
+
+    @ext.tool(replay="safe")
+    async def order(ctx: Context) -> str:
+        assert "mended" in log
+        return await ctx.call(bank.work)
+
+    async with opened(ext) as h:
+        await (await h.start(order(), id="o")).outcome()
+        await h.backup(backup := tmp_path / "backup.db")
+        log.append("mended")
+        await (await h.retry("o")).result()
+    async with open_harness(await restored(backup), ext) as h:
+        await (await h.retry("o", ignore_unaccounted=True, ignore_restore=ignore_restore)).result()
+    assert len(bank.keys) == made

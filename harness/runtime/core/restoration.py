@@ -2,9 +2,9 @@
 
 import msgspec
 
-from harness.define.errors import JournalError
+from harness.define.errors import HarnessError, JournalError
 from harness.journal import Store
-from harness.rules.commands import decode_command
+from harness.rules.commands import Command, Retry, Settle, decode_command
 from harness.rules.records import BACKUP, RESTORED, Record, Wait
 from harness.runtime.io.writer import Writer
 
@@ -39,6 +39,17 @@ class Restoration:
         self.seq = self._writer.entry(RESTORED, msgspec.json.encode(self._commands).decode())
         self._at_ms, self._awaits_operator = now_ms, False
         return True
+
+    def check_command(self, command: Command) -> None:
+        """Refuse a word that lets calls begin unchecked, if the original may have acted on it."""
+        frees = (isinstance(command, Settle) and command.no_effect) or (
+            isinstance(command, Retry) and (command.ignore_unaccounted or command.ignore_restore)
+        )
+        if frees and command.uid in self._commands:
+            raise HarnessError(
+                "this was queued in a backup, and the original may have gone on to make the call: "
+                "find out again"
+            )
 
     def vouching_for(self, uid: str | None) -> int:
         """The `vouched` of a root that is started now, by the host or by a command."""

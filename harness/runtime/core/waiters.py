@@ -76,7 +76,7 @@ class Waiters:
             if record is not None and record.ended_ms is None:
                 self._joiners.setdefault(id, {})[node] = None
             else:
-                ended.append((record.last_event if record else 0, id, record))
+                ended.append((record.end_seq if record else 0, id, record))
         for _, id, record in sorted(ended) if wait.policy == "first" else ended:
             self._arrive(gathering, id, record)
         return gathering
@@ -115,5 +115,5 @@ def joined(gathering: Gathering) -> waits.Joined | None:
     """The work that ends a wait, if enough has ended."""
     if gathering.wait.policy == "first":
         for id, record in gathering.ended.items():
-            return waits.Joined((id,), record.last_event)
+            return waits.Joined((id,), record.end_seq)
     return None if gathering.pending else waits.Joined(gathering.wait.ids, 0)

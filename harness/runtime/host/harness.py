@@ -257,17 +257,21 @@ class Harness(Locals):
         repeat_interrupted: bool = False,
         repeat_compensated: bool | None = None,
         ignore_unaccounted: bool = False,
+        ignore_restore: bool = False,
     ) -> Handle[Any]:
         """Reopen failed work under the same id, at the phase that failed.
 
         `repeat_interrupted` orders calls in doubt to be made again. `repeat_compensated` says
         whether abort handlers undid the work. `ignore_unaccounted` lets new unsafe calls begin
-        although the code hasn't asked for all the earlier ones.
+        although the code hasn't asked for all the earlier ones, and `ignore_restore` although
+        the work is from a backup. For a held call, this has its `reconcile` look again.
         """
         self._life.check_open()
         await self._do.until_end_is_durable(id)
-        told = retries.Consent(repeat_interrupted, repeat_compensated)
-        return await self._acknowledged(self._do.retry, id, told, ignore_unaccounted)
+        told = retries.Consent(
+            repeat_interrupted, repeat_compensated, ignore_unaccounted, ignore_restore
+        )
+        return await self._acknowledged(self._do.retry, id, told)
 
     async def append(self, stream: str, entry: Any) -> None:
         """Add an entry to a stream."""

@@ -136,6 +136,7 @@ class Listener:
 
     def _apply(self, command: Command) -> Any:
         do = self._operations
+        self._runner.restoration.check_command(command)
         match command:
             case commands.Start():
                 return do.start([self._new_work(command, command.uid)])[0].id
@@ -156,8 +157,13 @@ class Listener:
                 result = None if command.no_effect else command.result
                 return do.settle(self._target(command), result, command.seen)
             case commands.Retry():
-                told = retries.Consent(command.repeat_interrupted, command.repeat_compensated)
-                return do.retry(self._target(command), told, command.ignore_unaccounted).id
+                told = retries.Consent(
+                    command.repeat_interrupted,
+                    command.repeat_compensated,
+                    command.ignore_unaccounted,
+                    command.ignore_restore,
+                )
+                return do.retry(self._target(command), told).id
             case commands.Append():
                 return do.append(command.stream, command.entry)
             case commands.Delete() | commands.Erase():

@@ -188,39 +188,63 @@ class Operations:
                 return
             await self._runner.barrier.durable()
 
-    def retry(self, target: Target, told: retries.Consent, ignore_unaccounted: bool) -> Handle[Any]:
-        """Reopen failed work, or let work go on that a retry has left blocked."""
+    def retry(self, target: Target, told: retries.Consent) -> Handle[Any]:
+        """Reopen failed work, or let unfinished work go on that doubt or a retry has stopped."""
         runner, record = self._runner, self._existing(target)
-        if record.ended_ms is None and (record.round or ignore_unaccounted):
-            if ignore_unaccounted:
-                self._ignore_unaccounted(record)
-            return Handle(record.id, runner.handles)  # Asking twice is harmless.
-        definitions = runner.registry.definitions
+        ignores = told.ignore_unaccounted or told.ignore_restore
+        runner.agenda.hold()
+        try:
+            if record.ended_ms is None and self._reconcile_again(record):
+                handle: Handle[Any] = Handle(record.id, runner.handles)
+            elif record.blocked_by == "doubt" and not ignores:
+                raise HarnessError(f"{record.id} is held in doubt: find out, and `settle` it")
+            elif record.ended_ms is None and (record.round or ignores):
+                handle = Handle(record.id, runner.handles)  # Asking twice is harmless.
+            else:
+                handle = self._reopen(record, told)
+            if ignores:
+                for each in (self._table.existing(record.id), *self._table.below(record.id)):
+                    self._ignore(self._table.existing(each.id), told)
+        finally:
+            runner.agenda.release()
+        return handle
+
+    def _reopen(self, record: Record, told: retries.Consent) -> Handle[Any]:
+        runner, definitions = self._runner, self._runner.registry.definitions
         marked = retries.plan_retry(record, self._table.below(record.id), definitions, told)
         if record.name not in definitions:
             raise HarnessError(
                 f"{record.name} is not installed: install it, and then retry {record.id}"
             )
         loading.load(retries.reopen(marked[0], 0), definitions[record.name], runner.handles)
-        handle = runner.starter.retry(marked)
-        if ignore_unaccounted:
-            self._ignore_unaccounted(self._table.existing(record.id))
-        return handle
+        return runner.starter.retry(marked)
 
-    def _ignore_unaccounted(self, top: Record) -> None:
-        runner, table = self._runner, self._table
-        runner.agenda.hold()
-        try:
-            for record in (top, *table.below(top.id)):
-                if record.vouched < runner.restoration.seq or record.unaccounted:
-                    table.amend(retries.account_for(doubt.vouch(record, runner.restoration.seq)))
-                if node := table.live(record.id) if record.ended_ms is None else None:
-                    if record.id in runner.accounts.open:
-                        runner.accounts.ignore_effects(record.id)
-                    if record.doubt is not None and record.doubt.by_hand:
-                        self._settle_unfinished(node.record, None)
-        finally:
-            runner.agenda.release()
+    def _reconcile_again(self, top: Record) -> bool:
+        """Whether some held call, here or below, has a `reconcile` that can now look again."""
+        found = False
+        for record in (top, *self._table.below(top.id)):
+            pending = record.doubt if record.blocked_by == "doubt" else None
+            if pending is not None and pending.tries:
+                node, found = self._table.node_of(record), True
+                self._table.save(node, doubt.look_again(record, pending), "retry", "reconcile")
+                self._runner.agenda.advance(node)
+        return found
+
+    def _ignore(self, record: Record, told: retries.Consent) -> None:
+        runner, table, restored_seq = self._runner, self._table, self._runner.restoration.seq
+        # Each option lifts only its own suspicion: that of a restore, or that of an earlier run.
+        changed = record
+        if told.ignore_unaccounted:
+            changed = retries.account_for(doubt.vouch(record, max(record.vouched, 0)))
+        if told.ignore_restore and changed.vouched >= 0:
+            changed = doubt.vouch(changed, restored_seq)
+        if changed != record:
+            table.amend(changed)
+        if told.ignore_unaccounted and record.ended_ms is None:
+            if record.id in runner.accounts.open:
+                runner.accounts.ignore_effects(record.id)
+            if record.doubt and record.doubt.by_hand and changed.vouched >= restored_seq:
+                self._settle_unfinished(changed, None)
 
     def _existing(self, target: Target) -> Record:
         if (record := self._table.resolve(target)) is None:
