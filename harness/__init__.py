@@ -18,6 +18,7 @@ from harness.define.handle import Handle
 from harness.define.outcome import Failed, Outcome
 from harness.define.policies import Bounds, Limit, NoWait, Retry
 from harness.define.questions import Approval, Question
+from harness.define.schedule import Schedule
 from harness.define.signals import Query, Signal
 from harness.define.steps import Done, First, Join, Next, Receive, Sleep, Step
 from harness.define.task import Task, phase
@@ -57,6 +58,7 @@ __all__ = [
     "Receive",
     "Retain",
     "Retry",
+    "Schedule",
     "Signal",
     "Sleep",
     "Step",

@@ -16,6 +16,8 @@ _BUILT_IN = {
     **{name: f"harness.cli.acting:{name}" for name in ("start", "send", "request", "answer")},
     **{name: f"harness.cli.acting:{name}" for name in ("abort", "hold", "release", "discard")},
     **{name: f"harness.cli.acting:{name}" for name in ("settle", "retry")},
+    "schedule": "harness.cli.schedules:schedule",
+    "tail": "harness.cli.tailing:tail",
     **{name: f"harness.cli.upkeep:{name}" for name in ("prune", "backup", "restore", "copy")},
     "withdraw": "harness.cli.upkeep:withdraw",
 }

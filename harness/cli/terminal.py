@@ -13,6 +13,7 @@ from harness.agent.entries import item_of, stream_of
 from harness.cli.advice import Step, command
 from harness.cli.attention import Attention
 from harness.cli.chats import Chat, Said, cost_text, costs, news_of, parts_of, request_text
+from harness.cli.schedule_rows import summary
 from harness.cli.text import as_json, clip, inert, moment, one_line, span, with_flags
 from harness.cli.views import (
     UNSUCCESSFUL_SCANNED,
@@ -126,6 +127,7 @@ def note(work: Work) -> str:
         ": ".join(filter(None, (code, one_line(work.reason)))),
         f"attempt {work.attempt}" if work.attempt > 1 and work.status != "waiting" else "",
         "background" if work.background else "",
+        f"{work.mapped:,} done" if work.mapped and work.status != "completed" else "",
         f"priority {work.priority}" if work.priority and not work.depth else "",
         f"reopened {'once' if work.round == 1 else f'{work.round:,} times'}" if work.round else "",
         f"retry of {work.retry_of}" if work.retry_of else "",
@@ -215,6 +217,11 @@ def overview(view: Overview) -> Lines:
         )
     yield from _tree(view.unfinished, view.now_ms)
     yield from _more(view.complete)
+    if view.schedules:
+        yield from title("Schedules", view.schedule_counts)
+        for row in view.schedules:
+            yield line("  ", (row.status, "dim"), "  ", (row.name, "bold"), "  ", summary(row))
+        yield from _more(len(view.schedules) == sum(view.schedule_counts.values()))
     if view.finished:
         yield from title("Latest finished")
         yield from _tree(view.finished, view.now_ms)
@@ -325,6 +332,7 @@ def sections(work: Work, facts: Facts) -> dict[str, str]:
         "State": facts.state,
         "Metadata": facts.metadata,
         "Details": work.details,
+        "Live streams": work.streams or None,
         "Result": facts.result,
     }
     texts = {name: _value(value) for name, value in values.items() if value is not None}

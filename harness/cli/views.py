@@ -17,6 +17,7 @@ from harness.cli import advice
 from harness.cli.advice import Step
 from harness.cli.attention import Attention, Need, Survey, is_unexpected
 from harness.cli.chats import Chat, chat_of
+from harness.cli.schedule_rows import ScheduleRow, schedule_rows
 from harness.cli.work import (
     DoubtStage,
     NoHost,
@@ -71,6 +72,8 @@ class Overview(View):
     conversations: list[str]
     queued_commands: int
     complete: bool
+    schedule_counts: dict[str, int]
+    schedules: list[ScheduleRow]
 
 
 class Listing(View):
@@ -170,6 +173,7 @@ def overview(reader: Reader, limit: int | None) -> Overview:
     ended = list(islice((r for r in reader.records(roots=True) if r.id not in shown), limit))
     records, complete = gather(reader, live, notable, limit)
     survey, statuses = Survey(reader, notable, reader.signals()), Counter(r.status for r in notable)
+    schedules = schedule_rows(reader)
     return Overview(
         *_heading(reader),
         survey.counts(),
@@ -183,6 +187,8 @@ def overview(reader: Reader, limit: int | None) -> Overview:
         [id for id in list_conversations(reader, limit or sys.maxsize) if not id.startswith("@")],
         len(reader.pending_commands()),
         complete and len(live) == len(roots),
+        dict(Counter(row.status for row in schedules)),
+        schedules[:limit],
     )
 
 

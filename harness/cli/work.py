@@ -49,6 +49,8 @@ class Work(Struct):
     due_ms: int | None
     details: Any
     last_output: str
+    mapped: int
+    streams: list[str]
     depth: int = 0
     omitted: int = 0
 
@@ -123,6 +125,8 @@ def work_of(record: Record) -> Work:
         record.due_ms if record.ended_ms is None else None,
         plain(record.details),
         record.output.rstrip()[-_PREVIEW_CHARS:].replace("\r", "\n").rpartition("\n")[2],
+        record.mapped,
+        [*dict.fromkeys(stream for _, stream, _ in record.published)],
     )
 
 

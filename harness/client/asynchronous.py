@@ -5,10 +5,8 @@ the runner's listener.
 """
 
 import builtins
-import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Mapping
-from concurrent.futures import Future
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
@@ -18,7 +16,9 @@ from harness.client.link import Link
 from harness.client.lookout import ForEntry, Sent
 from harness.client.packing import Packing, Target, new_uid, now_ms, own_definition
 from harness.client.receipts import AsyncHandle, AsyncReceipt, AsyncStarted, Remote
+from harness.client.scheduling import Scheduling
 from harness.client.waiting import deadline_of
+from harness.client.watching import follow
 from harness.define.context import Delivery
 from harness.define.errors import BadValue
 from harness.define.extension import Extension
@@ -56,7 +56,7 @@ def connect_async(
     return AsyncClient(Link(location, blocks=False), extensions, bounds, lambda handle: handle)
 
 
-class AsyncClient:
+class AsyncClient(Scheduling):
     """Tasks and event loops can share one, and it can be made before any loop or fork.
 
     A command returns once it is durable, and only its receipt waits for a runner. A read shows
@@ -407,25 +407,11 @@ class AsyncClient:
         return await self._link.read(query)
 
     def watch(
-        self, after: int | None = None, *, stream: str | None = None
+        self, after: int | None = None, *, stream: str | None = None, until: Target | None = None
     ) -> AsyncGenerator[Event, None]:
         """Committed events in order, or one stream's entries, through any restarts of the runner.
 
-        It starts after the event whose `seq` is `after`, and by default from now.
+        It starts after the event whose `seq` is `after`, and by default from now. With `until`, it
+        stops where that work ends.
         """
-        return self._follow(self._link.mark() if after is None else after, stream)
-
-    async def _follow(
-        self, after: int | Future[int], stream: str | None
-    ) -> AsyncGenerator[Event, None]:
-        link = self._link
-        cursor = await link.marked(after) if isinstance(after, Future) else after
-
-        def next_page(reader: Reader) -> builtins.list[Event]:
-            return reader.events(cursor, stream=stream)
-
-        while True:
-            await link.find(ForEntry(stream, cursor, deadline=math.inf))
-            for event in await link.read(next_page) or ():
-                cursor = event.seq
-                yield event
+        return follow(self._remote, self._link.mark() if after is None else after, stream, until)

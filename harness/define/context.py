@@ -161,7 +161,7 @@ class Context(Protocol):
         each: Callable[[Outcome[T]], object] | None = None,
         key: str | None = None,
     ) -> list[T]:
-        """Run many works, `window` at a time, and report the count done as `details`.
+        """Run many works, `window` at a time, with a count of those done for `inspect`.
 
         Returns their results in order, and raises the first `Failed`. With `each`, every outcome
         goes to that function, in order, and nothing is kept or raised.
@@ -238,15 +238,16 @@ class Context(Protocol):
     async def details(self, value: Any) -> None:
         """Store a progress report in place of the last one, with the output so far."""
 
-    def append(self, stream: str, entry: Any, *, at_once: bool = False) -> None:
+    def append(self, stream: str, entry: Any, *, live: bool = False, at_once: bool = False) -> None:
         """Add an entry to a stream, in the commit that ends this code, and only if it succeeds.
 
-        With `at_once` it goes into the next commit whatever follows, and a rerun adds it again.
+        A `live` one goes into the next commit whatever follows, unless it repeats one from an
+        earlier run of this code. `at_once` is as `live`, but a rerun adds it again.
         A stream whose name ends in `/@` and `ctx.id` is this work's own, and is pruned with it.
         """
 
     async def flush(self) -> None:
-        """Wait until all that was started, reported or appended `at_once` so far is durable."""
+        """Wait until all that was started, reported or appended `live` so far is durable."""
 
     def limited(self, arguments: Any) -> AbstractAsyncContextManager[None]:
         """Take a place under this work's limits for a block, if its definition `limits_itself`."""

@@ -12,6 +12,7 @@ from harness.define.definition import Definition, Exclusive, Limits, Replay
 from harness.define.errors import DefinitionError
 from harness.define.outcome import Outcome
 from harness.define.questions import Question
+from harness.define.schedule import Schedule
 from harness.define.task import Migrate, Task, TaskDefinition
 from harness.define.tool import Call, Tool, ToolOptions, check_async
 
@@ -69,6 +70,7 @@ class Extension(Locals):
         super().__init__()
         self.name = name
         self.definitions: dict[str, Definition] = {}
+        self.schedules: dict[str, Schedule] = {}
         self.before_hooks: list[Before] = []
         self.after_hooks: list[After] = []
         self.question_hooks: list[OnQuestion] = []
@@ -79,7 +81,7 @@ class Extension(Locals):
         return f"Extension({self.name!r})"
 
     def add(self, definition: D) -> D:
-        """Add a tool or an agent that was made elsewhere, and return it."""
+        """Add a tool, an agent or a schedule that was made elsewhere, and return it."""
         if not hasattr(definition, "declare"):
             raise DefinitionError(f"can't add {definition!r}: use `ext.tool` or `ext.task` on it")
         definition.declare(self)

@@ -7,10 +7,11 @@ from typing import Any
 
 import attrs
 
-from harness.define.errors import DefinitionError
+from harness.define.errors import BadValue, DefinitionError
 
 Duration = float | timedelta
 _SECONDS_MAX = 1000 * 365 * 86400
+_PRIORITY_MAX = 2**31
 
 
 def seconds_of(duration: Duration, subject: str) -> float:
@@ -36,6 +37,13 @@ def timeout_of(timeout: Duration | None, subject: str) -> float | None:
     if seconds == 0:
         raise DefinitionError(f"the timeout of {subject} must be above zero, not {timeout!r}")
     return seconds
+
+
+def priority_of(priority: int | None) -> int | None:
+    """A checked `priority=`."""
+    if priority is not None and (type(priority) is not int or abs(priority) >= _PRIORITY_MAX):
+        raise BadValue(f"`priority` must be a whole number of up to nine digits, not {priority!r}")
+    return priority
 
 
 def _at_least_one(owner: object, field: "attrs.Attribute[Any]", value: object) -> None:

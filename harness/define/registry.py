@@ -6,6 +6,7 @@ from harness.define.definition import Definition
 from harness.define.errors import DefinitionError
 from harness.define.extension import Extension
 from harness.define.policies import Limit
+from harness.define.schedule import Schedule
 
 
 class Registry:
@@ -59,6 +60,7 @@ class Registry:
                         f"the extensions {first!r} and {extension.name!r} both define {name!r}: "
                         "give one of them another `name=`"
                     )
+        self.schedules = _schedules(extensions)
         names = self.definitions.keys() | definitions.keys()
         changed = {
             name for name in names if definitions.get(name) is not self.definitions.get(name)
@@ -75,6 +77,18 @@ class Registry:
             self._share(place, limit)
         if self.on_change:
             self.on_change(changed)
+
+
+def _schedules(extensions: dict[str, Extension]) -> dict[str, Schedule]:
+    found: dict[str, Schedule] = {}
+    for extension in extensions.values():
+        for name, schedule in extension.schedules.items():
+            if found.setdefault(name, schedule) is not schedule:
+                raise DefinitionError(
+                    f"the extension {extension.name!r} and another both have a schedule {name!r}: "
+                    "rename one"
+                )
+    return found
 
 
 def _shared_limits(definitions: dict[str, Definition]) -> dict[str, tuple[Limit, list[str]]]:

@@ -10,7 +10,8 @@ from harness.define.handle import Handle
 from harness.define.questions import Question
 from harness.journal.reader import Reader
 from harness.rules import loading
-from harness.rules.records import Record
+from harness.rules.records import Event, Record
+from harness.rules.schedules import SCHEDULES, ScheduleState, state_in
 
 
 def record(reader: Reader, target: str | Handle[Any]) -> Record | None:
@@ -22,6 +23,26 @@ def questions(reader: Reader) -> list[Question]:
     """The open questions, oldest first."""
     records = Filter("unfinished", "question").select(reader)[::-1]
     return [loading.question_of(r) for r in records if r.kind == "question" and not r.stopping]
+
+
+def page(
+    reader: Reader, after: int, stream: str | None, until: str | None
+) -> tuple[list[Event], bool]:
+    """A watcher's next events, and whether the work with the stored id `until` is over.
+
+    If it is, no event after its end is given. Beside a writer, call this in a snapshot.
+    """
+    events = reader.events(after, stream=stream)
+    if until is None or reader.unfinished_among([until]):
+        return events, False
+    ended = reader.record(until)
+    return [event for event in events if not ended or event.seq <= ended.last_event], True
+
+
+def schedules(reader: Reader) -> list[ScheduleState]:
+    """The schedules, by name."""
+    found = {state.name: state for state in map(state_in, reader.entries(SCHEDULES)) if state}
+    return [found[name] for name in sorted(found)]
 
 
 @attrs.frozen

@@ -9,7 +9,9 @@ from msgspec import Raw, Struct
 from harness.define import errors
 from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import Code, Failed, Outcome, Reason
+from harness.define.schedule import Settings
 from harness.rules.records import NULL, Record
+from harness.rules.schedules import StoredWork
 
 
 class _Command(Struct, frozen=True, tag=str.lower, omit_defaults=True):
@@ -130,8 +132,46 @@ class Erase(_Command, frozen=True):
     entries: tuple[int, ...]
 
 
+class AddSchedule(_Command, frozen=True):
+    """Add a schedule, or change it. Here and in the next four, `id` is the schedule's name."""
+
+    id: str
+    settings: Settings
+    work: StoredWork
+
+
+class RemoveSchedule(_Command, frozen=True):
+    """Forget a schedule."""
+
+    id: str
+
+
+class PauseSchedule(_Command, frozen=True):
+    """Stop a schedule, or let it go on."""
+
+    id: str
+    paused: bool
+
+
+class Trigger(_Command, frozen=True):
+    """Have a schedule fire now. The result is the firing's stored id."""
+
+    id: str
+
+
+class Backfill(_Command, frozen=True):
+    """Have a schedule fire for past times. The result is the firings' stored ids."""
+
+    id: str
+    since_ms: int
+    until_ms: int
+    repeat_pruned: bool = False
+
+
+_AboutSchedule = AddSchedule | RemoveSchedule | PauseSchedule | Trigger | Backfill
 Command = (
-    Start
+    _AboutSchedule
+    | Start
     | StartAll
     | Send
     | Discard

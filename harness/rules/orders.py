@@ -13,7 +13,7 @@ from harness.define.definition import Definition
 from harness.define.errors import BadValue, KeyConflict
 from harness.define.handle import Host
 from harness.define.outcome import Failed, Outcome
-from harness.define.policies import Duration, seconds_of, until_ms_of
+from harness.define.policies import Duration, priority_of, seconds_of, until_ms_of
 from harness.define.task import Task, definition_of
 from harness.define.tool import Call, Tool
 from harness.define.values import codec_of, storable
@@ -22,7 +22,6 @@ from harness.rules.failures import clip, failure
 from harness.rules.records import NULL, Ending, Kind, Record, Space, Wait
 
 _QUOTED_BYTES_MAX = 300
-_PRIORITY_MAX = 2**31
 
 
 @attrs.define
@@ -58,11 +57,9 @@ def terms_of(
     background: bool = False,
 ) -> Terms:
     """The checked options of `start`."""
-    if priority is not None and (type(priority) is not int or abs(priority) >= _PRIORITY_MAX):
-        raise BadValue(f"`priority` must be a whole number of up to nine digits, not {priority!r}")
     timeout_ms = None if timeout is None else round(seconds_of(timeout, "`timeout`") * 1000)
     at_ms = None if at is None else until_ms_of(at, now_ms)
-    return Terms(timeout_ms, priority, at_ms, bool(background))
+    return Terms(timeout_ms, priority_of(priority), at_ms, bool(background))
 
 
 def describe(
@@ -106,6 +103,14 @@ def check_startable(order: Order, id: str | None) -> None:
         raise Failed(
             Outcome("failed", code=ending.code, message=ending.message, id=id or order.name)
         )
+
+
+def as_stored(name: str, input: Raw, version: int, definitions: Mapping[str, Definition]) -> Order:
+    """Work that other code described. What this code can't read waits for code that can."""
+    definition = definitions.get(name)
+    kind = definition.kind if definition else "tool"
+    ending = wrong_caller(definition, by_model=False)
+    return Order(kind, storable(name), input, version, definition, ending=ending)
 
 
 def wrong_caller(definition: Definition | None, by_model: bool) -> Ending | None:

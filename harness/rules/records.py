@@ -151,6 +151,9 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     output: str = ""
     details: Raw = NULL
     streams: tuple[str, ...] = ()  # The streams that are pruned with it.
+    # For the first streams with live entries: the code's key space, the name, the `seq` before.
+    published: tuple[tuple[str, str, int], ...] = ()
+    mapped: int = 0  # How many works of `ctx.map` its latest code has seen end.
 
     # What is known of its effect.
     effect: Effect = "none"

@@ -256,7 +256,7 @@ _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
     *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
-    *("background", "accounting", "retry_of", "place", "forgot"),
+    *("background", "accounting", "published", "retry_of", "place", "forgot"),
 )
 _CHECKPOINT = (
     *("version", "state", "phase", "delivery", "delivered", "delivered_key", "joined"),

@@ -19,6 +19,7 @@ _ABORT_MESSAGES: dict[Reason, str] = {
     "leftover": "its owner no longer needed it",
     "budget": "its budget ran out",
 }
+_PUBLISHED_NAMES_MAX = 16  # One would do for a rerun. The others are for `inspect`.
 # All that `begin` and `claim` change.
 _BEGUN = (
     *("kind", "began_ms", "replay", "handler", "phase", "effect", "settles", "reopened"),
@@ -93,6 +94,19 @@ def own_stream(record: Record, stream: str) -> Record:
     return replace(record, streams=(*record.streams, stream))
 
 
+def publish(record: Record, stream: str, code: str, seq: int) -> Record:
+    """Note from where a rerun of some code must look for its live entries, if that is news."""
+    own = [name for by, name, _ in record.published if by == code]
+    if stream in own or len(own) >= _PUBLISHED_NAMES_MAX:
+        return record
+    return replace(record, published=(*record.published, (code, stream, seq)))
+
+
+def count_mapped(record: Record, done: int) -> Record:
+    """Store how far `ctx.map` has come."""
+    return replace(record, mapped=done)
+
+
 def lose_waits(record: Record, ids: tuple[str, ...]) -> Record:
     """Set the waits that its code has called off, so that they lose the race in a rerun too."""
     return replace(record, lost=ids)
@@ -118,6 +132,8 @@ def checkpoint(
         delivered_key=None,
         joined=None,
         lost=(),
+        published=(),
+        mapped=0,
         visit=record.visit + 1,
         position=position,
         attempt=1,

@@ -34,7 +34,7 @@ async def test_results_come_in_order_and_only_a_window_is_in_flight(
         await anyio.sleep(5)
         assert sorted(log) == [0, 1, 2]
         assert await handle.result() == [number**2 for number in range(10)]
-        assert 10 in (await handle.outcome()).details.values()
+        assert h.record(handle).mapped == 10
 
 
 async def test_a_restart_repeats_only_what_was_in_flight(

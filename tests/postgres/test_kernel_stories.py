@@ -7,11 +7,13 @@ from tests.agent.test_restarts import *
 from tests.kernel.conftest import crashing, ending, ext, log, opened
 from tests.kernel.test_deploys import *
 from tests.kernel.test_doubt import *
+from tests.kernel.test_live_streams import *
 from tests.kernel.test_messages import *
 from tests.kernel.test_nested_restarts import *
 from tests.kernel.test_questions import *
 from tests.kernel.test_recovery import *
 from tests.kernel.test_reopening import *
+from tests.kernel.test_schedules import *
 from tests.kernel.test_sharing_limits import *
 from tests.kernel.test_signals import *
 from tests.kernel.test_steps import *

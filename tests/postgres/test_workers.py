@@ -16,6 +16,7 @@ from harness import (
     Done,
     Extension,
     Receive,
+    Schedule,
     Signal,
     Sleep,
     Task,
@@ -410,3 +411,20 @@ async def test_a_backup_is_not_claimed_until_it_is_restored(database, tmp_path, 
 async def test_deps_and_durations_are_given_as_to_a_harness(url, client):
     async with working(url, shop, deps="the bank", grace=timedelta(minutes=1)):
         assert await wait(client.start(whose()).result) == "the bank"
+
+
+@on_both_loops
+async def test_a_journal_that_was_let_go_is_taken_up_for_each_firing(url, client):
+    def firings():
+        with open_reader(url) as reader:
+            return [*reader.records(status="completed")]
+
+    def is_let_go():
+        (row,) = journals(url)
+        return row["owner"] is None and row["state"] == "waiting" and firings()
+
+    client.add_schedule(Schedule("billing", invoice(), every=1))
+    async with working(url, billing):
+        await until(is_let_go)
+        before = len(firings())
+        await until(lambda: len(firings()) > before)

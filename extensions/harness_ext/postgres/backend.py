@@ -24,7 +24,8 @@ SELECT name, CASE WHEN lease_until > now() THEN owner END,
     CASE WHEN to_jsonb(journals) -> 'move' ->> 'state' != 'arrived' THEN 'moved'
         WHEN {IS_BACKUP} THEN 'backup'
         WHEN lease_until > now() THEN 'running' WHEN cardinality(passed_by) > 0 THEN 'blocked'
-        WHEN due_at <= now() THEN 'due' WHEN unfinished > 0 THEN 'waiting' ELSE 'idle' END,
+        WHEN due_at <= now() THEN 'due'
+        WHEN unfinished > 0 OR due_at > now() THEN 'waiting' ELSE 'idle' END,
     unfinished, (SELECT count(*) FROM harness.commands WHERE journal = journals.id),
     (extract(epoch FROM due_at) * 1000)::bigint
 FROM harness.journals, LATERAL (

@@ -99,6 +99,9 @@ BEGIN
         _due := now();
     ELSIF NOT EXISTS (
         SELECT FROM harness.tasks WHERE journal = _journal AND status = 'unfinished'
+    ) AND NOT EXISTS (
+        SELECT FROM harness.events WHERE journal = _journal AND stream = '@schedules'
+            AND harness.head(stream) = '@schedules' AND detail != 'null'
     ) THEN
         _due := NULL;
         _passed := false;

@@ -91,7 +91,7 @@ class Attempt(Job):
         services, node = self.services, self.node
         if self.timeout is not None:
             services.supervisor.set_timeout(node, None)
-        if node.output is not None or node.details is not None:
+        if node.output is not None or node.details is not None or node.mapped is not None:
             services.supervisor.store_report(node)
         if self.wait_was_cut and (error is None or isinstance(error, TimeoutError)):
             error = DefinitionError(_OWN_DEADLINE.format(node.record.id))

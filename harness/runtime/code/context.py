@@ -11,7 +11,6 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from harness.define.closures import StepTool
 from harness.define.context import Caller
@@ -21,6 +20,7 @@ from harness.define.outcome import Outcome
 from harness.define.policies import Duration
 from harness.rules import keys, transitions
 from harness.rules.orders import Order, Terms, terms_of
+from harness.runtime.code.publishing import Published
 from harness.runtime.code.waiting import WaitingContext
 from harness.runtime.core.admission import slot_of
 from harness.runtime.io.loop import protected
@@ -30,6 +30,10 @@ from harness.runtime.io.output import Output
 @protected
 class RunningContext(WaitingContext):
     """The facts about running code, the work that it starts, and what it reports."""
+
+    _mapped = 0
+    _published: dict[str, Published | None] | None = None  # By earlier runs of this code.
+    _earlier: tuple[int, int] | None = None  # The span of `seq` in which they did.
 
     @property
     def id(self) -> str:
@@ -165,17 +169,17 @@ class RunningContext(WaitingContext):
             self.start_work(work, self.key(None) if stem is None else f"{stem}{n}", None)
             for n, work in enumerate(works, 1)
         )
-        flight, results, done = deque(itertools.islice(started, window)), [], 0
+        flight, results = deque(itertools.islice(started, window)), []
         while flight:
             outcome = await handles.outcome_of(flight.popleft())
             if each is None:
                 results.append(outcome.unwrap())
             elif inspect.isawaitable(handling := each(outcome)):
                 await handling
-            done += 1
-            if self.node.details is None:
+            self._mapped += 1
+            if self.node.mapped is None:
                 self._report_soon()
-            self.node.details = Raw(b'{"done":%d}' % done)
+            self.node.mapped = self._mapped
             flight += itertools.islice(started, 1)
         return results
 
@@ -215,22 +219,40 @@ class RunningContext(WaitingContext):
             self.node.details = self.services.pack(value)
             await self.flush()
 
-    def append(self, stream: str, entry: Any, *, at_once: bool = False) -> None:
+    def append(self, stream: str, entry: Any, *, live: bool = False, at_once: bool = False) -> None:
         services, node = self.services, self.node
         if threading.get_ident() != services.loop.thread:
-            self.on_loop(functools.partial(self.append, stream, entry, at_once=at_once))
+            self.on_loop(functools.partial(self.append, stream, entry, live=live, at_once=at_once))
             return
         data, record = services.pack_entry(stream, entry), node.record
         if self.over:
             self.check_active()
         if stream not in record.streams and stream.endswith("/@" + record.id):
             services.table.save(node, transitions.own_stream(record, stream))
-        if at_once:
+        if live:
+            self._publish(stream, data)
+        elif at_once:
             services.writer.entry(stream, data, record.id)
         elif self.entries is None:
             self.entries = [(stream, data)]
         else:
             self.entries.append((stream, data))
+
+    def _publish(self, stream: str, entry: str) -> None:
+        services, record, code = self.services, self.node.record, self.prefix
+        if self._published is None:
+            self._published = {}
+            if marks := [seq for by, _, seq in record.published if by == code]:
+                self._earlier = min(marks), services.writer.seq
+        if stream not in self._published:
+            # In the commit of the first entry, so that no rerun can miss one.
+            noted = transitions.publish(record, stream, code, services.writer.seq)
+            if noted is not record:
+                services.table.save(self.node, noted)
+            journal, span = services.harness().journal, self._earlier
+            self._published[stream] = span and Published(journal, stream, record.id, *span)
+        if not ((earlier := self._published[stream]) and earlier.take(entry)):
+            services.writer.entry(stream, entry, record.id)
 
     async def flush(self) -> None:
         if not self.over:

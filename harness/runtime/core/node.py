@@ -94,6 +94,7 @@ class Node:
     # Reports that are still to be stored.
     output: Output | None = None
     details: Raw | None = None
+    mapped: int | None = None
 
     def __init__(self, record: Record, root: Record) -> None:
         self.record = record

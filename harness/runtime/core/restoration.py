@@ -14,13 +14,13 @@ class Restoration:
 
     def __init__(self, store: Store, writer: Writer) -> None:
         self._store, self._writer = store, writer
-        self.seq = self._at_ms = 0
+        self.seq = self.at_ms = 0
         self._awaits_operator = False
         self._commands: list[str] = []  # Those that were queued in the backup, by `uid`.
         for entry in store.latest(stream=RESTORED):
             self._awaits_operator = entry.detail == BACKUP
             if not self._awaits_operator:
-                self.seq, self._at_ms = entry.seq, entry.at_ms
+                self.seq, self.at_ms = entry.seq, entry.at_ms
                 self._commands = msgspec.json.decode(entry.detail, type=list[str])
 
     def check(self) -> None:
@@ -37,7 +37,7 @@ class Restoration:
             return False
         self._commands = [decode_command(text).uid for text in self._store.pending_commands()]
         self.seq = self._writer.entry(RESTORED, msgspec.json.encode(self._commands).decode())
-        self._at_ms, self._awaits_operator = now_ms, False
+        self.at_ms, self._awaits_operator = now_ms, False
         return True
 
     def check_command(self, command: Command) -> None:
@@ -58,5 +58,5 @@ class Restoration:
     def is_outwaited(self, record: Record, wait: Wait) -> bool:
         """Whether the original was still in this wait when it stopped, whatever it was sent."""
         return (
-            0 <= record.vouched < self.seq and wait.is_pause and (wait.until_ms or 0) > self._at_ms
+            0 <= record.vouched < self.seq and wait.is_pause and (wait.until_ms or 0) > self.at_ms
         )

@@ -177,6 +177,9 @@ class Supervisor:
             record = transitions.report(node.record, node.record.output, node.details)
             self._table.save(node, record, "details")
             node.details = None
+        if node.mapped is not None:
+            self._table.save(node, transitions.count_mapped(node.record, node.mapped))
+            node.mapped = None
 
     def _on_timeout(self, id: str) -> None:
         if (node := self._table.nodes.get(id)) and node.attempt is not None:

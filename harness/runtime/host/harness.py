@@ -24,6 +24,8 @@ from harness.runtime.host.draining import drain
 from harness.runtime.host.lifecycle import Lifecycle
 from harness.runtime.host.operations import NewWork, Operations, Target
 from harness.runtime.host.pruning import Pruning
+from harness.runtime.host.scheduling import Scheduling
+from harness.runtime.host.watching import follow
 from harness.runtime.io.loop import protected
 
 P = ParamSpec("P")
@@ -32,7 +34,7 @@ _ASKER_PATIENCE_MS = 1000
 
 
 @protected
-class Harness(Locals):
+class Harness(Locals, Scheduling):
     """An open journal and its scheduler. What a method returns is durable.
 
     An `id` is the one that the host gave, a stored one such as `order-1/charge`, or a `Handle`.
@@ -278,23 +280,15 @@ class Harness(Locals):
         await self._acknowledged(self._do.append, stream, self._runner.services.pack(entry))
 
     def watch(
-        self, after: int | None = None, *, stream: str | None = None
+        self, after: int | None = None, *, stream: str | None = None, until: Target | None = None
     ) -> AsyncGenerator[Event, None]:
         """Committed events in order, or one stream's entries, until the harness closes.
 
-        It starts after the event whose `seq` is `after`, and by default from now.
+        It starts after the event whose `seq` is `after`, and by default from now. With `until`, it
+        stops where that work ends.
         """
-        return self._follow(self._runner.writer.durable_seq if after is None else after, stream)
-
-    async def _follow(self, cursor: int, stream: str | None) -> AsyncGenerator[Event, None]:
-        writer, loop = self._runner.writer, self._runner.loop
-        while not (self._life.stage == "closed" or writer.failed):
-            events = self.journal.events(cursor, stream=stream)
-            page = [event for event in events if event.seq <= writer.durable_seq]
-            await (loop.pause() if page else writer.next_event(stream).wait())
-            for event in page:
-                cursor = event.seq
-                yield event
+        runner, id = self._runner, None if until is None else self._do.existing(until).id
+        return follow(runner, runner.writer.durable_seq if after is None else after, stream, id)
 
     def record(self, id: Target) -> Record | None:
         """The committed record of some work."""
@@ -318,8 +312,9 @@ class Harness(Locals):
         return browsing.Filter(status, name, roots, since_ms, until_ms).select(self.journal, limit)
 
     def next_due_ms(self) -> int | None:
-        """When a stored timer or a rate limit next lets work go on."""
-        times = self._runner.timers.next_ms(), self._runner.gates.next_ms()
+        """When a stored timer, a rate limit or a schedule next lets work go on."""
+        runner = self._runner
+        times = runner.timers.next_ms(), runner.gates.next_ms(), self._do.schedules.next_ms()
         return min(filter(None, times), default=None)
 
     async def idle(self) -> None:

@@ -16,6 +16,7 @@ from harness.runtime.host.listener import Listener
 from harness.runtime.host.pruning import Pruning
 from harness.runtime.host.recovering import Plan
 from harness.runtime.host.retaining import Retention
+from harness.runtime.host.timekeeper import Timekeeper
 from harness.runtime.io.loop import Flag, Job, protected
 
 _SHUT_DOWN = Ending("aborted", NULL, "aborted", "the harness shut down, and its asker can't resume")
@@ -34,10 +35,16 @@ class Lifecycle:
     """Takes a runner from paused to running to closed."""
 
     def __init__(
-        self, runner: Runner, listener: Listener, pruning: Pruning, retention: Retention | None
+        self,
+        runner: Runner,
+        listener: Listener,
+        pruning: Pruning,
+        retention: Retention | None,
+        schedules: Timekeeper,
     ) -> None:
         self._pruning, self._retention = pruning, retention
         self._runner, self._listener, self._life = runner, listener, runner.life
+        self._schedules = schedules
         self.recovery = Recovery()
         self.error: BaseException | None = None
         self.stop_host: Callable[[], object] | None = None
@@ -60,14 +67,17 @@ class Lifecycle:
         self._life.move("starting")
         self._opened_seq = runner.writer.entry(RUNS, OPENED)
         await self._pruning.eraser.catch_up()  # No code may find half of what was deleted.
+        self._schedules.load()
         if any(each.lifespans for each in runner.registry.extensions.values()):
             await runner.barrier.durable()
             await self._enter_lifespans()
+            self._schedules.on_new_code()
         # Ahead of the timers, so that a signal which was sent in time beats its timeout.
         await self._listener.apply_all()
         runner.registry.on_change = self._on_new_code
         runner.scheduler.on_new_code(set())  # A lifespan may have installed some.
         runner.agenda.release()
+        self._schedules.begin()
         runner.suspects.try_next()
         self._listening = runner.loop.start(self._listener.listen)
         if self._retention is not None:
@@ -94,6 +104,7 @@ class Lifecycle:
             runner.supervisor.executing += 1
             runner.loop.start(ready_first)
         runner.scheduler.on_new_code(changed)
+        self._schedules.on_new_code()
 
     async def _enter_lifespans(self) -> None:
         loop, registry = self._runner.loop, self._runner.registry

@@ -16,7 +16,7 @@ from harness.define.tool import Call
 from harness.define.values import storable
 from harness.rules import commands, failures, forgetting, keys, orders, retries
 from harness.rules.commands import Command, Reply
-from harness.rules.orders import Order, Terms
+from harness.rules.orders import Terms
 from harness.runtime.core.sending import Message
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.operations import NewWork, Operations, Target
@@ -168,6 +168,17 @@ class Listener:
                 return do.append(command.stream, command.entry)
             case commands.Delete() | commands.Erase():
                 return self._erase(command)
+            case commands.AddSchedule():
+                return do.schedules.add(command.id, command.settings, command.work)
+            case commands.RemoveSchedule():
+                return do.schedules.remove(command.id)
+            case commands.PauseSchedule():
+                return do.schedules.pause(command.id, command.paused)
+            case commands.Trigger():
+                return do.schedules.trigger(command.id, command.uid).id
+            case commands.Backfill():
+                span = command.since_ms, command.until_ms
+                return do.schedules.backfill(command.id, *span, command.repeat_pruned, command.uid)
             case commands.Prune():
                 raise HarnessError("a prune is applied in steps")
             case _:
@@ -188,11 +199,8 @@ class Listener:
     def _new_work(self, start: commands.Start, uid: str) -> NewWork:
         runner = self._runner
         definitions = runner.registry.definitions
-        # The client may be ahead of a deploy, so what this code can't read waits for code that can.
-        if (definition := definitions.get(start.name)) is None or start.version:
-            kind = definition.kind if definition else "tool"
-            order = Order(kind, storable(start.name), start.input, start.version, definition)
-            order.ending = orders.wrong_caller(definition, by_model=False)
+        if start.name not in definitions or start.version:  # The client may be ahead of a deploy.
+            order = orders.as_stored(start.name, start.input, start.version, definitions)
         else:
             call: Call[object] = Call(start.name, msgspec.json.decode(start.input))
             order = orders.describe(

@@ -74,7 +74,8 @@ async def open_on(
         store = enter() if given else await loop.in_thread(enter)
         runner = Runner(store, loop, registry, bounds, restart_limit, clock or loop.wall_seconds)
         operations = Operations(runner, pruning := Pruning(runner))
-        life = Lifecycle(runner, Listener(runner, operations, pruning), pruning, retention)
+        listener = Listener(runner, operations, pruning)
+        life = Lifecycle(runner, listener, pruning, retention, operations.schedules)
         runner.harness = Harness(runner, operations, pruning, life, deps)
         try:
             with loop.host_scope() as life.stop_host:

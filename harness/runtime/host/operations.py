@@ -25,6 +25,7 @@ from harness.runtime.core.questions import Answered
 from harness.runtime.core.sending import Message, Recipient
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.pruning import Pruning
+from harness.runtime.host.timekeeper import Timekeeper
 from harness.runtime.io.loop import protected
 
 Target = str | Handle[Any]
@@ -47,6 +48,7 @@ class Operations:
 
     def __init__(self, runner: Runner, pruning: Pruning) -> None:
         self._runner, self._table, self._pruning = runner, runner.table, pruning
+        self.schedules = Timekeeper(runner)
 
     def start(self, works: Sequence[NewWork]) -> list[Handle[Any]]:
         """Start all, or none."""
@@ -128,7 +130,7 @@ class Operations:
 
         `seen` is the `round` and `repeats` of the call that they looked into.
         """
-        runner, record = self._runner, self._existing(target)
+        runner, record = self._runner, self.existing(target)
         if seen not in (None, (record.round, record.repeats)):
             raise HarnessError(
                 f"{record.id} has been made again since this was sent: find out what became of "
@@ -190,7 +192,7 @@ class Operations:
 
     def retry(self, target: Target, told: retries.Consent) -> Handle[Any]:
         """Reopen failed work, or let unfinished work go on that doubt or a retry has stopped."""
-        runner, record = self._runner, self._existing(target)
+        runner, record = self._runner, self.existing(target)
         ignores = told.ignore_unaccounted or told.ignore_restore
         runner.agenda.hold()
         try:
@@ -246,7 +248,8 @@ class Operations:
             if record.doubt and record.doubt.by_hand and changed.vouched >= restored_seq:
                 self._settle_unfinished(changed, None)
 
-    def _existing(self, target: Target) -> Record:
+    def existing(self, target: Target) -> Record:
+        """The record of work that must be there."""
         if (record := self._table.resolve(target)) is None:
             raise HarnessError(f"there is no work {target!r}: `inspect` lists the ids")
         if self._pruning.eraser.is_going(record.id):

@@ -225,5 +225,4 @@ class _Prune:
     def _is_reread(self, entry: Outline) -> bool:
         """Whether a rerun of its writer reads an entry back, so as not to publish it again."""
         record = self._table.record(entry.id)
-        published = getattr(record, "published", ())
-        return any(stream == entry.label and seq <= entry.seq for _, stream, seq in published)
+        return record is not None and any(seq <= entry.seq for _, _, seq in record.published)

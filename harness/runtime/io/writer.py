@@ -89,6 +89,11 @@ class Writer(Job):
         for flag in list(self._watchers.values()):
             self._loop.wake(flag)
 
+    def wake_watchers_of(self, stream: str | None) -> None:
+        """Set the flag of `next_event` for one stream."""
+        if (flag := self._watchers.pop(stream, None)) is not None:
+            self._loop.wake(flag)
+
     async def run(self) -> None:
         if self.failed or self.cancelled:
             return
@@ -120,8 +125,7 @@ class Writer(Job):
                 log.exception("an observer of commits failed")
         if batch.events and self._watched:
             for stream in {None, *(event.stream for event in batch.events)}:
-                if (flag := self._watchers.pop(stream, None)) is not None:
-                    self._loop.wake(flag)
+                self.wake_watchers_of(stream)
             self._watched = bool(self._watchers)
 
     def _commit(self) -> None:
