@@ -1,15 +1,14 @@
 """`harness schedule`: the commands that list schedules and act on them."""
 
 import json
-from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, get_args
 
 import click
 import msgspec
 
 from harness.cli.acting import asking, reply_to, wait_option
-from harness.cli.arguments import parse_fields, seconds
+from harness.cli.arguments import parse_fields, seconds, when
 from harness.cli.schedule_rows import schedule_rows, summary
 from harness.cli.text import say
 from harness.define.errors import BadValue, HarnessError
@@ -103,14 +102,22 @@ def trigger(journal: str, name: str, wait: float | None) -> None:
 
 
 @_on_schedule
-@click.argument("since")
-@click.argument("until")
+@click.option("--since", required=True, metavar="WHEN", callback=when, help="As in 7d, or a time.")
+@click.option("--until", default="0", metavar="WHEN", callback=when, help="The same (now).")
 @click.option("--repeat-pruned", is_flag=True, help="Also fire for times whose records are gone.")
 def backfill(
-    journal: str, name: str, since: str, until: str, wait: float | None, repeat_pruned: bool
+    journal: str,
+    name: str,
+    since: float | datetime,
+    until: float | datetime,
+    wait: float | None,
+    repeat_pruned: bool,
 ) -> None:
-    """Fire for the times from SINCE to UNTIL that had no firing, and print the ids."""
-    span = _moment(since), _moment(until)
+    """Fire for the times of a past span that had no firing, and print the ids."""
+    now = datetime.now(UTC)
+    span = (
+        at if isinstance(at, datetime) else now - timedelta(seconds=at) for at in (since, until)
+    )
     try:
         ids = _order(journal, wait, "backfill", name, *span, repeat_pruned=repeat_pruned)
     except BadValue as error:
@@ -119,10 +126,3 @@ def backfill(
         say(id)
     if ids == []:
         say("no firing is missing in that span", aside=True)
-
-
-def _moment(text: str) -> datetime:
-    with suppress(ValueError):
-        if (moment := datetime.fromisoformat(text)).tzinfo is not None:
-            return moment
-    raise BadValue(f"expected a time with an offset, such as 2030-01-31T00:00Z, not {text!r}")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 import msgspec
 
 from harness.client.link import Link
-from harness.client.lookout import ForEntry, Sent
+from harness.client.lookout import Sent
 from harness.client.packing import Packing, Target, new_uid, now_ms, own_definition
 from harness.client.receipts import AsyncHandle, AsyncReceipt, AsyncStarted, Remote
 from harness.client.scheduling import Scheduling

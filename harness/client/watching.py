@@ -4,7 +4,7 @@ import math
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 
-from harness.client.lookout import ForEntry
+from harness.client.lookout import ForEntry, Sent
 from harness.client.packing import Target
 from harness.client.receipts import Remote
 from harness.define.errors import HarnessError
@@ -42,5 +42,5 @@ async def _started(remote: Remote, target: Target) -> str:
     if (found := await remote.look_up(target)) is None:
         raise HarnessError(f"there is no work {target!r}: `inspect` lists the ids")
     if found.uid:
-        await remote.link.is_applied(found.uid, math.inf)
+        await remote.reply_to(Sent(found.uid), math.inf)
     return found.record.id

@@ -234,13 +234,13 @@ def trigger(state: ScheduleState, now_ms: int) -> ScheduleState:
 
 
 def times_to_backfill(state: ScheduleState, since_ms: int, until_ms: int, now_ms: int) -> list[int]:
-    """Its times from the first of these to the second, which a backfill goes through."""
-    if not since_ms <= until_ms <= now_ms:
+    """Its times from the first of these to the second, or to now if that is sooner."""
+    if since_ms > min(until_ms, now_ms):
         raise BadValue(
-            f"a backfill goes from one past time to a later one, not from {stamp(since_ms)} to "
+            f"a backfill goes from a past time to a later one, not from {stamp(since_ms)} to "
             f"{stamp(until_ms)}: it is now {stamp(now_ms)}"
         )
-    between = state.settings.timetable.between(since_ms - 1, until_ms)
+    between = state.settings.timetable.between(since_ms - 1, min(until_ms, now_ms))
     times = [*islice(between, FIRINGS_WAITING_MAX + 1)]
     if len({*times, *state.ordered}) > FIRINGS_WAITING_MAX:
         raise BadValue(

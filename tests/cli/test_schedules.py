@@ -45,7 +45,9 @@ def test_the_command_line_has_every_operation(cli, h):
     schedule("add", "eu", "report", '{"team": "eu"}', "--cron", "0 0 29 2 *", "--catch-up", "2")
     assert schedule("pause", "eu") == "paused\n"
     assert h.handle(schedule("trigger", "eu").strip()).result() == "eu"
-    ids = schedule("backfill", "eu", "2016-01-01T00:00Z", "2020-12-31T00:00Z").split()
+    ids = schedule(
+        "backfill", "eu", "--since=2016-01-01T00:00Z", "--until=2020-12-31T00:00Z"
+    ).split()
     assert ids == ["eu@2016-02-29T00:00:00Z", "eu@2020-02-29T00:00:00Z"]
     h.idle()
     assert f"paused  eu  0 0 29 2 * in UTC; starts report; last {ids[1]} (completed)" in (
@@ -60,7 +62,8 @@ def test_the_command_line_has_every_operation(cli, h):
         ("team", "add", "x", "report", '{"team": 1}', "--every", "1h"),
         ("no schedule 'eu'", "remove", "eu"),
         ("no schedule 'eu'", "pause", "eu"),
-        ("with an offset", "backfill", "leap", "2016-01-01", "2020-12-31"),
+        ("its offset", "backfill", "leap", "--since", "2016-01-01"),
+        ("past time", "backfill", "leap", "--since", "1d", "--until", "2d"),
     ):
         assert named in schedule(*args, status=1)
 

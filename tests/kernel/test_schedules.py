@@ -1,8 +1,10 @@
 """Schedules, through restarts, deploys and clocks that are wrong."""
 
+import random
 from datetime import UTC, datetime, timedelta
 
 import anyio
+import msgspec
 import pytest
 
 from harness import (
@@ -16,6 +18,7 @@ from harness import (
     Schedule,
     Signal,
 )
+from harness.rules import schedules
 from tests.kernel.conftest import open_harness
 
 MINUTE, HOUR, DAY, YEAR = 60, 3600, 86_400, 365 * 86_400
@@ -484,7 +487,7 @@ async def test_bad_orders_change_nothing(opened, app, wall, autojump_clock):
             (h.add_schedule(Schedule("new", Call("jop"), every=1)), "jop"),
             (h.add_schedule(Schedule("new", lambda at: Call("job"), every=1)), "a function"),
             (h.pause_schedule("jop"), "no schedule 'jop'"),
-            (h.backfill("job", now, now + timedelta(1)), "past time"),
+            (h.backfill("job", now + timedelta(1), now + timedelta(2)), "past time"),
             (h.backfill("job", now - timedelta(9999), now), "more than 1,000"),
             (h.backfill("job", now.replace(tzinfo=None), now), "no time zone"),
             (h.backfill("job", now.date(), now), "two datetimes"),
@@ -494,3 +497,32 @@ async def test_bad_orders_change_nothing(opened, app, wall, autojump_clock):
         with pytest.raises(DefinitionError, match="both have a schedule"):
             h.registry.install(other)
         assert h.schedules() == before
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_however_the_clock_leaps_no_time_fires_twice_and_the_state_stays_small(seed):
+    chance, fired = random.Random(seed), []
+    times = {"every": HOUR} if seed % 2 else {"cron": "30 1-3 * * *", "zone": "Europe/Berlin"}
+    settings = Schedule("job", Call("job"), catch_up=seed % 3, **times).settings
+    true_ms = round(utc("2030-10-20").timestamp() * 1000)
+    state = schedules.first("job", settings, None, "salt", 0, true_ms)
+
+    def live_until(now_ms):
+        nonlocal state
+        if schedules.needs_look(state, now_ms):
+            state = schedules.look(state, False, now_ms)
+        while (at_ms := schedules.next_in_turn(state)) is not None:
+            assert at_ms <= now_ms
+            state = schedules.fire(state, at_ms, now_ms)
+            fired.append(at_ms)
+
+    for _ in range(150):
+        for _ in range(chance.choice([1, 1, 4])):
+            true_ms = next(settings.timetable.after(true_ms))
+        live_until(true_ms)
+        assert fired[-1] == true_ms
+        if chance.random() < 0.05:
+            live_until(true_ms + 1000 * chance.choice([YEAR, -YEAR, -DAY, -1]))
+            live_until(true_ms + 1)
+    assert len(fired) == len(set(fired))
+    assert len(msgspec.json.encode(state)) < 1000

@@ -420,8 +420,7 @@ async def test_a_journal_that_was_let_go_is_taken_up_for_each_firing(url, client
             return [*reader.records(status="completed")]
 
     def is_let_go():
-        (row,) = journals(url)
-        return row["owner"] is None and row["state"] == "waiting" and firings()
+        return firings() and listed(url)["state"] == "waiting"
 
     client.add_schedule(Schedule("billing", invoice(), every=1))
     async with working(url, billing):

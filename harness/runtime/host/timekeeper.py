@@ -195,7 +195,7 @@ class Timekeeper:
         after = schedules.look(state, self._is_held_up(state), now_ms)
         if after.skipped > state.skipped:
             log.warning("skipped a firing of %r, since %r is unfinished", state.name, state.last)
-        if after.settings.overlap == "replace" and after.owed and after.last:
+        if after.settings.overlap == "replace" and after.owed and after.last and not after.by_hand:
             self._runner.endings.request_abort(self._runner.table.record(after.last), "leftover")
         return after
 
