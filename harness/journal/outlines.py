@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from harness.journal.queries import Queries
-from harness.journal.reader import Reader
+from harness.journal.reader import FINAL_STATUSES, Reader
 
 _PAGE_ROWS = 500
 
@@ -33,7 +33,16 @@ class Outlines:
 
     def unfinished(self) -> Pages:
         """Unfinished records, newest first."""
-        return self._records("AND status = 'unfinished' AND status != 'completed'", 2**62)
+        return self._not_completed("unfinished")
+
+    def failed(self) -> Pages:
+        """Records that have ended in any way but success."""
+        for status in FINAL_STATUSES:
+            yield from self._not_completed(status) if status != "completed" else ()
+
+    def _not_completed(self, status: str) -> Pages:
+        # The second test is spelled out, so that the index is chosen.
+        return self._records(f"AND status = '{status}' AND status != 'completed'", 2**62)
 
     def roots(self, last_seq: int) -> Pages:
         """The roots up to a `seq`, newest first."""

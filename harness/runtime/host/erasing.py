@@ -68,6 +68,10 @@ class Eraser:
         """Whether this command's erasure is under way."""
         return any(ticket.erasure.command == uid for ticket in self._tickets)
 
+    def under_way(self) -> Flag | None:
+        """A flag for the end of the last erasure, if any is being done."""
+        return self._tickets[-1].done if self._working and self._tickets else None
+
     def forget(self, id: str, pace: Pace) -> None:
         """Delete a small tree's records and signals in the next commit."""
         pace.deleting().forgotten.append(id)
@@ -76,8 +80,21 @@ class Eraser:
 
     def mark_owner(self, owner: Record, loss: Forgot) -> None:
         """Store what an owner must remember of a child that goes."""
-        if (marked := forgetting.forget(owner, loss)).forgot != owner.forgot:
-            self._table.amend(marked)
+        table = self._table
+        if (marked := forgetting.forget(owner, loss)).forgot == owner.forgot:
+            return
+        was_only_a_row = owner.id not in table.nodes and owner.ended_ms is None
+        table.amend(marked)
+        if was_only_a_row and self._runner.life.stage == "paused":  # Its recovery is still to come.
+            self._writer.after(functools.partial(self._drop_if_stored, owner.id))
+        elif was_only_a_row:
+            table.park(table.nodes[owner.id])
+
+    def _drop_if_stored(self, id: str) -> None:
+        if id in self._writer.batch.updated:
+            self._writer.after(functools.partial(self._drop_if_stored, id))
+        elif (node := self._table.nodes.get(id)) is not None:
+            self._table.drop(node)
 
     def begin(
         self,
@@ -200,7 +217,7 @@ class Eraser:
                 await self._pace.rest()
                 for _ in tickets:
                     self._tickets.popleft().done.set()
-            self._working = False
+        self._working = False
 
     def _conclude(self, ticket: Ticket, wiped: bool) -> None:
         erasure = ticket.erasure

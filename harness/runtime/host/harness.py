@@ -325,6 +325,8 @@ class Harness(Locals, Scheduling):
             await self._durable()
             if supervisor.executing:
                 await supervisor.next_idle().wait()
+            elif (upkeep := self._pruning.under_way()) is not None:
+                await upkeep.wait()
             elif not self._runner.writer.busy:
                 return
 

@@ -62,6 +62,8 @@ class Lifecycle:
     async def resume(self) -> None:
         """Record the recovery, ready the extensions, and let work run."""
         runner = self._runner
+        while (upkeep := self._pruning.under_way()) is not None:
+            await upkeep.wait()
         runner.restoration.check()
         self.preview().carry_out()
         self._life.move("starting")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 import attrs
+import msgspec
 
 from harness.define.mentions import Lookups
 from harness.journal import Record
@@ -16,8 +17,7 @@ from harness.runtime.host.pacing import EVENT, GLANCE, Pace, cost_of
 _IDS_AT_ONCE = 100
 
 
-@attrs.define(eq=False)
-class Tree:
+class Tree(msgspec.Struct, gc=False):  # Or a million would slow each collection of garbage.
     """Finished work with all that it started, which goes whole or not at all."""
 
     id: str
@@ -66,7 +66,7 @@ class Needs:
         self._untraced: list[str] = []  # Trees that stay, and whose own needs are still unknown.
 
     async def survey(self) -> None:
-        """Read all live work, and the signals."""
+        """Read all live work, the signals, and the failures."""
         pace, named, live = self._pace, set[str](), dict[str, None]()
         async for chunk in pace.chunks(pace.outlines.unfinished(), GLANCE):
             live |= {row.id.partition("/")[0]: None for row in chunk}
@@ -85,6 +85,10 @@ class Needs:
             if any(row.open for row in chunk):
                 for signal in self._store.signals_between(chunk[0].seq, chunk[-1].seq):
                     named.update(forgetting.names_in(signal.value.encode() * signal.pending))
+        failed = ([row for row in page if "/" not in row.id] for page in pace.outlines.failed())
+        async for root, _ in pace.records(failed):
+            if not self.is_old(root):  # It can yet be retried.
+                named.add(root.id)
         while named:  # Only now are all the children known that a name could keep.
             await pace.spend(GLANCE)
             self._keep([named.pop()])

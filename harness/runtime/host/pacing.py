@@ -38,6 +38,10 @@ class Pace:
         self._spent, self._wrote = 0, False
         self._marker: tuple[Batch | None, int] = None, 0
 
+    def fits(self, cost: int) -> bool:
+        """Whether one step can take this much."""
+        return cost <= STEP
+
     async def spend(self, cost: int) -> None:
         """Make room in this step for what is about to be done, or begin the next."""
         if self._spent and self._spent + cost > STEP:

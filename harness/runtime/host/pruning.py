@@ -14,7 +14,7 @@ from harness.rules.records import RATES, RUNS
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.erasing import Eraser
 from harness.runtime.host.needs import Needs, Tree
-from harness.runtime.host.pacing import EVENT, GLANCE, RECORD, STEP, Pace, cost_of
+from harness.runtime.host.pacing import EVENT, GLANCE, RECORD, Pace, cost_of
 from harness.runtime.io.loop import Flag, protected
 
 _REPLY_MS_MIN = 86_400_000  # A client may still be waiting to read one.
@@ -29,6 +29,10 @@ class Pruning:
         self._runner = runner
         self.eraser = Eraser(runner)
         self._turn: Flag | None = None
+
+    def under_way(self) -> Flag | None:
+        """A flag for the end of a prune or an erasure, if there is one."""
+        return self.eraser.under_way() if self._turn is None else self._turn
 
     async def prune(
         self,
@@ -87,9 +91,9 @@ class _Prune:
 
     async def _find_horizon(self) -> None:
         """The last old event before any young one. So a clock that fell back makes nothing old."""
-        last_seq, present_ms = self._runner.writer.durable_seq, self._runner.now_ms
+        last_seq = self._runner.writer.durable_seq
         async for chunk in self._pace.chunks(self._outlines.events(), GLANCE):
-            now_ms = present_ms()
+            now_ms = max(self._now_ms, self._runner.now_ms())
             for row in chunk:
                 if row.seq > last_seq or self._cutoff_ms < row.at_ms <= now_ms:
                     return
@@ -101,10 +105,10 @@ class _Prune:
             if (tree := needs.children.get(id)) is None:
                 continue
             entries = await self._prepare(tree, needs)
-            owner = self._table.live(id.rpartition("/")[0]) if id in needs.children else None
-            if owner is not None and not owner.record.stopping and self._is_there(id):
+            owner = self._table.record(id.rpartition("/")[0]) if id in needs.children else None
+            if owner is not None and not owner.stopping and self._is_there(id):
                 del needs.children[id]
-                self._eraser.mark_owner(owner.record, tree.loss)
+                self._eraser.mark_owner(owner, tree.loss)
                 await self._remove(tree, entries)
 
     async def _remove_roots(self, needs: Needs) -> None:
@@ -140,13 +144,17 @@ class _Prune:
         """Make room for a tree, and give its streams' entries, or None if one commit won't do."""
         cost, entries = tree.cost + needs.signal_costs[tree.id], list[Outline]()
         for stream in tree.streams:
-            if cost <= STEP:
+            if self._pace.fits(cost):
                 found = next(self._outlines.entries(stream), [])  # A full page is too much.
                 cost += self._pace.query + sum(cost_of(row, EVENT) for row in found)
                 entries += found
-        await self._pace.spend(min(cost + self._pace.query // 8, STEP))
+        await self._pace.spend(cost + self._pace.query // 8)
         await needs.catch_up()
-        return [row.seq for row in entries] if cost <= STEP and tree.lists_all_streams else None
+        return (
+            [row.seq for row in entries]
+            if self._pace.fits(cost) and tree.lists_all_streams
+            else None
+        )
 
     async def _remove(self, tree: Tree, entries: list[int] | None) -> None:
         self._removed += tree.count

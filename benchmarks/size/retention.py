@@ -1,0 +1,168 @@
+"""A task that loops keeps a flat file under `retain=`, and no prune stalls work for 50 ms."""
+
+import gc
+import time
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from benchmarks.measure import (
+    in_new_process,
+    number,
+    parser_of,
+    print_table,
+    scaled,
+    scratch,
+    verdict,
+)
+from harness import (
+    Context,
+    Done,
+    Extension,
+    Harness,
+    Next,
+    Receive,
+    Signal,
+    Step,
+    Task,
+    open_harness,
+    phase,
+)
+
+app = Extension("retention")
+_STALL_MS_MAX = 50
+
+
+class Never(Signal):
+    pass
+
+
+class Unread(Signal):
+    about: str
+
+
+@app.tool(replay="safe")
+async def poll(n: int, padding: str = "") -> int:
+    return n
+
+
+@app.tool(replay="safe")
+async def fan(ctx: Context, count: int, padding: str = "") -> int:
+    return len(await ctx.map((poll(n, padding) for n in range(count)), window=500))
+
+
+@app.task
+class Watch(Task[int]):
+    """Each phase makes one call."""
+
+    phases: int
+    stays: bool = False
+    done: int = 0
+
+    @phase
+    async def look(self, ctx: Context) -> Step[int]:
+        self.done = await ctx.call(poll(self.done + 1))
+        if self.done < self.phases:
+            return Next(self.look)
+        return Receive(Never, then=self.end) if self.stays else Done(self.done)
+
+    @phase
+    async def end(self, ctx: Context, signal: Never | Unread) -> Step[int]:
+        return Done(self.done)
+
+
+async def _loop(path: Path, phases: int) -> list[float]:
+    """The file's largest size in MB during each quarter of the run."""
+    sizes = [0.0] * 4
+    async with open_harness(path, app, sync="normal", retain=1) as h:
+        handle = await h.start(Watch(phases))
+        while (done := (await handle.state()).done) < phases - 1:
+            quarter = 4 * done // phases
+            sizes[quarter] = max(sizes[quarter], path.stat().st_size / 2**20)
+            with trio.move_on_after(0.05):
+                assert await handle.result() == phases
+                break
+    return sizes
+
+
+def loop(path: Path, phases: int) -> list[float]:
+    return trio.run(_loop, path, phases)
+
+
+async def _one_tree(h: Harness, count: int) -> None:
+    await h.call(fan(count))
+
+
+async def _large_values(h: Harness, count: int) -> None:
+    await h.call(fan(max(1, count // 1000), "x" * 500_000))
+
+
+async def _live_task(h: Harness, count: int) -> None:
+    await h.start(Watch(count, stays=True))
+
+
+async def _beside_signals(h: Harness, count: int) -> None:
+    await h.start_all([poll(n) for n in range(count)])
+    task = await h.start(Watch(1, stays=True))
+    for start in range(0, count, 1000):
+        async with trio.open_nursery() as nursery:
+            for n in range(start, min(count, start + 1000)):
+                nursery.start_soon(h.send, task, Unread(f"number {n}"))
+
+
+_SHAPES = {
+    "one tree": _one_tree,
+    "values of 500 kB": _large_values,
+    "one live task": _live_task,
+    "roots, beside as many pending signals": _beside_signals,
+}
+
+
+async def _prune(location: Any, shape: str, count: int) -> tuple[int, float, float, float]:
+    """Records removed, seconds, and the longest that another call took, with its CPU time."""
+    async with open_harness(location, app, sync="normal") as h:
+        await _SHAPES[shape](h, count)
+        await h.idle()
+    longest = busiest = 0.0
+
+    async def meanwhile() -> None:
+        nonlocal longest, busiest
+        while True:
+            began, cpu = time.perf_counter(), time.process_time()
+            await trio.sleep(0.001)
+            await h.append("meanwhile", 0)
+            longest = max(longest, time.perf_counter() - began)
+            busiest = max(busiest, time.process_time() - cpu)
+
+    async with open_harness(location, app) as h, trio.open_nursery() as nursery:
+        gc.collect()
+        nursery.start_soon(meanwhile)
+        began = time.perf_counter()
+        removed = await h.prune(0)
+        nursery.cancel_scope.cancel()
+        seconds = time.perf_counter() - began
+    return removed, seconds, 1000 * longest, 1000 * busiest
+
+
+def prune(location: Any, shape: str, count: int) -> tuple[int, float, float, float]:
+    return trio.run(_prune, location, shape, count)
+
+
+def main(scale: float, repeats: int) -> None:
+    phases, count, rows = scaled(1_000_000, scale), scaled(100_000, scale), []
+    with scratch() as folder:
+        for n, shape in enumerate(_SHAPES):
+            removed, seconds, ms, cpu_ms = in_new_process(prune, folder / f"{n}.db", shape, count)
+            figures = map(number, (seconds, ms, cpu_ms))
+            rows.append([shape, f"{removed:,}", *figures, verdict(ms <= _STALL_MS_MAX)])
+        head = ["pruned", "records", "s", "slowest other commit, ms", "its CPU at most, ms", ""]
+        print_table(__doc__, head, rows)
+        sizes = in_new_process(loop, folder / "loop.db", phases)
+    row = [f"{phases:,}", *map(number, sizes), verdict(sizes[3] <= 1.5 * sizes[0])]
+    head = ["phases", "MB, first quarter", "second", "third", "last", ""]
+    print_table("The file's largest size under `retain=1`.", head, [row])
+
+
+if __name__ == "__main__":
+    main(**vars(parser_of(__doc__).parse_args()))
