@@ -83,6 +83,12 @@ def runner_options(command: F) -> F:
             help="`normal` is faster, and a power loss may undo its last commits.",
         ),
         click.option(
+            "--retain",
+            metavar="AGE",
+            callback=age_to_delete,
+            help="Keep pruning what is older than this, as in 30d.",
+        ),
+        click.option(
             "--restart-limit",
             type=click.IntRange(1),
             default=5,

@@ -18,8 +18,8 @@ _BUILT_IN = {
     **{name: f"harness.cli.acting:{name}" for name in ("settle", "retry")},
     "schedule": "harness.cli.schedules:schedule",
     "tail": "harness.cli.tailing:tail",
-    **{name: f"harness.cli.upkeep:{name}" for name in ("prune", "backup", "restore", "copy")},
-    "withdraw": "harness.cli.upkeep:withdraw",
+    **{name: f"harness.cli.forgetting:{name}" for name in ("prune", "delete")},
+    **{name: f"harness.cli.upkeep:{name}" for name in ("backup", "restore", "copy", "withdraw")},
 }
 
 

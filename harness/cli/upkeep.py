@@ -1,46 +1,15 @@
-"""The commands that prune, back up, restore and move a journal, and withdraw what waits for it."""
+"""The commands that back up, restore and move a journal, and withdraw what waits for it."""
 
 from functools import partial
 
 import click
 import trio
 
-from harness.cli.acting import reply_to
-from harness.cli.arguments import age_to_delete, seconds
 from harness.cli.text import say
-from harness.client import connect
-from harness.define.errors import HarnessError, JournalBusy
+from harness.define.errors import HarnessError
 from harness.journal import copy_journal, move_journal, open_reader, withdraw_command
 from harness.journal.withdrawing import headings
 from harness.runtime.host.opening import open_harness
-
-
-@click.command()
-@click.argument("journal")
-@click.option(
-    "--older-than",
-    required=True,
-    metavar="AGE",
-    callback=age_to_delete,
-    help="How long ago the work must have ended, as in 30d.",
-)
-@click.option("--wait", metavar="TIME", default="1h", callback=seconds, help="For a runner (1h).")
-def prune(journal: str, older_than: float, wait: float) -> None:
-    """Delete old finished work that no live work needs, and free its space."""
-
-    async def alone() -> int:
-        async with open_harness(journal, paused=True) as h:  # So it needs no code, and runs none.
-            return await h.prune(older_than)
-
-    open_reader(journal).close()  # A mistyped path mustn't become a journal.
-    try:
-        removed = trio.run(alone)
-    except JournalBusy:
-        with connect(journal) as client:
-            if (reply := reply_to(client.prune(older_than), wait)) is None:
-                return
-        removed = int(reply)
-    say(f"removed {removed:,} records")
 
 
 @click.command()

@@ -124,6 +124,14 @@ def is_open_matter(record: Record) -> bool:
     return record.in_doubt or record.unaccounted or record.redo is not None
 
 
+def holds_back(record: Record, root: Record) -> bool:
+    """Whether a record keeps its finished tree, as the only trace of what a failure may have done.
+
+    Without it, whoever saw the run fail could start it again, and so repeat the call unawares.
+    """
+    return record.in_doubt and root.status != "completed"
+
+
 def loss_of(record: Record) -> Forgot:
     """What its owner must remember of a record that goes, so that a retry stays as careful."""
     if record.effect != "none" or record.forgot in ("effects", "needed"):

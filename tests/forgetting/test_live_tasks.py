@@ -288,6 +288,14 @@ async def test_a_call_in_doubt_stays_until_it_is_settled(opened, app):
         assert await h.prune(0) == 1
 
 
+async def test_a_failed_run_with_a_call_in_doubt_stays_until_that_is_settled(opened, app):
+    async with opened(app) as h:
+        await (await h.start(app.charge("doubtful"), id="c")).outcome()
+        assert await h.prune(0) == 0
+        await h.settle("c", no_effect=True)
+        assert await h.prune(0) == 1
+
+
 async def test_a_retry_after_a_prune_repeats_nothing(opened, app, log):
     async with opened(app) as h:
         handle = await h.start(app.Rounds(), id="t")

@@ -12,7 +12,7 @@ from tests.docs.pages import ROOT
 NAMES = """
     BadValue Blocked Bounds Call Context DefinitionError Done Event Extension Failed Handle Harness
     HarnessError Join JournalBusy JournalError KeyConflict Limit Next NoWait Outcome Question
-    Receive Retry Signal Sleep Step Task Tool connect open_harness phase
+    Receive Retain Retry Signal Sleep Step Task Tool connect open_harness phase
 """
 MODULES = ["harness", *(f"harness.{each}" for each in ("agent", "extend", "journal", "testing"))]
 

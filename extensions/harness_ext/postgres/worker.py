@@ -65,6 +65,7 @@ class Worker:
         sync: Sync = "full",
         restart_limit: int = 5,
         bounds: Bounds = Bounds(),  # noqa: B008
+        retain: float | timedelta | harness.Retain | None = None,
     ) -> None:
         if min(journals, restart_limit) < 1:
             raise BadValue("`journals` and `restart_limit` must be at least 1")
@@ -88,6 +89,7 @@ class Worker:
         self._deps_for = deps_for or (lambda name: deps)
         self._most, self._linger, self._grace = journals, linger, grace
         self._restart_limit, self._bounds = restart_limit, bounds
+        self._retain = None if retain is None else harness.Retain.of(retain, bounds)
         self._running: dict[PostgresStore, anyio.CancelScope] = {}
         self._claimed: set[PostgresStore] = set()  # These, and any whose claim is on its way here.
         self._claiming = threading.Lock()
@@ -173,6 +175,7 @@ class Worker:
                 deps=self._deps_for(store.journal),
                 restart_limit=self._restart_limit,
                 bounds=self._bounds,
+                retain=self._retain,
             ) as h:
                 parting = await self._run_journal(h, store)
         except Exception as error:

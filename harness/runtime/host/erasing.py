@@ -72,9 +72,8 @@ class Eraser:
         """A flag for the end of the last erasure, if any is being done."""
         return self._tickets[-1].done if self._working and self._tickets else None
 
-    def forget(self, id: str, pace: Pace) -> None:
-        """Delete a small tree's records and signals in the next commit."""
-        pace.deleting().forgotten.append(id)
+    def going_now(self, id: str) -> None:
+        """Note work that the open batch deletes."""
         self._count_going([id], 1)
         self._writer.after(functools.partial(self._count_going, [id], -1))
 

@@ -24,6 +24,7 @@ class Tree(msgspec.Struct, gc=False):  # Or a million would slow each collection
     seq: int
     count: int = 0
     cost: int = 0
+    signal_cost: int = 0
     streams: tuple[str, ...] = ()
     loss: Forgot = "nothing"
 
@@ -34,6 +35,11 @@ class Tree(msgspec.Struct, gc=False):  # Or a million would slow each collection
         self.streams += record.streams[: _IDS_AT_ONCE + 1 - len(self.streams)]
         if record.has_code:
             self.loss = forgetting.worse(self.loss, forgetting.loss_of(record))
+
+    @property
+    def is_one_row(self) -> bool:
+        """Whether it is a single record, with no signals."""
+        return self.count == 1 and not self.signal_cost
 
     @property
     def lists_all_streams(self) -> bool:
@@ -91,7 +97,7 @@ class Needs:
                 named.add(root.id)
         while named:  # Only now are all the children known that a name could keep.
             await pace.spend(GLANCE)
-            self._keep([named.pop()])
+            self.keep([named.pop()])
 
     async def _survey_tree(self, root: Record, named: set[str]) -> None:
         owners: dict[str, _Owner] = {}
@@ -122,7 +128,8 @@ class Needs:
         """Whether it ended, and was last changed, before the horizon."""
         return record.ended_ms is not None and record.last_event <= self._horizon
 
-    def _keep(self, names: Iterable[str]) -> None:
+    def keep(self, names: Iterable[str]) -> None:
+        """Keep the work that has any of these ids, if there is some."""
         for name in names:
             if (root := name.partition("/")[0]) not in self.roots:
                 self.roots.add(root)
@@ -152,7 +159,7 @@ class Needs:
         pace = self._pace
         for pages in ([pace.outlines.by_id([id])], pace.outlines.below(id)):
             async for record, _ in pace.records(pages):
-                self._keep(forgetting.names_of(record))
+                self.keep(forgetting.names_of(record))
 
     def _note_changes(self) -> None:
         """Keep what work has begun to name since the last look, whether or not that is durable."""
@@ -168,8 +175,8 @@ class Needs:
             self._cursor = page[-1].seq
         changed.discard("")
         for record in self._table.records([*changed]).values():
-            self._keep(forgetting.names_of(record))
+            self.keep(forgetting.names_of(record))
         for id in changed:
             for signal in self._runner.mail.since(id, since):
-                self._keep(forgetting.names_in(signal.value.encode()))
+                self.keep(forgetting.names_in(signal.value.encode()))
         self._seen = state

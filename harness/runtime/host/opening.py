@@ -63,7 +63,7 @@ async def open_on(
         raise BadValue(f"`sync` must be 'full' or 'normal', not {sync!r}")
     if not isinstance(restart_limit, int) or restart_limit < 1:
         raise BadValue(f"`restart_limit` must be a whole number from 1, not {restart_limit!r}")
-    retention = None if retain is None else Retention(retain, bounds)
+    retention = None if retain is None else Retention(Retain.of(retain, bounds))
     registry, loop = Registry(extensions), make_loop()
     with ExitStack() as stack:
 

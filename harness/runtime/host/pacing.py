@@ -33,7 +33,7 @@ class Pace:
     ) -> None:
         self._runner, self._writer, self._breathe = runner, runner.writer, breathe
         self.outlines = Outlines(runner.store)
-        self.query = 100 if runner.store.remote else 4
+        self.query = 80 if runner.store.remote else 4
         """What a query costs that finds little."""
         self._spent, self._wrote = 0, False
         self._marker: tuple[Batch | None, int] = None, 0

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.journal import Record
 from harness.journal.outlines import Outline
-from harness.rules import keys
+from harness.rules import forgetting, keys
 from harness.rules.commands import REPLIES
 from harness.rules.forgetting import CLOCK, PRUNED, Erasure, Scope
 from harness.rules.records import RATES, RUNS
@@ -128,11 +128,17 @@ class _Prune:
         later = root.retried_as
         if later and not self._eraser.is_going(later) and self._table.record(later):
             return None
-        if not needs.is_old(root):
+
+        def stays(record: Record) -> bool:
+            if forgetting.holds_back(record, root):
+                needs.keep([root.id])
+            return root.id in needs.roots or not needs.is_old(record)
+
+        if stays(root):
             return None
         (tree := Tree(root.id, root.seq)).add(root, cost)
         async for record, cost in self._pace.records(self._outlines.below(root.id)):
-            if not needs.is_old(record):
+            if stays(record):
                 return None
             tree.add(record, cost)
         return tree
@@ -142,13 +148,14 @@ class _Prune:
 
     async def _prepare(self, tree: Tree, needs: Needs) -> list[int] | None:
         """Make room for a tree, and give its streams' entries, or None if one commit won't do."""
-        cost, entries = tree.cost + needs.signal_costs[tree.id], list[Outline]()
+        tree.signal_cost = needs.signal_costs[tree.id]
+        cost, entries = tree.cost + tree.signal_cost, list[Outline]()
         for stream in tree.streams:
             if self._pace.fits(cost):
                 found = next(self._outlines.entries(stream), [])  # A full page is too much.
                 cost += self._pace.query + sum(cost_of(row, EVENT) for row in found)
                 entries += found
-        await self._pace.spend(cost + self._pace.query // 8)
+        await self._pace.spend(cost if tree.is_one_row else cost + self._pace.query)
         await needs.catch_up()
         return (
             [row.seq for row in entries]
@@ -161,8 +168,12 @@ class _Prune:
         if entries is None:
             await self._pace.until(self._eraser.store(Erasure({tree.id: tree.seq})).deleted)
         else:
-            self._eraser.forget(tree.id, self._pace)
-            self._pace.deleting().erased += entries
+            (batch := self._pace.deleting()).erased.extend(entries)
+            if tree.is_one_row:
+                batch.dropped.append(tree.seq)
+            else:
+                batch.forgotten.append(tree.id)
+            self._eraser.going_now(tree.id)
 
     async def _sweep_signals(self) -> None:
         """Drop the signals that live work has consumed. Of one with a key, the key is kept."""

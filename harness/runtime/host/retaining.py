@@ -8,7 +8,7 @@ import attrs
 from harness.define.errors import BadValue
 from harness.define.policies import Bounds, Duration, seconds_of
 from harness.rules import forgetting
-from harness.rules.forgetting import CLOCK
+from harness.rules.forgetting import CLOCK, Scope
 from harness.rules.records import RUNS
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.pacing import Closing
@@ -27,16 +27,22 @@ class Retain:
     streams: Collection[str] = attrs.field(default=(), kw_only=True)
     keys: bool = attrs.field(default=False, kw_only=True)
 
+    @classmethod
+    def of(cls, retain: "Duration | Retain", bounds: Bounds) -> "Retain":
+        """Any value of `retain=`, checked."""
+        retain = retain if isinstance(retain, Retain) else cls(retain)
+        if not seconds_of(retain.older_than, "`retain`") or isinstance(retain.older_than, bool):
+            raise BadValue(f"`retain` must be a time above zero, not {retain.older_than!r}")
+        forgetting.scope_of(retain.streams, retain.keys, bounds.key_chars_max)
+        return retain
+
 
 class Retention:
-    """What `retain=` asks for, checked."""
+    """The job that does what `retain=` asks for."""
 
-    def __init__(self, retain: Duration | Retain, bounds: Bounds) -> None:
-        retain = retain if isinstance(retain, Retain) else Retain(retain)
+    def __init__(self, retain: Retain) -> None:
         self._seconds = seconds_of(retain.older_than, "`retain`")
-        if not self._seconds or isinstance(retain.older_than, bool):
-            raise BadValue(f"`retain` must be a time above zero, not {retain.older_than!r}")
-        self._scope = forgetting.scope_of(retain.streams, retain.keys, bounds.key_chars_max)
+        self._scope = Scope((*retain.streams,), bool(retain.keys))
         least, most = _PATIENCE_SECONDS
         self._patience_ms = round(min(max(self._seconds, least), most) * 1000)
 
