@@ -32,6 +32,11 @@ class Batch:
     dropped: list[int] = attrs.field(factory=list)
     """Single records and signals, by `seq`, that are deleted, before the rest applies."""
 
+    @property
+    def deletes(self) -> bool:
+        """Whether it deletes anything."""
+        return bool(self.forgotten or self.erased or self.dropped)
+
     def inserted_rows(self) -> list[tuple[Any, ...]]:
         """(seq, id, depth, name, status, created_ms, record) for each new record."""
         return [

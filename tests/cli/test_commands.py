@@ -136,7 +136,8 @@ def test_prune_needs_no_runner_and_leaves_unfinished_work_as_it_is(cli, night):
     assert cli("prune", "shop.db", "--older-than", "1d") == "removed 0 records\n"
     cli("prune", "shop.db", "--older-than", "0")
     assert plan() == before
-    assert (cli.json()["finished"], cli.json()["runner"]) == ([], "crashed")
+    left = [each["id"] for each in cli.json()["finished"]]
+    assert (left, cli.json()["runner"]) == (["cut-off"], "crashed")  # It has a call in doubt.
 
 
 def test_extensions_and_commands_are_found_through_entry_points(cli, monkeypatch):

@@ -44,7 +44,7 @@ class World:
         ledger.now_ms = lambda: round(simulation.now() * 1000) - self.skew_ms
 
     def _reach(self, moment):
-        if self.pruned and moment.side == "before" and (moment.of.forgotten or moment.of.erased):
+        if self.pruned and moment.side == "before" and moment.of.deletes:
             self.stored.read(self.simulation.journal)
         self.at_moment()
 
