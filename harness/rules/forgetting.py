@@ -161,6 +161,31 @@ def loss_by_erasing(child: Record, owner: Record) -> Forgot:
     return "needed" if rerun_asks or named else "effects"
 
 
+@attrs.define
+class Horizon:
+    """Finds the `seq` up to which all is old, from a journal's events in their order.
+
+    An event's own time may be from a wrong clock, so it counts only if it fits those before it.
+    """
+
+    cutoff_ms: int
+    seq: int = 0
+    young_ms: int | None = None  # The time of the first young event that isn't upkeep's own.
+    _latest_ms: int | None = None
+    _undated: bool = False  # Whether some event is as old as the next that fits.
+
+    def see(self, seq: int, at_ms: int, stream: str | None, now_ms: int) -> None:
+        """Take the next event."""
+        if at_ms > now_ms or (self._latest_ms is not None and at_ms < self._latest_ms):
+            self._undated = True
+            return
+        self._latest_ms = at_ms
+        if at_ms <= self.cutoff_ms:
+            self.seq, self._undated = seq, False
+        elif self.young_ms is None and (self._undated or stream not in (PRUNED, CLOCK)):
+            self.young_ms = at_ms
+
+
 def trusted_ms(now_ms: int, witnesses_ms: list[int], patience_ms: int) -> int | None:
     """A time that has surely come, given what the clock said before, oldest first.
 

@@ -347,6 +347,7 @@ async def test_work_done_while_the_clock_was_behind_is_not_old(opened, app, cloc
         clock.seconds -= 365 * DAY
         await h.call(app.charge("young"))
         clock.seconds += 365 * DAY
+        await h.append("later", 1)
         assert await h.prune(30 * DAY) == 0
         clock.seconds += 31 * DAY
         assert await h.prune(30 * DAY) == 1

@@ -63,8 +63,29 @@ async def test_a_clock_that_is_wrong_for_a_while_deletes_nothing_young(app, leap
         sim.jump(-leap)
         await anyio.sleep(3 * HOUR)
         assert ids(h) == ["before", "during"]
-        await anyio.sleep(DAY)
+        await anyio.sleep(2 * DAY)
         assert ids(h) == []
+
+
+async def test_a_journal_in_which_nothing_grows_old_is_left_alone(app):
+    async with simulate() as sim:
+        h, commits = await sim.open(app, retain=30 * DAY), []
+        await h.call(app.poll())
+        await anyio.sleep(DAY)
+        h.on_commit.append(commits.append)
+        await anyio.sleep(28 * DAY)
+        assert commits == []
+
+
+async def test_work_done_in_a_long_idle_journal_while_the_clock_was_behind_is_young(app):
+    async with simulate() as sim:
+        h = await sim.open(app, retain=DAY)
+        await anyio.sleep(5.9 * DAY)
+        sim.jump(-YEAR)
+        await h.call(app.poll(), id="during")
+        sim.jump(YEAR)
+        await anyio.sleep(DAY - 1)
+        assert ids(h) == ["during"]
 
 
 async def test_runners_that_live_for_moments_prune_too(app):

@@ -22,7 +22,8 @@ class Stored:
         self.events |= {event.seq: event for event in journal.events(limit=10**9)}
         signals = journal.signals(pending=False)
         self.signals |= {(each.task, each.key) for each in signals}
-        self.values |= {each.seq: msgspec.json.decode(each.value)["number"] for each in signals}
+        whole = [each for each in signals if each.value != "null"]  # A prune can leave just a key.
+        self.values |= {each.seq: msgspec.json.decode(each.value)["number"] for each in whole}
 
 
 class History:

@@ -362,7 +362,7 @@ class Harness(Locals, Scheduling):
         """
         self._life.check_alive()
         scope = forgetting.scope_of(streams, keys, self.bounds.key_chars_max)
-        return await self._pruning.prune(seconds_of(older_than, "`older_than`"), scope)
+        return (await self._pruning.prune(seconds_of(older_than, "`older_than`"), scope)).records
 
     async def delete(self, id: Target) -> bool:
         """Erase one finished run and all that it wrote, from every file. False if there is none."""

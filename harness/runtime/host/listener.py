@@ -122,7 +122,8 @@ class Listener:
     async def _prune(self, command: commands.Prune) -> int:
         chars_max = self._runner.bounds.key_chars_max
         scope = forgetting.scope_of(command.streams, command.keys, chars_max)
-        return await self._pruning.prune(command.older_than_seconds, scope, breathe=self.apply_all)
+        seconds = command.older_than_seconds
+        return (await self._pruning.prune(seconds, scope, breathe=self.apply_all)).records
 
     def _erase(self, command: commands.Delete | commands.Erase) -> object:
         if self._eraser.has_command(command.uid):  # A crash left it here.

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,7 +10,7 @@ from harness.journal import Record
 from harness.journal.outlines import Outline
 from harness.rules import forgetting, keys
 from harness.rules.commands import REPLIES
-from harness.rules.forgetting import CLOCK, PRUNED, Erasure, Scope
+from harness.rules.forgetting import CLOCK, PRUNED, Erasure, Horizon, Scope
 from harness.rules.records import RATES, RUNS
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.erasing import Eraser
@@ -19,6 +20,13 @@ from harness.runtime.io.loop import Flag, protected
 
 _REPLY_MS_MIN = 86_400_000  # A client may still be waiting to read one.
 _NO_VALUE = "null"
+
+
+class Pruned(NamedTuple):
+    """What came of a prune."""
+
+    records: int
+    young_ms: int | None  # When the first thing happened that was too young, if any did.
 
 
 @protected
@@ -41,8 +49,8 @@ class Pruning:
         *,
         now_ms: int | None = None,
         breathe: Callable[[], Awaitable[object]] | None = None,
-    ) -> int:
-        """Delete what is that old, unless it is still needed. Gives the count of records.
+    ) -> Pruned:
+        """Delete what is that old, unless it is still needed.
 
         It awaits `breathe()` between its steps.
         """
@@ -73,32 +81,30 @@ class _Prune:
         self._now_ms, self._cutoff_ms = now_ms, cutoff_ms
         self._horizon = self._removed = 0
 
-    async def run(self) -> int:
-        pace = self._pace
-        await self._find_horizon()
-        if not self._horizon:
-            return 0
-        needs = Needs(self._runner, pace, self._scope, self._horizon)
-        await needs.survey()
-        await self._remove_children(needs)
-        await self._remove_roots(needs)
-        await pace.rest()
-        await self._sweep_signals()
-        await self._sweep_events()
-        while await pace.between_commits(self._runner.store.release_space):
-            pass
-        return self._removed
+    async def run(self) -> Pruned:
+        horizon = await self._find_horizon()
+        self._horizon = horizon.seq
+        if horizon.seq:
+            needs = Needs(self._runner, self._pace, self._scope, horizon.seq)
+            await needs.survey()
+            await self._remove_children(needs)
+            await self._remove_roots(needs)
+            await self._pace.rest()
+            await self._sweep_signals()
+            await self._sweep_events()
+            while await self._pace.between_commits(self._runner.store.release_space):
+                pass
+        return Pruned(self._removed, horizon.young_ms)
 
-    async def _find_horizon(self) -> None:
-        """The last old event before any young one. So a clock that fell back makes nothing old."""
-        last_seq = self._runner.writer.durable_seq
+    async def _find_horizon(self) -> Horizon:
+        last_seq, horizon = self._runner.writer.durable_seq, Horizon(self._cutoff_ms)
         async for chunk in self._pace.chunks(self._outlines.events(), GLANCE):
             now_ms = max(self._now_ms, self._runner.now_ms())
             for row in chunk:
-                if row.seq > last_seq or self._cutoff_ms < row.at_ms <= now_ms:
-                    return
-                if row.at_ms <= now_ms:  # A time that is yet to come tells nothing.
-                    self._horizon = row.seq
+                if row.seq > last_seq or horizon.young_ms is not None:
+                    return horizon
+                horizon.see(row.seq, row.at_ms, row.label, now_ms)
+        return horizon
 
     async def _remove_children(self, needs: Needs) -> None:
         for id in [*needs.children]:

@@ -47,21 +47,25 @@ class Retention:
         self._patience_ms = round(min(max(self._seconds, least), most) * 1000)
 
     async def run(self, runner: Runner, pruning: Pruning) -> None:
-        """Prune until the runner closes."""
+        """Prune whenever something may have grown old, until the runner closes."""
         loop, round_ms = runner.loop, self._patience_ms // _ROUNDS_PER_PATIENCE
+        # A runner that lives for moments doesn't prune each time that it starts.
+        last = runner.store.latest(stream=CLOCK)
+        due_ms = last[0].at_ms + round_ms if last else 0
         with suppress(Closing):
             while not runner.life.is_over:
-                now_ms, last = runner.now_ms(), runner.store.latest(stream=CLOCK)
-                # A runner that lives for moments doesn't prune each time that it starts.
-                if not last or not 0 <= now_ms - last[0].at_ms < round_ms // 2:
-                    await self._prune(runner, pruning)
+                # A time that is further ahead than it could be is from a wrong clock.
+                if not 0 < due_ms - runner.now_ms() <= max(1000 * self._seconds, round_ms):
+                    due_ms = await self._prune(runner, pruning)
                 await loop.wait(loop.flag(), round_ms / 1000)
 
-    async def _prune(self, runner: Runner, pruning: Pruning) -> None:
+    async def _prune(self, runner: Runner, pruning: Pruning) -> int:
+        """Gives the time before which nothing more can be old."""
         streams = (runner.store.latest(_WITNESSES, stream=each) for each in (CLOCK, RUNS))
         witnesses = sorted((entry.seq, entry.at_ms) for each in streams for entry in each)
-        times_ms = [at_ms for _, at_ms in witnesses]
-        sure_ms = forgetting.trusted_ms(runner.now_ms(), times_ms, self._patience_ms)
+        times_ms, now_ms = [at_ms for _, at_ms in witnesses], runner.now_ms()
         runner.writer.entry(CLOCK, "null")
-        if sure_ms is not None:
-            await pruning.prune(self._seconds, self._scope, now_ms=sure_ms)
+        if (sure_ms := forgetting.trusted_ms(now_ms, times_ms, self._patience_ms)) is None:
+            return now_ms
+        _, young_ms = await pruning.prune(self._seconds, self._scope, now_ms=sure_ms)
+        return (now_ms if young_ms is None else young_ms) + round(1000 * self._seconds)
