@@ -153,7 +153,7 @@ def loss_by_erasing(child: Record, owner: Record) -> Forgot:
     """What an owner must remember of a child that is erased. Raises if it can't go on without."""
     rerun_asks = child.owner_visit >= owner.visit or child.redo is not None or child.space != "body"
     named = any(child.id == name for name in names_of(owner))
-    if owner.ended_ms is None and (rerun_asks or named):
+    if (owner.ended_ms is None or owner.redo is not None) and (rerun_asks or named):
         raise HarnessError(
             f"{owner.id} can still ask for {child.id}, and would then run it again: delete it once "
             f"{owner.id} has ended"

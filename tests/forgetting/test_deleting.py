@@ -1,12 +1,14 @@
 """`delete` and `erase`: what is gone is in no file, and all else is as it was."""
 
+import gzip
 import itertools
 import random
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import anyio
 import anyio.to_thread
+import apsw
 import pytest
 
 from harness import (
@@ -25,6 +27,7 @@ from harness import (
 from harness.journal import copy_journal, open_reader
 from harness.runtime.host import erasing, pacing
 from harness.testing import simulate
+from tests.docs.pages import ROOT
 from tests.forgetting.traces import ids, traces
 
 SECRET = "078-05-1120"
@@ -215,6 +218,31 @@ async def test_a_cancelled_delete_is_finished_all_the_same(opened, app, location
             await h.delete("r")
         await h.erase()
         assert traces(location, SECRET) == []
+
+
+async def test_a_lifespan_can_delete_before_any_work_runs(opened, app, location):
+    async with opened(app) as h:
+        await app.run(h, "r", SECRET)
+
+    @app.lifespan
+    async def tidy(h):
+        await h.delete("r")
+        yield
+
+    async with opened(app):
+        assert traces(location, SECRET) == []
+
+
+@pytest.mark.only_on("trio")
+async def test_old_copies_in_a_journal_from_the_first_release_do_not_survive(opened, file):
+    file.write_bytes(gzip.decompress((ROOT / "tests/format/format-1.db.gz").read_bytes()))
+    with closing(apsw.Connection(str(file))) as old:  # What a change of that release left behind.
+        old.execute("INSERT INTO events VALUES (-1, 0, '', 'entry', ?, 0, 's')", (SECRET * 900,))
+        old.execute("DELETE FROM events WHERE seq = -1")
+    assert traces(file, SECRET)
+    async with opened(paused=True) as h:
+        await h.erase()
+        assert traces(file, SECRET) == []
 
 
 async def test_a_long_read_holds_a_delete_up_but_no_work(opened, app, file, monkeypatch):

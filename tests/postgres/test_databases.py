@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from harness import JournalBusy, JournalError
 from harness.journal import Batch, Event, Queued, Record, open_inbox, open_reader, open_store
+from harness.journal.outlines import Outlines
 from harness_ext.postgres import delete_journal, journals
 from tests.postgres.server import PASSWORD, execute
 from tests.stores.test_conformance import commit, ended, record
@@ -177,4 +178,11 @@ def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analy
         store.signalled("77/child", "77/child")
         list(store.records(roots=True))
         list(store.records(status="failed"))
-    assert len(pages) == 12 and max(pages) < 15, pages
+        outlines = Outlines(store)
+        list(outlines.below("77"))
+        list(outlines.from_below("77"))
+        list(outlines.entries("77/child"))
+        outlines.by_id(["77/child", "nobody"])
+        outlines.some_signals_within("77")
+        store.unfinished_below("77")
+    assert len(pages) == 18 and max(pages) < 15, pages

@@ -1,6 +1,7 @@
 """Workers, in this process: what they claim, what they let go of, and what they pass on."""
 
 import functools
+import time
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
@@ -340,6 +341,28 @@ async def test_a_worker_outlasts_an_outage_that_its_journals_do_not(url, client,
 def test_wrong_options_are_refused_before_any_journal_is_claimed(url, options, complaint):
     with pytest.raises(BadValue, match=complaint):
         Worker(url, shop, **options)
+
+
+def test_a_retain_that_would_keep_nothing_is_refused_at_once(url):
+    with pytest.raises(BadValue, match="above zero"):
+        Worker(url, shop, retain=0)
+
+
+async def test_a_worker_finishes_pruning_a_journal_before_it_lets_go(url):
+    app = Extension("app")
+
+    @app.tool(replay="safe")
+    async def nothing() -> None: ...
+
+    async with open_harness(url, app, clock=lambda: time.time() - 10 * 86_400) as h:
+        await h.start_all([nothing()] * 50)
+        await h.idle()
+    async with open_harness(url, app, clock=lambda: time.time() - 86_400):
+        pass
+    with connect(url) as client:
+        client.start(nothing(), id="new")
+        async with working(url, app, retain=86_400):
+            await until(lambda: [record.id for record in client.list()] == ["new"])
 
 
 def test_extensions_that_clash_are_refused_before_any_journal_is_claimed(url):

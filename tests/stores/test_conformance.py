@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from harness import JournalBusy, JournalError
 from harness.journal import Batch, Event, Queued, Record, Store, open_inbox, open_reader, open_store
+from harness.journal.outlines import Outlines
 from harness.rules.records import Ending
 
 AWKWARD = "'\"\\ ? $1 %s _ \n é 🫖 \\u0000"
@@ -142,6 +143,34 @@ def test_a_forgotten_id_can_be_used_again_in_the_same_commit(store):
     while store.release_space():
         pass
     assert (list(store.records()), store.events()) == ([record(5, "a")], [entry(4)])
+
+
+def test_single_records_and_signals_are_dropped_ahead_of_the_rest_of_a_commit(store):
+    signals = [Queued(seq, "a", "Go", f"k{seq}", "{}") for seq in (3, 4, 5)]
+    commit(store, record(1, "a"), record(2, "a/1"), signals=signals, events=[entry(2), entry(3)])
+    commit(store, dropped=[2, 3, 4], signals=[blank := replace(signals[1], value="null")])
+    assert ids(store.records()) == ["a"]
+    assert store.signals_between(3, 4) == [blank]
+    assert store.events() == [entry(2), entry(3)]
+
+
+def test_outlines_page_through_rows_with_their_sizes(store):
+    def seqs(pages):
+        return [row.seq for page in pages for row in page]
+
+    below = [ended(record(seq, f"a/{seq:04}")) for seq in range(10, 1200)]
+    others = record(1, "a"), ended(record(2, "a-"), "failed"), record(3, "a/9"), record(4, "a0")
+    signals = [Queued(seq, id, "Go", None, '"é"') for seq, id in enumerate(("a", "a/9", "a0"), 5)]
+    commit(store, *others, *below, signals=signals, events=[entry(8), entry(9, "other")])
+    outlines, in_order = Outlines(store), [*range(10, 1200), 3]
+    assert seqs(outlines.below("a")) == seqs(outlines.from_below("a"))[::-1] == in_order
+    assert (seqs(outlines.unfinished()), seqs(outlines.failed())) == ([4, 3, 1], [2])
+    assert seqs(outlines.roots(3)) == [2, 1]
+    assert (seqs(outlines.events(8)), seqs(outlines.entries("log"))) == ([9], [8])
+    assert [(row.bytes, bool(row.open)) for row in next(outlines.signals())] == [(4, True)] * 3
+    assert sorted(seqs([outlines.some_signals_within("a")])) == [5, 6]
+    assert seqs([outlines.by_id(["a-", "nobody"])]) == [2]
+    assert store.unfinished_below("a") == ["a/9"]
 
 
 def test_events_are_read_by_cursor_stream_and_task(store):

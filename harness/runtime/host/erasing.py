@@ -56,7 +56,7 @@ class Eraser:
         self._tickets: deque[Ticket] = deque()
         self._going: dict[str, int] = {}
         self._working = False
-        self._commands_dropped = runner.loop.flag()
+        self._commands_dropped: Flag | None = None  # None until the listener first looks.
         for entry in self._store.entries(ERASING):
             self._take(msgspec.json.decode(entry.detail, type=Erasure), entry.seq)
 
@@ -191,7 +191,6 @@ class Eraser:
 
     def release(self) -> None:
         """End every wait, since the runner has stopped."""
-        self._commands_dropped.set()
         for ticket in self._tickets:
             ticket.error = Closing("the harness was closed: its next runner finishes the deletion")
             ticket.deleted.set()
@@ -317,7 +316,7 @@ class Eraser:
         """Clear the files of all that is deleted. False if some reader never let that happen."""
         loop = self._runner.loop
         # A command holds its text until it is dropped, which follows the commit of its effect.
-        if self._runner.life.stage == "paused":
+        if self._commands_dropped is None:
             self._drop_applied_commands()
         else:
             await self._pace.until(self._commands_dropped)
@@ -331,15 +330,14 @@ class Eraser:
     @contextmanager
     def applying_commands(self) -> Iterator[None]:
         """A block in which commands are read, applied and dropped."""
-        if self._commands_dropped.is_set():
-            self._commands_dropped = self._runner.loop.flag()
+        self._commands_dropped = dropped = self._runner.loop.flag()
         try:
             yield
         finally:
-            self._commands_dropped.set()
+            dropped.set()
 
     def _drop_applied_commands(self) -> None:
-        """Those that a crash has left, since nobody listens while the runner is paused."""
+        """Those that a crash has left, since nobody listens yet."""
         applied = []
         for number, text in self._store.commands():
             with suppress(msgspec.DecodeError, RecursionError):

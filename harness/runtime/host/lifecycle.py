@@ -64,6 +64,7 @@ class Lifecycle:
         runner = self._runner
         while (upkeep := self._pruning.under_way()) is not None:
             await upkeep.wait()
+            self._life.check_alive()
         runner.restoration.check()
         self.preview().carry_out()
         self._life.move("starting")

@@ -66,8 +66,7 @@ class Listener:
                     if isinstance(command, commands.Prune):
                         prunes.append((number, command))
                     else:
-                        if (reply := await self._reply_to(command)).result is not _LATER:
-                            self._reply(command, reply)
+                        self._reply(command, await self._reply_to(command))
                         done.append(number)
                 if not done:
                     return prunes
@@ -96,6 +95,8 @@ class Listener:
         await self._runner.loop.in_thread(functools.partial(self._store.drop_commands, numbers))
 
     def _reply(self, command: Command, reply: Reply) -> None:
+        if reply.result is _LATER:
+            return
         stream = commands.reply_stream(command.uid)
         # One that can quote some work's id or text names it, so as to be erased with it.
         quotes = isinstance(command, commands.Start | commands.Send) or reply.error is not None
