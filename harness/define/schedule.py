@@ -18,7 +18,7 @@ from harness.define.values import codec_of
 Overlap = Literal["skip", "queue", "replace", "allow"]
 FIRINGS_WAITING_MAX = 1000
 _NAME_CHARS_MAX = 200
-_UNBOUNDED = 2**62  # The runner, which knows its bounds, checks sizes at each firing.
+_UNBOUNDED = 2**62  # The runner, which knows its bounds, checks the sizes.
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):

@@ -180,6 +180,7 @@ def look(state: ScheduleState, busy: bool, now_ms: int) -> ScheduleState:
     due = [*takewhile(lambda at_ms: not _stretch_of(state, at_ms), reversed(come))][::-1]
     on_time = bool(due) and now_ms - due[-1] <= LATE_MS_MAX
     owed = [at_ms for at_ms in state.owed if at_ms <= now_ms]
+    later = [at_ms for at_ms in state.owed if at_ms > now_ms]  # Either time may be the wrong one.
     in_the_way = busy and settings.overlap == "skip" and not (owed or state.by_hand)
     if skips := on_time and in_the_way:
         due.pop()
@@ -191,16 +192,16 @@ def look(state: ScheduleState, busy: bool, now_ms: int) -> ScheduleState:
     return _planned(
         replace(
             state,
-            owed=tuple(sorted({*owed, *due})[-most:]),
+            owed=(*sorted({*owed, *due})[-most:], *later[:most]),
             skipped=state.skipped + skips,
             looks=(*looks, now_ms),
         )
     )
 
 
-def next_in_turn(state: ScheduleState) -> int | None:
+def next_in_turn(state: ScheduleState, now_ms: int) -> int | None:
     """The time of the firing that is to be started next, if any waits."""
-    return next(iter(state.owed or state.ordered), None)
+    return next((at_ms for at_ms in (*state.owed, *state.ordered) if at_ms <= now_ms), None)
 
 
 def fire(state: ScheduleState, at_ms: int, now_ms: int) -> ScheduleState:

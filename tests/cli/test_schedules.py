@@ -97,3 +97,8 @@ def test_a_client_reads_a_stream_from_before_its_writer_starts_to_its_end(cli):
     assert printed == cli("tail", "shop.db", "news") and printed.isascii()
     assert printed.splitlines()[:2] == ['"first"', r'"a \u001b[31m"']
     assert "no work 'x'" in cli("tail", "shop.db", "news", "--until", "x", status=1)
+
+
+def test_a_run_ends_although_a_schedule_is_installed(cli):
+    assert cli("run", "shop.db", f"{__name__}:report", '{"team": "eu"}', "-q") == '"eu"\n'
+    assert cli.json()["schedule_counts"] == {"active": 1}

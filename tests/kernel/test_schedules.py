@@ -9,6 +9,7 @@ import pytest
 
 from harness import (
     BadValue,
+    Bounds,
     Call,
     Context,
     DefinitionError,
@@ -229,6 +230,18 @@ async def test_nor_does_a_clock_that_is_wrong_just_as_a_firing_is_due(
             await anyio.sleep(seconds)
             await h.prune(0)
     assert log == hours(*fired)
+
+
+async def test_a_clock_that_is_behind_drops_no_queued_firing(opened, app, wall, autojump_clock):
+    ext = app(parks=True, every=HOUR, overlap="queue", catch_up=2)
+    for shift, seconds in ((0, 2 * HOUR), (-YEAR, 1), (YEAR, 1)):
+        wall.shift(shift)
+        async with opened(ext, clock=wall):
+            await anyio.sleep(seconds)
+    async with opened(ext, clock=wall) as h:
+        await h.send(id_at(1), Go())
+        await h.idle()
+        assert [record.id for record in h.list(roots=True)] == [id_at(2), id_at(1)]
 
 
 async def test_a_time_that_fired_a_year_early_does_not_fire_again(
@@ -480,12 +493,17 @@ def test_what_is_not_work_is_refused_at_the_declaration(ext):
 async def test_bad_orders_change_nothing(opened, app, wall, autojump_clock):
     ext, other, now = app(every=HOUR), Extension("other"), utc("2030-01-01")
     other.add(Schedule("job", Call("job"), every=1))
-    async with opened(ext, clock=wall) as h:
+    big = {"text": "x" * 1000}
+    async with opened(ext, clock=wall, bounds=Bounds(value_bytes_max=1000)) as h:
         before = h.schedules()
         for order, named in (
             (h.add_schedule(Schedule("job", Call("job"), every=1)), "declares"),
             (h.add_schedule(Schedule("new", Call("jop"), every=1)), "jop"),
             (h.add_schedule(Schedule("new", lambda at: Call("job"), every=1)), "a function"),
+            (
+                h.add_schedule(Schedule("new", Call("job"), every=1, metadata=big)),
+                "value_bytes_max",
+            ),
             (h.pause_schedule("jop"), "no schedule 'jop'"),
             (h.backfill("job", now + timedelta(1), now + timedelta(2)), "past time"),
             (h.backfill("job", now - timedelta(9999), now), "more than 1,000"),
@@ -511,8 +529,7 @@ def test_however_the_clock_leaps_no_time_fires_twice_and_the_state_stays_small(s
         nonlocal state
         if schedules.needs_look(state, now_ms):
             state = schedules.look(state, False, now_ms)
-        while (at_ms := schedules.next_in_turn(state)) is not None:
-            assert at_ms <= now_ms
+        while (at_ms := schedules.next_in_turn(state, now_ms)) is not None:
             state = schedules.fire(state, at_ms, now_ms)
             fired.append(at_ms)
 

@@ -81,6 +81,8 @@ class Timekeeper:
     def add(self, name: str, settings: Settings, work: StoredWork) -> None:
         """Add a schedule, or change the one of this name."""
         self._refuse_declared(name, "change its declaration, or use another name")
+        bytes_max = self._runner.bounds.value_bytes_max
+        orders.pack_metadata(msgspec.json.decode(settings.metadata), bytes_max)
         if not work.version:
             call = Call[Any](work.name, msgspec.json.decode(work.input))
             work = schedules.stored_work(name, self._describe(call))
@@ -195,12 +197,13 @@ class Timekeeper:
         after = schedules.look(state, self._is_held_up(state), now_ms)
         if after.skipped > state.skipped:
             log.warning("skipped a firing of %r, since %r is unfinished", state.name, state.last)
-        if after.settings.overlap == "replace" and after.owed and after.last and not after.by_hand:
+        replaces = after.settings.overlap == "replace" and not after.by_hand
+        if replaces and after.last and schedules.next_in_turn(after, now_ms) in after.owed:
             self._runner.endings.request_abort(self._runner.table.record(after.last), "leftover")
         return after
 
     def _take_turns(self, state: ScheduleState, now_ms: int) -> ScheduleState:
-        while (at_ms := schedules.next_in_turn(state)) is not None:
+        while (at_ms := schedules.next_in_turn(state, now_ms)) is not None:
             if self._is_held_up(state):
                 self._await_end(state.name, str(state.last))
                 break
