@@ -10,9 +10,10 @@ import harness
 from tests.docs.pages import ROOT
 
 NAMES = """
-    BadValue Blocked Bounds Call Context DefinitionError Done Event Extension Failed Handle Harness
-    HarnessError Join JournalBusy JournalError KeyConflict Limit Next NoWait Outcome Question
-    Receive Retain Retry Signal Sleep Step Task Tool connect open_harness phase
+    Approval BadValue Blocked Bounds Call Context DefinitionError Done Event Extension Failed First
+    Handle Harness HarnessError Join JournalBusy JournalError KeyConflict Limit Next NoEffect NoWait
+    Outcome Query Question Receive Retain Retry Schedule Signal Sleep Step Task Tool connect
+    connect_async open_harness phase
 """
 MODULES = ["harness", *(f"harness.{each}" for each in ("agent", "extend", "journal", "testing"))]
 
