@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
+from harness.define.closures import StepOptions
 from harness.define.context import Caller, Context
 from harness.define.definition import Definition
 from harness.define.policies import Duration, seconds_of
+from harness.define.questions import Approval
 from harness.define.redaction import REDACTED, URL_PASSWORD, looks_secret, redact
 from harness.define.registry import Registry
 from harness.define.schema import schema_of
 from harness.define.tool import Work
 from harness.define.values import Codec, codec_of, storable
 from harness.rules.keys import escape
+from harness.rules.records import Asked, Record
 from harness.rules.recovery import Decision, Recovery
+from harness.runtime.code.context import RunningContext
 from harness.runtime.code.handles import current
 
 __all__ = [
@@ -24,9 +28,12 @@ __all__ = [
     "Decision",
     "Definition",
     "Duration",
+    "Keys",
     "Recovery",
     "Registry",
+    "StepOptions",
     "Work",
+    "ask_approval",
     "codec_of",
     "current_context",
     "escape",
@@ -42,6 +49,40 @@ __all__ = [
 def current_context() -> Context | None:
     """The context of the phase, tool, hook or handler that is running, if any is."""
     return cast("Context | None", current.get())
+
+
+class Keys:
+    """What code that makes up named keys for others must know of their context."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = cast(RunningContext, ctx)
+
+    @property
+    def visit(self) -> int:
+        """A number that differs from phase to phase of a task, as their keys must."""
+        return self._ctx.node.record.visit
+
+    @property
+    def in_order(self) -> bool:
+        """Whether this is the code's own task, which a rerun takes through the same order."""
+        return self._ctx.services.loop.current_task() is self._ctx.home
+
+    def id(self, key: str) -> str:
+        """The id that the operation with this key has, or will have."""
+        return f"{self._ctx.id}/{self._ctx.prefix}{self._ctx.named(key)}"
+
+    def record(self, key: str) -> Record | None:
+        """What is stored under this key, by this run of the code or an earlier one."""
+        return self._ctx.services.table.record(self.id(key))
+
+
+async def ask_approval(ctx: Context, tool: str, arguments: dict[str, Any], *, key: str) -> Approval:
+    """Ask what `approval=True` asks, about a call that something else will make."""
+    running, shown = cast(RunningContext, ctx), bytes(codec_of(Any).show(arguments)).decode()
+    running.check_wait(running.services.handles)
+    asked = Asked(f"Approve {tool}({shown})?", {"type": "boolean"}, tool=tool, arguments=arguments)
+    answer = await running.ask_at(running.key(key), codec_of(bool | Approval), asked, None)
+    return answer if isinstance(answer, Approval) else Approval(answer)
 
 
 @contextmanager

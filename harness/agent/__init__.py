@@ -6,6 +6,7 @@ from harness.agent.budget import Budget
 from harness.agent.calls import result_of
 from harness.agent.conversations import Answer, Conversation, Submission, conversation
 from harness.agent.entries import (
+    INDEX,
     Added,
     Answered,
     Asked,
@@ -23,6 +24,8 @@ from harness.agent.entries import (
     Spend,
     State,
     Summary,
+    item_of,
+    stream_of,
 )
 from harness.agent.exchange import Exchange, Send, around_request
 from harness.agent.ledger import Unanswered
@@ -62,6 +65,7 @@ from harness.agent.transcript import (
 )
 
 __all__ = [
+    "INDEX",
     "Added",
     "Agent",
     "Answer",
@@ -122,10 +126,12 @@ __all__ = [
     "delegate_of",
     "describe_submission",
     "handoff_to",
+    "item_of",
     "list_conversations",
     "name_of",
     "open_questions",
     "read_conversation",
     "read_state",
     "result_of",
+    "stream_of",
 ]

@@ -58,8 +58,8 @@ def _read(reader: Reader, subject: Subject, limit: int | None) -> _Content:
         for work in detail.tree:
             record = stored(reader, work.id)
             rows.append((work, views.facts(reader, record, root, limit)))
-            id = conversation_of(record)
-            if id and id not in chats and (chat := chat_of(reader, id, limit)):
+            id = conversation_of(record) or "@" + record.id
+            if id not in chats and (chat := chat_of(reader, id, limit)):
                 chats[id] = chat
     if attention is None:
         attention = [item for detail in details for item in detail.attention]

@@ -248,7 +248,7 @@ def detail(reader: Reader, limit: int | None, record: Record, *, with_chat: bool
         signals,
         Survey(reader, records.values(), queued, record.id).items(limit),
         list(tree(record, records, limit)),
-        chat_of(reader, conversation_of(record), limit) if with_chat else None,
+        chat_of(reader, conversation_of(record) or "@" + record.id, limit) if with_chat else None,
         complete,
     )
 

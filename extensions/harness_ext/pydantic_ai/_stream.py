@@ -42,7 +42,7 @@ class Listener:
     def hear(self, event: theirs.ModelResponseStreamEvent, stream: models.StreamedResponse) -> None:
         self.count(stream)
         self.begun = True
-        for piece in _pieces(event):
+        for piece in pieces_of(event):
             self._pass(piece)
 
     def count(self, stream: models.StreamedResponse, *, final: bool = False) -> None:
@@ -65,7 +65,7 @@ class Listener:
             raise
 
 
-def _pieces(event: theirs.ModelResponseStreamEvent) -> Iterator[Text | Reasoning]:
+def pieces_of(event: theirs.ModelResponseStreamEvent) -> Iterator[Text | Reasoning]:
     match event:
         case theirs.PartStartEvent(part=theirs.TextPart(content=text)) if text:
             yield Text(text)

@@ -100,7 +100,8 @@ class Questions:
         if question.tool is not None and isinstance(value, Approval | dict):
             codec = codec_of(Approval)
             value = codec.convert(msgspec.to_builtins(value) if type(value) is Approval else value)
-            if value.arguments and node.owner and (tool := node.owner.definition):
+            tool = node.owner.definition if node.owner else None
+            if value.arguments and tool and tool.name == question.tool:
                 edited: Call[Any] = Call(tool.name, (question.arguments or {}) | value.arguments)
                 tool.pack_call(edited, self._bounds.value_bytes_max, self._host)
         else:

@@ -1,0 +1,1 @@
+"""What the adapters for agent frameworks share: a run as steps, and its transcript."""

@@ -1,0 +1,193 @@
+"""One run of a framework's agent, whose requests and calls are steps of the running code."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from typing import Any, cast
+
+import anyio
+import msgspec
+
+from harness import Context, Failed, HarnessError, KeyConflict
+from harness.agent import Budget, Ended, Message, Model, ToolCall, ToolResult, result_of
+from harness.extend import Duration, Keys, StepOptions, current_context
+from harness_ext._frameworks.ledger import Exchange, Ledger, describe, text
+from harness_ext._frameworks.places import Places
+from harness_ext._frameworks.values import freeze_error, thaw_error
+
+REQUEST = "model_request"
+Body = Callable[[Context, dict[str, Any]], Awaitable[Any]]
+_TOLD_CHARS_MAX = 10_000
+_KEY_CHARS_MAX = 100
+_UNFIT_FOR_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_above = ContextVar["Run | None"]("the run whose step this is", default=None)
+
+
+class Options(StepOptions, total=False):
+    """The options of `ctx.step`, for a tool's calls or a model's requests."""
+
+    timeout: Duration | None
+
+
+class Owner:
+    """What the runs in one attempt of a phase or a tool share."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx, self.keys, self.places = ctx, Keys(ctx), Places(ctx)
+        above = _above.get()
+        self.ledger: Ledger = Ledger(ctx, above.owner.ledger if above else None)
+        self.runs: dict[object, Any] = {}  # For an adapter to find its own by.
+
+    @classmethod
+    def current(cls) -> "Owner | None":
+        """That of the running code, if a harness is running it."""
+        if (ctx := current_context()) is None:
+            return None
+        owner: Owner | None = ctx.scratch.get(cls)
+        if owner is None or owner.ctx is not ctx:
+            owner = ctx.scratch[cls] = cls(ctx)
+        return owner
+
+
+class Run:
+    """`given` is all that a concurrent run was given, and is None for a run that is in order."""
+
+    def __init__(self, owner: Owner, agent: str, budget: Budget | None, given: Any) -> None:
+        self.owner, self.ctx, self.agent = owner, owner.ctx, agent
+        self._budget, self._place = budget, owner.places.claim(agent, given)
+        self._stem, self._beginning = "", anyio.Lock(fast_acquire=True)
+        self._uses: Counter[str] = Counter()
+        self._calls: dict[str, tuple[str, str | None]] = {}  # Each one's step, and its error.
+        self._unanswered = self._has_run_a_step = False
+        self.tokens = 0  # Of the last request and its reply.
+
+    async def key(self, *parts: object) -> str:
+        """The key of the next operation that these parts describe."""
+        if not self._stem:
+            await self._begin()
+        key = ".".join([str(part) for part in parts if part is not None])
+        if len(key) > _KEY_CHARS_MAX:
+            key = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+        self._uses[key] += 1
+        return f"{self._stem}.{key}.{self._uses[key]}"
+
+    async def _begin(self) -> None:
+        owner, (key, label) = self.owner, self._place
+        async with self._beginning:
+            if self._stem:
+                return
+            key = key or await owner.places.new_key(self.agent)
+            owner.ledger.budget = self._budget or owner.ledger.budget
+            if owner.keys.record(key) is None:
+                owner.ledger.begin(self.agent)  # In the memo's commit, and so only once.
+            await self.ctx.memo(key, label)
+            self._stem = key
+
+    async def end(self) -> None:
+        """Tell watchers that the run is done."""
+        if self.owner.keys.record(key := await self.key("end")) is None:
+            self.ctx.append(self.owner.ledger.stream, Ended("done"), at_once=True)
+        await self.ctx.memo(key, "done")
+
+    def fail(self, error: Exception) -> None:
+        """Tell watchers of its error. This takes no key, since a retry may get further."""
+        ledger, mine = self.owner.ledger, self.owner.keys.id(self._stem + ".")
+        left_open = self._stem and (ledger.last_writer or "").startswith(mine)
+        if (self._has_run_a_step or left_open) and not isinstance(error, KeyConflict):
+            with suppress(HarnessError):  # The code is being stopped.
+                ended = Ended("unanswered", "error", describe(error))
+                self.ctx.append(ledger.stream, ended, at_once=True)
+
+    async def step(
+        self,
+        name: str,
+        key: str,
+        body: Body,
+        args: dict[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Make a safe step, which raises what its body raised, in a rerun too."""
+        callers, raised = copy_context(), list[Exception]()
+
+        async def run(**given: Any) -> Any:
+            step, self._has_run_a_step = cast(Context, current_context()), True
+            for variable, value in callers.items():  # Frameworks keep overrides and spans there.
+                if value is not self.ctx:
+                    variable.set(value)
+            _above.set(self)
+            try:
+                return await body(step, given)
+            except Exception as error:
+                if not isinstance(error, Failed):
+                    raised.append(error)
+                    await step.details({"raised": freeze_error(error)})
+                raise
+
+        name = _UNFIT_FOR_A_NAME.sub("_", name)[:64]
+        terms: dict[str, Any] = {"replay": "safe", **(options or {}), "key": key, "result": Any}
+        try:
+            try:
+                return await self.ctx.step(name, run, args=args, by_model=bool(args), **terms)
+            except KeyConflict:
+                if not args or (stored := self.owner.keys.record(key)) is None:
+                    raise
+                # Today's code fills the arguments in otherwise. It is still the same call.
+                args = msgspec.json.decode(stored.input)
+                return await self.ctx.step(name, run, args=args, **terms)
+        except Failed as failed:
+            details = failed.details if failed.code == "error" else None
+            if isinstance(details, dict) and "raised" in details:
+                error = raised[-1] if raised else thaw_error(details["raised"])
+                if error is not None:
+                    raise error  # noqa: B904  It keeps its cause, and `failed` is its context.
+            raise
+
+    async def request(
+        self,
+        key: str,
+        model: Model,
+        news: Callable[[], Sequence[Message]],
+        messages: int,
+        send: Callable[[Exchange], Awaitable[Any]],
+        options: Options | None,
+    ) -> Any:
+        """Make a request. `news` gives its new messages, and `send` closes the exchange."""
+        repeated, self._unanswered = self._unanswered, True
+
+        async def body(step: Context, _: object) -> Any:
+            exchange = Exchange(self.owner.ledger, step, self.agent, model)
+            exchange.open(() if repeated else news(), messages, self.tokens)
+            try:
+                return await send(exchange)
+            except BaseException as error:
+                exchange.fail(error if isinstance(error, Exception) else None)
+                raise
+
+        reply = await self.step(REQUEST, key, body, None, options)
+        self._unanswered = False
+        return reply
+
+    async def call(
+        self,
+        name: str,
+        id: str,
+        key: str,
+        body: Body,
+        args: dict[str, Any],
+        options: Mapping[str, Any],
+    ) -> tuple[Any, str | None]:
+        """Call a tool, as unsafe by default. Gives its result, or else what to tell the model."""
+        self._calls[id] = task, _ = self.owner.keys.id(key), None
+        try:
+            return await self.step(name, key, body, args, {"replay": "unsafe", **options}), None
+        except Failed as failed:
+            self._calls[id] = task, failed.code
+            return None, result_of(ToolCall(id, name), failed.outcome, _TOLD_CHARS_MAX).text
+
+    def result(self, id: str, name: str, words: str, *, failed: bool = False) -> ToolResult:
+        """What the model is told of a call, as the transcript has it."""
+        task, error = self._calls.pop(id, (None, None))
+        return ToolResult(text(words), id, name, error or ("error" if failed else None), task)

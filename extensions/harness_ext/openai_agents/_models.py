@@ -1,0 +1,184 @@
+"""Makes each request of a model a step."""
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing
+from typing import Any, cast
+
+import agents
+from agents import Model, ModelProvider, ModelResponse
+from openai.types import responses
+from pydantic import TypeAdapter
+
+from harness import HarnessError
+from harness_ext._frameworks.ledger import Exchange, Listed
+from harness_ext.openai_agents import _transcript
+from harness_ext.openai_agents._run import AgentRun, current_run
+
+_usage = TypeAdapter(agents.Usage)
+_REPLY_FIELDS = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
+# The rest of a response only repeats the request, with its instructions and tools.
+_RESPONSE_FIELDS = {"id", "model", "status", "error", "incomplete_details", "output", "usage"}
+_LAST_EVENTS: dict[str, Any] = {
+    "response.completed": responses.ResponseCompletedEvent,
+    "response.incomplete": responses.ResponseIncompleteEvent,
+    "response.failed": responses.ResponseFailedEvent,
+    "error": responses.ResponseErrorEvent,
+}
+_THINKING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+
+
+class Provider(ModelProvider):
+    """Gives another provider's models, made durable."""
+
+    def __init__(self, provider: ModelProvider) -> None:
+        self.provider = provider
+
+    def get_model(self, model_name: str | None) -> Model:
+        return durable_model(self.provider.get_model(model_name))
+
+    async def aclose(self) -> None:
+        await self.provider.aclose()
+
+
+def durable_model(model: Model) -> Model:
+    """A copy, since the SDK treats some classes of model specially. The original is still asked."""
+    if "durable_original" in vars(model):
+        return model
+
+    async def get_response(*args: Any, **named: Any) -> ModelResponse:
+        if (run := current_run()) is None:
+            return await model.get_response(*args, **named)
+        input = named["input"] if "input" in named else args[1]
+        return await _whole(run, model, input, lambda: model.get_response(*args, **named))
+
+    def stream_response(*args: Any, **named: Any) -> AsyncIterator[Any]:
+        if (run := current_run()) is None:
+            return model.stream_response(*args, **named)
+        input = named["input"] if "input" in named else args[1]
+        return _streamed(run, model, input, lambda: model.stream_response(*args, **named))
+
+    stand_in = copy.copy(model)
+    vars(stand_in).update(
+        durable_original=model, get_response=get_response, stream_response=stream_response
+    )
+    return stand_in
+
+
+async def _request(
+    run: AgentRun, model: Model, input: Any, send: Callable[[Exchange], Awaitable[Any]]
+) -> Any:
+    items = [{"role": "user", "content": input}] if isinstance(input, str) else input
+    name = getattr(model, "model", None)
+    listed = Listed(name, "openai") if isinstance(name, str) else Listed(type(model).__name__, None)
+    key, run.turn = await run.key("request"), run.turn + 1
+    data = await run.request(
+        key, listed, lambda: _transcript.news(run, items), len(items), send, run.requests
+    )
+    reply = data.get("response", data)
+    run.tokens = (reply.get("usage") or {}).get("total_tokens", 0)
+    run.names = {item.get("call_id"): item.get("name") for item in reply.get("output", ())}
+    return data
+
+
+def _dumped(model: Any, **options: Any) -> dict[str, Any]:
+    data = model.model_dump(
+        mode="json", by_alias=True, exclude_unset=True, warnings=False, **options
+    )
+    return cast(dict[str, Any], data)
+
+
+async def _whole(
+    run: AgentRun, model: Model, input: Any, ask: Callable[[], Awaitable[ModelResponse]]
+) -> ModelResponse:
+    reply, sent = None, None
+
+    async def send(exchange: Exchange) -> Any:
+        nonlocal reply, sent
+        reply = await ask()
+        sent = {
+            name: getattr(reply, name) for name in _REPLY_FIELDS if getattr(reply, name) is not None
+        }
+        sent["output"] = [_dumped(item) for item in reply.output]
+        sent["usage"] = _usage.dump_python(reply.usage, mode="json")
+        _transcript.close(exchange, sent)
+        return sent
+
+    data = await _request(run, model, input, send)
+    if reply is not None and data == sent:
+        return reply
+    fields = {name: data.get(name) for name in _REPLY_FIELDS}
+    stored = ModelResponse([], _usage.validate_python(data["usage"]), **fields)
+    stored.output = responses.Response.construct(output=data["output"]).output
+    return stored
+
+
+async def _streamed(
+    run: AgentRun, model: Model, input: Any, ask: Callable[[], AsyncIterator[Any]]
+) -> AsyncIterator[Any]:
+    """Passes events on as they come, and the last one once it is stored."""
+    queue: asyncio.Queue[Any] = asyncio.Queue()
+    last, sent, abandoned = None, None, False
+
+    async def send(exchange: Exchange) -> Any:
+        nonlocal last, sent
+        done = []
+        async with aclosing(cast(Any, ask())) as events:
+            async for event in events:
+                if abandoned:
+                    raise HarnessError("the stream's reader cancelled the run")
+                if event.type in _LAST_EVENTS:
+                    last = event
+                    continue
+                if event.type == "response.output_item.done":
+                    done.append(_dumped(event.item))
+                elif event.type == "response.output_text.delta" or event.type in _THINKING:
+                    exchange.hear(event.delta, reasoning=event.type in _THINKING)
+                queue.put_nowait(event)
+        if last is None:
+            raise agents.ModelBehaviorError("the stream ended before its final event")
+        sent = _dumped(last, exclude={"response"})
+        if (response := getattr(last, "response", None)) is not None:
+            sent["response"] = _dumped(response, include=_RESPONSE_FIELDS)
+            sent["response"]["output"] = sent["response"].get("output") or done
+        sent["type"] = last.type
+        _transcript.close(exchange, sent.get("response", {}))
+        return sent
+
+    def end(step: asyncio.Future[Any]) -> None:
+        queue.put_nowait(None)
+        if not step.cancelled():
+            step.exception()  # Or asyncio would log it, if the reader has gone.
+
+    # Never cancelled, since a rerun would wait for that to happen again.
+    step = asyncio.ensure_future(_request(run, model, input, send))
+    step.add_done_callback(end)
+    try:
+        while (event := await queue.get()) is not None:
+            yield event
+    finally:
+        abandoned = True
+    data = step.result()
+    stored = last if data == sent else _LAST_EVENTS[data["type"]].construct(**data)
+    for event in _again(stored) if last is None else ():
+        yield event
+    yield stored
+
+
+def _again(last: Any) -> Iterator[Any]:
+    """The events of a stored reply, with each text in one piece."""
+    for index, item in enumerate(last.response.output if last.type != "error" else ()):
+        at: dict[str, Any] = {"output_index": index, "sequence_number": 0}
+        yield responses.ResponseOutputItemAddedEvent.construct(
+            type="response.output_item.added", item=item, **at
+        )
+        for number, part in enumerate(item.content if item.type == "message" else ()):
+            if part.type == "output_text":
+                piece = {"delta": part.text, "item_id": item.id, "content_index": number}
+                yield responses.ResponseTextDeltaEvent.construct(
+                    type="response.output_text.delta", logprobs=[], **piece, **at
+                )
+        yield responses.ResponseOutputItemDoneEvent.construct(
+            type="response.output_item.done", item=item, **at
+        )

@@ -1,0 +1,145 @@
+"""Makes each call of a function tool or an MCP tool, and each check of a guardrail, a step."""
+
+import copy
+import inspect
+from contextlib import suppress
+from typing import Any, TypeVar, Unpack
+
+import agents
+import msgspec
+from agents import FunctionTool, Tool, ToolOriginType
+from agents.tool import get_function_tool_origin, invoke_function_tool
+from agents.tool_context import ToolContext
+from pydantic import TypeAdapter
+
+from harness import Context, DefinitionError
+from harness_ext._frameworks.run import Options
+from harness_ext._frameworks.values import freeze, thaw
+from harness_ext.openai_agents._run import AgentRun, current_run
+
+Guardrail = TypeVar("Guardrail")
+_usage = TypeAdapter(agents.Usage)
+_OPTIONS = "harness_options"
+_WHOLE = "@openai_agents"
+_RUN_HERE = (agents.ApplyPatchTool, agents.ComputerTool, agents.CustomTool, agents.LocalShellTool)
+
+
+def options(tool: FunctionTool, **given: Unpack[Options]) -> FunctionTool:
+    """Give a tool the options of `ctx.step`, such as `replay="safe"`, and return it."""
+    if unknown := given.keys() - Options.__optional_keys__:
+        known = ", ".join(sorted(Options.__optional_keys__))
+        raise DefinitionError(f"{tool.name} has the unknown option {unknown.pop()!r}: use {known}")
+    vars(tool)[_OPTIONS] = given
+    return tool
+
+
+def durable_tool(tool: Tool) -> Tool:
+    """A copy whose calls are steps. A tool that the provider runs is part of its request."""
+    if isinstance(tool, _RUN_HERE) or (isinstance(tool, agents.ShellTool) and tool.executor):
+        raise DefinitionError(
+            f"the calls of {tool.name}, a {type(tool).__name__}, can't be stored, so a restart "
+            "would repeat them: offer it as a function tool"
+        )
+    if not isinstance(tool, FunctionTool):
+        return tool
+
+    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+        return await _call(tool, context, arguments)
+
+    stand_in = copy.copy(tool)
+    # The step asks for approval, and keeps the time, since that has to start after a yes.
+    stand_in.on_invoke_tool, stand_in.needs_approval, stand_in.timeout_seconds = invoke, False, None
+    stand_in.tool_input_guardrails = durable_guardrails(tool.tool_input_guardrails)
+    stand_in.tool_output_guardrails = durable_guardrails(tool.tool_output_guardrails)
+    return stand_in
+
+
+async def _options_of(
+    tool: FunctionTool, context: ToolContext[Any], args: dict[str, Any] | None
+) -> dict[str, Any]:
+    hints, found = tool.mcp_annotations, dict[str, Any]()
+    if hints and (hints.read_only_hint or hints.idempotent_hint):
+        found = {"replay": "safe", "read_only": bool(hints.read_only_hint)}
+    needed: Any = tool.needs_approval
+    if callable(needed):
+        needed = args is None or needed(context, args, context.tool_call_id)
+        needed = await needed if inspect.isawaitable(needed) else needed
+    found |= vars(tool).get(_OPTIONS, {})
+    return found | ({"approval": True} if needed else {})
+
+
+async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
+    run, id, args = current_run(), context.tool_call_id, None
+    assert run is not None
+    with suppress(msgspec.DecodeError, RecursionError):  # The tool itself says what is wrong.
+        args = msgspec.json.decode(arguments or "{}", type=dict[str, Any])
+    origin = get_function_tool_origin(tool)
+    is_agent = origin is not None and origin.type is ToolOriginType.AGENT_AS_TOOL
+
+    async def body(_: Context, given: dict[str, Any]) -> Any:
+        text = arguments if given == (args or {}) else msgspec.json.encode(given).decode()
+        total, used = context.usage, agents.Usage()
+        context.usage = used if is_agent else total  # So that it can be stored with the result.
+        try:
+            output = await invoke_function_tool(function_tool=tool, context=context, arguments=text)
+        finally:
+            context.usage = total
+        more: dict[str, Any] = {"context": run.changes_to(context.context)}
+        more["usage"] = used.requests and _usage.dump_python(used, mode="json")
+        return _with(freeze(output), more)
+
+    key, chosen = await run.key(run.turn, id, tool.name), await _options_of(tool, context, args)
+    run.note_context(context.context)
+    data, failure = await run.call(tool.name, id, key, body, args or {}, chosen)
+    return failure if failure is not None else _without(data, run, context)
+
+
+def _with(value: Any, more: dict[str, Any]) -> Any:
+    """Hooks, `reconcile` and `inspect` deal in the bare value, where there is no more to store."""
+    more = {name: each for name, each in more.items() if each}
+    return {_WHOLE: value, **more} if more or _is_whole(value) else value
+
+
+def _is_whole(data: Any) -> bool:
+    return isinstance(data, dict) and _WHOLE in data
+
+
+def _without(data: Any, run: AgentRun, context: agents.RunContextWrapper[Any]) -> Any:
+    if not _is_whole(data):
+        return thaw(data)
+    if "context" in data:
+        run.restore(context.context, data["context"])
+    if "usage" in data:
+        context.usage.add(_usage.validate_python(data["usage"]))
+    return thaw(data[_WHOLE])
+
+
+def durable_guardrails(guardrails: list[Guardrail] | None) -> list[Guardrail]:
+    """Copies whose verdicts are stored, so that a rerun is never judged otherwise."""
+    return [_durable_guardrail(each) for each in guardrails or ()]
+
+
+def _durable_guardrail(guardrail: Any) -> Any:
+    name, check = guardrail.get_name(), guardrail.guardrail_function
+
+    async def verdict(*args: Any) -> Any:
+        return await found if inspect.isawaitable(found := check(*args)) else found
+
+    async def stored(first: Any, *rest: Any) -> Any:
+        if (run := current_run()) is None:
+            return await verdict(first, *rest)
+        context = first if rest else first.context  # A tool's guardrail gets all in one.
+
+        async def body(*_: object) -> Any:
+            fields = freeze(vars(await verdict(first, *rest)))
+            return _with(fields, {"context": run.changes_to(context.context)})
+
+        call = None if rest else f"{run.turn}.{context.tool_call_id}"
+        key = await run.key(type(guardrail).__name__, call, name)
+        run.note_context(context.context)
+        kind = agents.GuardrailFunctionOutput if rest else agents.ToolGuardrailFunctionOutput
+        return kind(**_without(await run.step(name, key, body), run, context))
+
+    stand_in = copy.copy(guardrail)
+    stand_in.name, stand_in.guardrail_function = name, stored
+    return stand_in

@@ -1,0 +1,164 @@
+"""Runs each of Pydantic AI's durable operations as a step."""
+
+import copy
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Literal, cast
+
+from pydantic_ai import RunContext, ToolFailed, durable_exec
+from pydantic_ai.durable_exec import JSON_CODEC, DurableOperation
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.usage import RunUsage
+
+from harness import Context
+from harness_ext._frameworks.ledger import Exchange, Listed
+from harness_ext._frameworks.run import Options, Run
+from harness_ext._frameworks.values import plain
+from harness_ext.pydantic_ai import _transcript
+
+Operation = DurableOperation[Any, Any, Any]
+exchanges = ContextVar[Exchange]("the request that is being made")
+_inside = ContextVar[str | None]("the run whose operation this is", default=None)
+_WHOLE = "@pydantic_ai"
+
+
+class Backend(durable_exec.DurableOperationBackend[Any]):
+    """`run_of` finds the run that an operation belongs to."""
+
+    def __init__(
+        self,
+        run_of: Callable[[RunContext[Any]], Run],
+        spec: durable_exec.DurabilityEngineSpec,
+        requests: Options | None,
+    ) -> None:
+        self.run_of, self.spec, self.requests = run_of, spec, requests
+
+    def bind(self, operation: Operation) -> "_Bound":
+        return _Bound(self, operation)
+
+    def config_for_tool(
+        self, operation: Operation, *, tool: Any, tool_name: str
+    ) -> dict[str, Any] | Literal[False]:
+        metadata = (tool.tool_def.metadata if tool else None) or {}
+        hints = metadata.get("annotations") or {}  # An MCP server's, under either spelling.
+        reads = hints.get("readOnlyHint") or hints.get("read_only_hint")
+        safe = reads or hints.get("idempotentHint") or hints.get("idempotent_hint")
+        hinted = {"replay": "safe", "read_only": bool(reads)} if safe else {}
+        return cast(dict[str, Any], metadata.get("harness", hinted))
+
+    def registrations(self) -> Sequence[Callable[..., object]]:
+        return ()
+
+
+class _Bound:
+    def __init__(self, backend: Backend, operation: Operation) -> None:
+        self._backend, self.operation = backend, operation
+
+    async def __call__(self, params: Any, *, config: Any = None) -> Any:
+        about, operation = getattr(params, "ctx", None) or params.run_context, self.operation
+        if about.run_id == _inside.get():  # A step of this run holds its result.
+            return await operation.handler(params)
+        run, ran = self._backend.run_of(about), False
+
+        async def perform(params: Any) -> Any:
+            nonlocal ran
+            ran = True
+            _inside.set(about.run_id)
+            with durable_exec.durable_unit_scope():
+                return await operation.handler(params)
+
+        match id := operation.operation_id:
+            case durable_exec.ModelRequestId():
+                result = await self._request(run, params, id.model_name, perform)
+            case durable_exec.ToolsetCallToolId():
+                result = await self._call(run, params, config or {}, perform)
+            case _:
+
+                async def body(*_: object) -> Any:
+                    return operation.result_codec.dump(await perform(params))
+
+                name, source = _name_of(id)
+                key = await run.key(about.run_step, about.tool_call_id, source, name)
+                result = operation.result_codec.load(await run.step(name, key, body))
+        durable_exec.record_durable_unit(executed=ran)
+        return result
+
+    async def _request(
+        self, run: Run, params: Any, name: str, perform: Callable[[Any], Awaitable[Any]]
+    ) -> Any:
+        codec, about = self.operation.result_codec, params.run_context
+
+        async def send(exchange: Exchange) -> Any:
+            exchanges.set(exchange)
+            data = codec.dump(result := await perform(params))
+            _transcript.close(exchange, getattr(result, "response", result))
+            return data
+
+        result = codec.load(
+            await run.request(
+                await run.key(about.run_step, about.tool_call_id, "request"),
+                Listed(name, about.model.system),
+                lambda: _transcript.news(run, params.messages[-1]),
+                len(params.messages),
+                send,
+                self._backend.requests,
+            )
+        )
+        run.tokens = cast(ModelResponse, getattr(result, "response", result)).usage.total_tokens
+        return result
+
+    async def _call(
+        self, run: Run, params: Any, options: Any, perform: Callable[[Any], Awaitable[Any]]
+    ) -> Any:
+        codec, about, shown = self.operation.result_codec, params.ctx, plain(params.tool_args)
+
+        async def body(_: Context, args: dict[str, Any]) -> Any:
+            # A subagent counts in a copy, so that its share can be stored with the result.
+            before, usage = copy.deepcopy(about.usage), copy.deepcopy(about.usage)
+            call = replace(params, ctx=replace(about, usage=usage))
+            if changes := {name: new for name, new in args.items() if new != shown.get(name)}:
+                call = replace(call, tool_args=params.tool_args | changes)
+                if (toolset := getattr(call, "tool", None) and call.tool.toolset) is not None:
+                    call = await durable_exec.revalidate_function_call(
+                        toolset, call, engine_spec=self._backend.spec
+                    )
+            data = cast(dict[str, Any], codec.dump(await perform(call)))
+            if usage != before:
+                return {_WHOLE: data, "usage": JSON_CODEC.dump(RunUsage, usage - before)}
+            bare = data.keys() == {"kind", "result"} and data["kind"] == "tool_return"
+            # Hooks, `reconcile` and `inspect` deal in the bare value.
+            return data["result"] if bare and not _is_whole(data["result"]) else {_WHOLE: data}
+
+        id = about.tool_call_id or ""
+        key = await run.key(about.run_step, id, params.name)
+        data, failure = await run.call(params.name, id, key, body, shown, options)
+        if failure is not None:
+            raise ToolFailed(failure)
+        if not _is_whole(data):
+            return codec.load({"kind": "tool_return", "result": data})
+        if "usage" in data:
+            about.usage.incr(JSON_CODEC.load(RunUsage, data["usage"]))
+        return codec.load(data[_WHOLE])
+
+
+def _is_whole(data: Any) -> bool:
+    return isinstance(data, dict) and _WHOLE in data
+
+
+_NAMES = {
+    durable_exec.EventStreamHandlerId: "handle_event",
+    durable_exec.ModelCancelSuspendedResponseId: "cancel_response",
+    durable_exec.ModelCompactMessagesId: "compact_messages",
+    durable_exec.ModelCountTokensId: "count_tokens",
+    durable_exec.ToolsetGetInstructionsId: "get_instructions",
+    durable_exec.ToolsetGetToolsId: "list_tools",
+    durable_exec.ToolsetValidateToolArgumentsId: "validate_arguments",
+}
+
+
+def _name_of(id: durable_exec.DurableOperationId) -> tuple[str, str | None]:
+    """The name of an operation's step, and the capability or toolset that it comes from."""
+    if isinstance(id, durable_exec.CapabilityOperationId):
+        return id.operation, id.capability_id
+    return _NAMES.get(type(id), type(id).__name__), getattr(id, "toolset_id", None)

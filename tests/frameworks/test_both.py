@@ -1,0 +1,299 @@
+"""What holds for an agent on either framework."""
+
+import asyncio
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from harness import Approval, Blocked, Context, Done, Extension, Next, Retry, Task, phase
+from harness.agent import Budget, Delta, Ended, ModelMessage, ToolResult
+from harness.aio import open_harness
+from harness.cli import main
+from harness.extend import current_context
+from harness.testing import every_crash
+from harness_ext.pydantic_ai import watch
+from tests.frameworks.drivers import OpenAI, Pydantic
+from tests.frameworks.stories import (
+    CHARGE,
+    UNKNOWN,
+    Shop,
+    chat,
+    crash_when,
+    never,
+    repeat,
+    story,
+    twice,
+)
+
+pytestmark = pytest.mark.parametrize("Driver", [Pydantic, OpenAI])
+
+
+async def test_outside_a_harness_the_agent_runs_as_before(Driver):
+    shop = Shop()
+    assert await Driver([CHARGE, repeat], [shop.charge]).run("Help.") == "charged 250"
+
+
+def test_no_crash_repeats_an_effect_or_a_line_of_the_transcript(Driver):
+    shop = Shop()
+    tools = [shop.charge, (shop.look, {"replay": "safe"})]
+    driver = Driver([[*CHARGE, ("look", {})], repeat], tools)
+
+    @every_crash(driver.app(), event_loop="asyncio", modes=["crash"])
+    async def sweep(trial):
+        shop.charges.clear()
+        charged, looked = (await trial.run(driver.support(), id="job")).unwrap().split(" | ")
+        assert shop.charges == [250] if charged == "charged 250" else UNKNOWN in charged
+        assert len(shop.charges) <= 1 and looked == "in stock" and driver.usage.requests == 2
+        found = chat(trial.journal)
+        whole = [each for each in found.messages if getattr(each, "stop", "") != "cut_off"]
+        assert [each.text for each in whole] == ["Help.", "", charged, looked, whole[-1].text]
+        assert found.spent.requests == 2 + len(found.messages) - len(whole)
+        assert [item.entry for item in found.items if type(item.entry) is Ended] == [Ended("done")]
+
+    sweep()
+
+
+@story
+async def test_a_call_that_was_cut_off_is_reported_after_a_deploy_too(Driver, sim):
+    shop = Shop(stuck=True)
+    old = Driver([CHARGE], [shop.charge])
+    await crash_when(sim, lambda: shop.charges, old)
+
+    async def charge(cents: int, currency: str = "EUR") -> str:
+        shop.charges.append(cents)
+
+    new, app = Driver([never, repeat], [shop.look, charge]), Extension("desk")
+
+    @app.tool(replay="safe")
+    async def support(prompt: str) -> str:
+        return await new.run(f"Kindly: {prompt}")
+
+    h = await sim.open(app)
+    assert UNKNOWN in await h.call(support("Help."), id="job") and shop.charges == [250]
+    result = chat(h.journal).messages[2]
+    assert result.error == "interrupted" and h.record(result.task).name == "charge"
+
+
+@story
+async def test_reconcile_finds_the_result_of_a_call_that_was_cut_off(Driver, sim):
+    async def find(ctx, call):
+        return f"found {call.args['cents']}"
+
+    shop = Shop(stuck=True)
+    driver = Driver([CHARGE, repeat], [(shop.charge, {"reconcile": find})])
+    await crash_when(sim, lambda: shop.charges, driver)
+    h = await sim.open(driver.app())
+    assert await h.call(driver.support(), id="job") == "found 250" and shop.charges == [250]
+
+
+@story
+async def test_approvals_wait_through_a_restart_and_may_be_edited_or_refused(Driver, sim):
+    shop = Shop()
+    calls = [*CHARGE, ("charge", {"cents": 9})]
+    driver = Driver([calls, repeat], [(shop.charge, {"needs_approval": True})])
+    h = await sim.open(driver.app())
+    await h.start(driver.support(), id="job")
+    await sim.until(lambda: len(h.questions()) == 2)
+    asked = {q.arguments["cents"]: q for q in h.questions()}
+    await sim.stop("crash")
+    h = await sim.open(driver.app())
+    assert asked[250].tool == "charge" and shop.charges == []
+    await h.answer(asked[250].id, Approval(True, arguments={"cents": 100}))
+    await h.answer(asked[9].id, Approval(False, "too little"))
+    granted, refused = (await h.call(driver.support(), id="job")).split(" | ")
+    assert granted == "charged 100" and "too little" in refused and shop.charges == [100]
+    assert len(driver.requests) == 2
+
+
+@story
+async def test_hooks_see_calls_and_can_change_or_block_them(Driver, sim):
+    shop = Shop()
+    driver = Driver([[*CHARGE, ("look", {})], repeat], [shop.charge, shop.look])
+    app = driver.app()
+
+    @app.before_tool
+    async def guard(ctx, call):
+        if call.name == "look":
+            raise Blocked("no peeking")
+        return call.replace(cents=100) if call.name == "charge" else None
+
+    @app.after_tool
+    async def shout(ctx, call, outcome):
+        return outcome.replace(value=outcome.value.upper()) if call.name == "charge" else None
+
+    charged, looked = (await (await sim.open(app)).call(driver.support())).split(" | ")
+    assert charged == "CHARGED 100" and "no peeking" in looked and shop.looks == 0
+
+
+@story
+async def test_a_reader_who_reconnects_misses_nothing_and_learns_of_the_cut(Driver, sim):
+    driver = Driver(["one\ntwo\nthree"], stream=True)
+    h = await sim.open(driver.app())
+    await h.start(driver.support(), id="job")
+    async for item in watch(h, "job"):
+        if isinstance(item.entry, Delta):
+            break
+    await sim.stop("crash")
+    h, shown = await sim.open(driver.app()), [item.entry.text]
+    async for later in watch(h, "job", item.cursor):
+        match later.entry:
+            case Delta(text=piece):
+                shown.append(piece)
+            case ModelMessage(stop="cut_off") as fragment:
+                assert fragment.text == "".join(shown) == "one\n"
+                shown.clear()
+            case Ended():
+                break
+    assert shown == ["one\n", "two\n", "three"]
+    assert chat(h.journal).spent.requests == 2 and chat(h.journal).spent.estimated
+
+
+@story
+async def test_a_budget_counts_what_was_spent_before_a_restart(Driver, sim):
+    shop = Shop(stuck=True)
+    driver = Driver([CHARGE] * 9, [shop.charge], budget=Budget(tokens=300))
+    await crash_when(sim, lambda: len(shop.charges) == 1, driver)
+    shop.stuck = False
+    outcome = await (await (await sim.open(driver.app())).handle("job")).outcome()
+    assert outcome.exception == "BudgetReached" and len(driver.requests) == 3
+    assert chat(sim.journal).items[-1].entry.reason == "error"
+
+
+@story
+async def test_a_budget_in_dollars_needs_a_price(Driver, sim):
+    driver = Driver(["Hello."], budget=Budget(usd=1))
+    outcome = await (await (await sim.open(driver.app())).start(driver.support())).outcome()
+    assert "needs the price of m" in outcome.message and not driver.requests
+
+
+@story
+async def test_a_subagent_in_a_safe_tool_goes_on_and_its_caller_pays(Driver, sim):
+    shop = Shop(stuck=True)
+    helper = Driver([CHARGE, repeat], [shop.charge], name="helper")
+
+    async def delegate() -> str:
+        return await helper.run("Charge it.")
+
+    driver = Driver([[("delegate", {})], repeat], [(delegate, {"replay": "safe"})])
+    await crash_when(sim, lambda: shop.charges, driver)
+    h = await sim.open(driver.app())
+    assert UNKNOWN in await h.call(driver.support(), id="job") and shop.charges == [250]
+    assert len(helper.requests) == len(driver.requests) == 2
+    assert (chat(h.journal).spent.tokens, chat(h.journal).by_tool["delegate"].tokens) == (480, 240)
+
+
+class Outage(Exception):
+    def __init__(self, *, status):
+        super().__init__(f"status {status}")
+        self.status = status
+
+
+@story
+async def test_a_rerun_catches_the_error_that_the_first_run_caught(Driver, sim):
+    driver = Driver([Outage(status=503)])
+
+    async def careful():
+        try:
+            await driver.run("Help.")
+        except Outage as error:
+            return error.status, str(error)
+
+    assert await twice(sim, careful) == [(503, "status 503")] * 2 and len(driver.requests) == 1
+    assert sum(type(item.entry) is Ended for item in chat(sim.journal).items) == 1
+
+
+@story
+async def test_a_retry_after_an_outage_goes_on_from_the_request_that_failed(Driver, sim):
+    shop = Shop()
+    driver = Driver([CHARGE, Outage(status=503)], [shop.charge], requests={"retry": Retry(2)})
+    h = await sim.open(driver.app())
+    assert (await (await h.start(driver.support(), id="job")).outcome()).exception == "Outage"
+    assert len(driver.requests) == 3
+    driver.script[1] = repeat
+    assert await (await h.retry("job")).result() == "charged 250" and shop.charges == [250]
+    assert sum(isinstance(each, ToolResult) for each in chat(h.journal).messages) == 1
+
+
+def concurrent_app(driver, delays, ending="."):
+    app = Extension("desk")
+
+    async def one(name):
+        await asyncio.sleep(delays[name])
+        return await driver.run(name + ending)
+
+    @app.tool(replay="safe")
+    async def support(ctx: Context) -> list[str]:
+        answers = await asyncio.gather(*map(one, "abc"))
+        await ctx.sleep(60)
+        return answers
+
+    driver.support = support
+    return app
+
+
+@story
+async def test_concurrent_runs_keep_their_results_when_they_begin_in_another_order(Driver, sim):
+    async def count(told):
+        return str(len(driver.requests))
+
+    driver = Driver([count])
+    app = concurrent_app(driver, {"a": 1, "b": 2, "c": 99})
+    await crash_when(sim, lambda: sim.journal.record("job/concurrent0.2.end.1"), driver, app)
+    h = await sim.open(concurrent_app(driver, {"a": 3, "b": 2, "c": 1}, "!"))
+    await sim.until(lambda: h.record("job").status == "blocked")
+    assert len(driver.requests) == 2
+    await sim.stop("close")
+    h = await sim.open(concurrent_app(driver, {"a": 3, "b": 2, "c": 1}))
+    assert await h.call(driver.support(), id="job") == ["1", "2", "3"]
+
+
+@story
+async def test_each_visit_to_a_phase_has_runs_of_its_own(Driver, sim):
+    shop, app = Shop(), Extension("desk")
+    driver = Driver([CHARGE, repeat], [shop.charge])
+
+    @app.task
+    class Rounds(Task[None]):
+        left: int = 2
+
+        @phase
+        async def go(self, ctx: Context):
+            await driver.run("Again.")
+            await driver.run("Again.")
+            self.left -= 1
+            return Next(self.go) if self.left else Done(None)
+
+    await (await sim.open(app)).call(Rounds())
+    assert shop.charges == [250] * 4
+
+
+@story
+async def test_a_tool_has_its_own_context_and_may_be_plain_code(Driver, sim):
+    def whoami() -> str:
+        return current_context().name
+
+    driver = Driver([[("whoami", {})], repeat], [whoami])
+    assert await (await sim.open(driver.app())).call(driver.support()) == "whoami"
+
+
+async def test_storage_grows_linearly_and_inspect_shows_the_run_until_it_is_pruned(
+    Driver, tmp_path
+):
+    async def stored_bytes(turns):
+        driver = Driver([CHARGE] * turns + ["All done."], [Shop().charge])
+        async with open_harness(tmp_path / f"{turns}.db", driver.app(), sync="normal") as h:
+            await h.call(driver.support(), id="job")
+            shown = CliRunner().invoke(main, ["inspect", h.journal.name, "job", "--json"]).stdout
+            view = json.loads(shown)["conversation"]
+            assert view["cost"]["input_tokens"] == 100 * (turns + 1)
+            assert [said["text"] for said in view["transcript"][-2:]] == [
+                "charged 250",
+                "All done.",
+            ]
+            size = len(repr([*h.journal.below("job"), *h.journal.events(0, 10_000)]))
+            await h.prune(older_than=0)
+            assert chat(h.journal) is None
+            return size
+
+    assert await stored_bytes(30) < 10 * await stored_bytes(3)
