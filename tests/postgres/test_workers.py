@@ -359,10 +359,10 @@ async def test_a_worker_finishes_pruning_a_journal_before_it_lets_go(url):
         await h.idle()
     async with open_harness(url, app, clock=lambda: time.time() - 86_400):
         pass
-    with connect(url) as client:
+    with connect(url) as client, open_reader(url) as reader:
         client.start(nothing(), id="new")
         async with working(url, app, retain=86_400):
-            await until(lambda: [record.id for record in client.list()] == ["new"])
+            await until(lambda: [record.id for record in reader.records()] == ["new"])
 
 
 def test_extensions_that_clash_are_refused_before_any_journal_is_claimed(url):
