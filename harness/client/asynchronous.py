@@ -85,7 +85,7 @@ class AsyncClient(Scheduling):
 
     async def close(self) -> None:
         """Let go of the journal. A later command or read opens it again."""
-        await self._link.run(self._link.close)
+        await self._link.close()
 
     async def _put(
         self,

@@ -64,8 +64,14 @@ class Link:
                 reader.close()
             return self._reader
 
-    def close(self) -> None:
-        """Let go of the journal, until it is next used. This blocks."""
+    async def close(self) -> None:
+        """Let go of the journal, until it is next used. Cancelling this only stops the waiting."""
+        if self._blocks:
+            self._close()
+        else:
+            await self._result(self._threads.submit(self._close), math.inf, "")
+
+    def _close(self) -> None:
         self._outbox.close()
         with self._lock:
             reader, self._reader = self._reader, None

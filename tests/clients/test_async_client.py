@@ -16,6 +16,7 @@ import pytest
 from harness import Call, JournalError, aio, blocking, connect, connect_async
 from harness.agent import Agent, Delta, Offer, Retracted, conversation
 from harness.agent.entries import stream_of
+from harness.client import link
 from harness.journal.inbox import SqliteInbox
 from harness.journal.sqlite_reader import SqliteReader
 from harness.testing import ScriptedModel
@@ -110,6 +111,20 @@ async def test_a_cancelled_wait_leaves_the_work_and_the_other_waiters(location, 
             await tally.result(0)
         await client.send(tally, Count(-1))
         assert (scope.cancelled_caught, await tally.result()) == (True, [])
+
+
+async def test_a_client_is_closed_although_its_block_is_cancelled(location, monkeypatch, log):
+    close, busy = SqliteInbox.close, threading.Event()
+    monkeypatch.setattr(SqliteInbox, "close", lambda self: (close(self), log.append("closed")))
+    monkeypatch.setattr(link, "_READING_THREADS_MAX", 1)
+    with anyio.CancelScope() as scope:
+        async with connect_async(location) as client:
+            await client.abort("nobody")
+            client._link._threads.submit(busy.wait)
+            scope.cancel()
+    busy.set()
+    await log.reaches("closed")
+    assert scope.cancelled_caught
 
 
 async def test_a_wrong_path_is_refused_on_entry_or_at_first_use(tmp_path):
