@@ -2,12 +2,14 @@
 
 import gc
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 import trio
 
 from benchmarks.measure import (
+    Stopwatch,
     in_new_process,
     number,
     parser_of,
@@ -119,33 +121,55 @@ _SHAPES = {
 }
 
 
-async def _prune(location: Any, shape: str, count: int) -> tuple[int, float, float, float]:
-    """Records removed, seconds, and the longest that another call took, with its CPU time."""
-    async with open_harness(location, app, sync="normal") as h:
-        await _SHAPES[shape](h, count)
-        await h.idle()
-    longest = busiest = 0.0
+class _Steps(trio.abc.Instrument):
+    """Notes the most CPU time for which any task has kept the event loop."""
 
-    async def meanwhile() -> None:
-        nonlocal longest, busiest
+    began = longest = 0.0
+
+    def before_task_step(self, task: trio.lowlevel.Task) -> None:
+        self.began = time.thread_time()
+
+    def after_task_step(self, task: trio.lowlevel.Task) -> None:
+        self.longest = max(self.longest, time.thread_time() - self.began)
+
+
+async def _slowest_commit_ms(h: Harness, during: Callable[[], Awaitable[object]]) -> float:
+    longest = 0.0
+
+    async def commit_again_and_again() -> None:
+        nonlocal longest
         while True:
-            began, cpu = time.perf_counter(), time.process_time()
+            began = time.perf_counter()
             await trio.sleep(0.001)
             await h.append("meanwhile", 0)
             longest = max(longest, time.perf_counter() - began)
-            busiest = max(busiest, time.process_time() - cpu)
 
-    async with open_harness(location, app) as h, trio.open_nursery() as nursery:
-        gc.collect()
-        nursery.start_soon(meanwhile)
-        began = time.perf_counter()
-        removed = await h.prune(0)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(commit_again_and_again)
+        await during()
         nursery.cancel_scope.cancel()
-        seconds = time.perf_counter() - began
-    return removed, seconds, 1000 * longest, 1000 * busiest
+    return 1000 * longest
 
 
-def prune(location: Any, shape: str, count: int) -> tuple[int, float, float, float]:
+async def _prune(location: Any, shape: str, count: int) -> tuple[float, float, float, float]:
+    """Its seconds, its longest step, and the slowest other commit with it and without it."""
+    async with open_harness(location, app, sync="normal") as h:
+        await _SHAPES[shape](h, count)
+        await h.idle()
+    async with open_harness(location, app) as h:
+        gc.collect()
+        await trio.lowlevel.checkpoint()
+        (steps := _Steps()).began = time.thread_time()
+        trio.lowlevel.add_instrument(steps)
+        with Stopwatch() as watch:
+            with_ms = await _slowest_commit_ms(h, lambda: h.prune(0))
+        trio.lowlevel.remove_instrument(steps)
+        assert len(h.list()) <= 3
+        without_ms = await _slowest_commit_ms(h, lambda: trio.sleep(min(watch.seconds, 5)))
+    return watch.seconds, 1000 * steps.longest, with_ms, without_ms
+
+
+def prune(location: Any, shape: str, count: int) -> tuple[float, float, float, float]:
     return trio.run(_prune, location, shape, count)
 
 
@@ -153,10 +177,9 @@ def main(scale: float, repeats: int) -> None:
     phases, count, rows = scaled(1_000_000, scale), scaled(100_000, scale), []
     with scratch() as folder:
         for n, shape in enumerate(_SHAPES):
-            removed, seconds, ms, cpu_ms = in_new_process(prune, folder / f"{n}.db", shape, count)
-            figures = map(number, (seconds, ms, cpu_ms))
-            rows.append([shape, f"{removed:,}", *figures, verdict(ms <= _STALL_MS_MAX)])
-        head = ["pruned", "records", "s", "slowest other commit, ms", "its CPU at most, ms", ""]
+            figures = in_new_process(prune, folder / f"{n}.db", shape, count)
+            rows.append([shape, *map(number, figures), verdict(figures[2] <= _STALL_MS_MAX)])
+        head = ["pruned", "s", "longest step, CPU ms", "slowest commit, ms", "with no prune", ""]
         print_table(__doc__, head, rows)
         sizes = in_new_process(loop, folder / "loop.db", phases)
     row = [f"{phases:,}", *map(number, sizes), verdict(sizes[3] <= 1.5 * sizes[0])]
