@@ -45,10 +45,13 @@ class _Closure:
         self.input: Codec = codec_of(dict[str, Any])
         self.result: Codec = codec_of(self._hint("return") if result is None else result)
         code = getattr(fn, "__code__", None)
-        bare = code and not (code.co_argcount or code.co_kwonlyargcount or code.co_flags & 0x0C)
+        bare = code and not (
+            code.co_argcount or code.co_kwonlyargcount or hasattr(fn, "__wrapped__")
+        )
         parameters = {} if bare else inspect.signature(fn).parameters
         self.takes_context = "ctx" in parameters and "ctx" not in args
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        takes_any |= bool(bare and code and code.co_flags & inspect.CO_VARKEYWORDS)
         self._taken = [key for key in args if takes_any or key in parameters]
         for key, each in parameters.items():
             needed = each.default is each.empty and each.kind < each.VAR_POSITIONAL

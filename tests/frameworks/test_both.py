@@ -186,7 +186,7 @@ async def test_a_subagent_in_a_safe_tool_goes_on_and_its_caller_pays(Driver, sim
 class Outage(Exception):
     def __init__(self, *, status):
         super().__init__(f"status {status}")
-        self.status = status
+        self.status, self.api_key = status, "hunter2"
 
 
 @story
@@ -200,6 +200,7 @@ async def test_a_rerun_catches_the_error_that_the_first_run_caught(Driver, sim):
             return error.status, str(error)
 
     assert await twice(sim, careful) == [(503, "status 503")] * 2 and len(driver.requests) == 1
+    assert "hunter2" not in repr(list(sim.journal.below("job")))
     assert sum(type(item.entry) is Ended for item in chat(sim.journal).items) == 1
 
 

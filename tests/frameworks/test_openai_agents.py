@@ -5,7 +5,9 @@ import dataclasses
 import datetime
 
 import agents
+import httpx2
 import mcp
+import openai
 import pytest
 from agents import GuardrailFunctionOutput, RunContextWrapper, function_tool
 from agents.mcp import MCPServer
@@ -239,3 +241,49 @@ async def test_what_a_restart_would_repeat_is_refused(sim):
     assert "offer it as a function tool" in outcome.message and not driver.requests
     with pytest.raises(DefinitionError, match="unknown option 'safe'"):
         options(function_tool(Shop().look), safe=True)
+
+
+@pytest.mark.parametrize(("cents", "asks"), [(9, False), (250, True), ("250", True)])
+@story
+async def test_a_policy_decides_on_approval_unless_the_arguments_need_converting(cents, asks, sim):
+    async def is_large(context, args, call_id):
+        return args["cents"] == 250
+
+    shop = Shop()
+    driver = OpenAI(
+        [[("charge", {"cents": cents})], repeat], [(shop.charge, {"needs_approval": is_large})]
+    )
+    h = await sim.open(driver.app())
+    await h.start(driver.support(), id="job")
+    await sim.until(lambda: h.questions() or shop.charges)
+    assert (bool(h.questions()), shop.charges) == (asks, [] if asks else [9])
+
+
+@story
+async def test_a_reader_that_cancelled_a_stream_gets_to_cancel_it_again(sim):
+    driver = OpenAI(["one\ntwo\nthree"])
+
+    async def code():
+        result, text = Runner.run_streamed(driver.agent, "Count."), ""
+        async for event in result.stream_events():
+            text += getattr(getattr(event, "data", None), "delta", "")
+            if "two" in text:
+                result.cancel()
+        await asyncio.sleep(1)
+        return text
+
+    assert await twice(sim, code) == ["one\ntwo\n"] * 2 and len(driver.requests) == 1
+
+
+@story
+async def test_a_rerun_takes_the_sdks_own_retry_as_the_first_run_did(sim):
+    async def busy_at_first(told):
+        response = httpx2.Response(503, request=httpx2.Request("POST", "http://127.0.0.1"))
+        busy = openai.InternalServerError("busy", response=response, body=None)
+        return busy if len(driver.requests) == 1 else "Hello."
+
+    driver = OpenAI([busy_at_first])
+    retry = agents.ModelRetrySettings(1, policy=agents.retry_policies.http_status([503]))
+    driver.agent.model_settings = agents.ModelSettings(retry=retry)
+    assert await twice(sim, lambda: driver.run("Hi.")) == ["Hello."] * 2
+    assert len(driver.requests) == 2 and len(chat(sim.journal).messages) == 2

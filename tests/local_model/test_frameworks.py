@@ -5,6 +5,7 @@ import os
 import pytest
 
 from harness.agent import ModelMessage, ToolResult
+from harness.journal import open_reader
 from tests.frameworks.offline import OFFLINE
 from tests.local_model.weather import PROMPTS
 
@@ -30,12 +31,16 @@ def kill(kind, tmp_path, monkeypatch):
     )
 
 
-def test_a_call_that_a_kill_cuts_off_is_reported_to_the_model_and_not_rerun(kill):
+def test_a_call_that_a_kill_cuts_off_is_reported_to_the_model_and_not_rerun(kill, tmp_path):
     outcome, chat, calls = kill("tool")
-    first, *later = [each for each in chat.messages if isinstance(each, ToolResult)]
-    replies = [each for each in chat.messages if isinstance(each, ModelMessage)]
-    assert first.error == "interrupted" and all(each.error is None for each in later)
-    assert calls <= sum(len(each.calls) for each in replies) and len(replies) >= 2
+    first, *later = [each for each in chat.messages if isinstance(each, ModelMessage)]
+    cut = [
+        m.call_id for m in chat.messages if isinstance(m, ToolResult) and m.error == "interrupted"
+    ]
+    assert later and cut and cut == [call.id for call in first.calls]  # It may ask twice at once.
+    with open_reader(tmp_path / "desk.db") as journal:
+        steps = [each for each in journal.below("job") if each.name == "get_weather"]
+    assert calls == 1 + sum(step.status == "completed" for step in steps)
     assert outcome.exception in RAMBLING and chat.spent.tokens > 100 and not chat.spent.estimated
 
 

@@ -76,9 +76,15 @@ class Ledger:
         self._ctx, self._above, self.id = ctx, above, "@" + ctx.id
         self.stream = stream_of(self.id)
         self.budget: Budget | None = None
-        stored = self.read()
-        self.spent: Spent = stored.spent
-        self.last_writer = stored.items[-1].task if stored.items else None
+        self.spent = Spent()  # It has what earlier attempts spent only once there is a budget.
+        latest = ctx.harness.journal.latest(stream=self.stream)
+        self.last_writer: str | None = latest[0].task if latest else None
+
+    def cap(self, budget: Budget) -> None:
+        """Set the budget, against all that has been spent."""
+        if self.budget is None:
+            self.spent = self.read().spent
+        self.budget = budget
 
     def read(self) -> Transcript:
         """What is stored so far."""

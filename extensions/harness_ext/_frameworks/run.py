@@ -80,7 +80,8 @@ class Run:
             if self._stem:
                 return
             key = key or await owner.places.new_key(self.agent)
-            owner.ledger.budget = self._budget or owner.ledger.budget
+            if self._budget is not None:
+                owner.ledger.cap(self._budget)
             if owner.keys.record(key) is None:
                 owner.ledger.begin(self.agent)  # In the memo's commit, and so only once.
             await self.ctx.memo(key, label)

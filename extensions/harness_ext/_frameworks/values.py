@@ -10,7 +10,7 @@ import msgspec
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from harness.extend import redact, storable
+from harness.extend import looks_secret, redact, storable
 
 _TYPE = "@type"
 _adapter = functools.lru_cache(maxsize=256)(TypeAdapter[Any])
@@ -56,9 +56,14 @@ def thaw(data: Any) -> Any:
     return data["value"]
 
 
+def _is_secret(name: str) -> bool:
+    return name == "headers" or looks_secret(name, "")
+
+
 def _redacted(value: Any) -> Any:
     if isinstance(value, dict):
-        return {storable(str(key)): _redacted(each) for key, each in value.items()}
+        named = {storable(str(key)): each for key, each in value.items()}
+        return {key: None if _is_secret(key) else _redacted(each) for key, each in named.items()}
     if isinstance(value, list | tuple):
         return [_redacted(each) for each in value]
     if isinstance(value, str):
@@ -68,12 +73,11 @@ def _redacted(value: Any) -> Any:
 
 def freeze_error(error: BaseException) -> dict[str, Any]:
     """An exception's class, and what is plain data among its arguments and fields."""
-    fields = {name: each for name, each in vars(error).items() if name != "headers"}
     group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     return {
         _TYPE: _name_of(error),
         "args": _redacted(error.args),
-        "fields": _redacted({name: each for name, each in fields.items() if name[0] != "_"}),
+        "fields": _redacted(vars(error)),
         "group": [freeze_error(each) for each in group],
     }
 
@@ -86,6 +90,6 @@ def thaw_error(data: dict[str, Any]) -> Exception | None:
                 return cls(data["args"][0], [*map(thaw_error, data["group"])])  # type: ignore[no-any-return]
             error: Exception = cls.__new__(cls)
             error.args = tuple(data["args"])
-            vars(error).update({"headers": None} | data["fields"])
+            vars(error).update(data["fields"])
             return error
     return None

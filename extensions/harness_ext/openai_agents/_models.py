@@ -26,6 +26,8 @@ _LAST_EVENTS: dict[str, Any] = {
     "response.failed": responses.ResponseFailedEvent,
     "error": responses.ResponseErrorEvent,
 }
+_ABANDONED = "abandoned"
+_CANCEL_SECONDS_MAX = 60
 _THINKING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 
 
@@ -123,11 +125,12 @@ async def _streamed(
 
     async def send(exchange: Exchange) -> Any:
         nonlocal last, sent
-        done = []
+        done, said = [], list[str]()
         async with aclosing(cast(Any, ask())) as events:
             async for event in events:
                 if abandoned:
-                    raise HarnessError("the stream's reader cancelled the run")
+                    exchange.fail(None)
+                    return {"type": _ABANDONED, "text": "".join(said)}
                 if event.type in _LAST_EVENTS:
                     last = event
                     continue
@@ -135,6 +138,7 @@ async def _streamed(
                     done.append(_dumped(event.item))
                 elif event.type == "response.output_text.delta" or event.type in _THINKING:
                     exchange.hear(event.delta, reasoning=event.type in _THINKING)
+                    said += [] if event.type in _THINKING else [event.delta]
                 queue.put_nowait(event)
         if last is None:
             raise agents.ModelBehaviorError("the stream ended before its final event")
@@ -160,10 +164,20 @@ async def _streamed(
     finally:
         abandoned = True
     data = step.result()
+    if data["type"] == _ABANDONED:  # The reader gets what made it cancel, and time to do so again.
+        yield _delta(data["text"], item_id="", output_index=0, content_index=0)
+        await asyncio.sleep(_CANCEL_SECONDS_MAX)
+        raise HarnessError("an earlier run cancelled this stream, and this one hasn't")
     stored = last if data == sent else _LAST_EVENTS[data["type"]].construct(**data)
     for event in _again(stored) if last is None else ():
         yield event
     yield stored
+
+
+def _delta(text: str, **place: Any) -> responses.ResponseTextDeltaEvent:
+    return responses.ResponseTextDeltaEvent(
+        type="response.output_text.delta", delta=text, logprobs=[], sequence_number=0, **place
+    )
 
 
 def _again(last: Any) -> Iterator[Any]:
@@ -175,10 +189,7 @@ def _again(last: Any) -> Iterator[Any]:
         )
         for number, part in enumerate(item.content if item.type == "message" else ()):
             if part.type == "output_text":
-                piece = {"delta": part.text, "item_id": item.id, "content_index": number}
-                yield responses.ResponseTextDeltaEvent.construct(
-                    type="response.output_text.delta", logprobs=[], **piece, **at
-                )
+                yield _delta(part.text, item_id=item.id, output_index=index, content_index=number)
         yield responses.ResponseOutputItemDoneEvent.construct(
             type="response.output_item.done", item=item, **at
         )

@@ -10,6 +10,7 @@ import msgspec
 from agents import FunctionTool, Tool, ToolOriginType
 from agents.tool import get_function_tool_origin, invoke_function_tool
 from agents.tool_context import ToolContext
+from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 
 from harness import Context, DefinitionError
@@ -54,6 +55,22 @@ def durable_tool(tool: Tool) -> Tool:
     return stand_in
 
 
+def _origin_of(tool: FunctionTool) -> ToolOriginType | None:
+    origin = get_function_tool_origin(tool)
+    return origin.type if origin else None
+
+
+def _is_as_written(tool: FunctionTool, args: dict[str, Any] | None) -> bool:
+    """Whether a policy would see what the tool gets. The SDK asks for approval if not."""
+    schema = tool.params_json_schema
+    if _origin_of(tool) is ToolOriginType.MCP:  # Its server gets them unchanged.
+        return args is not None
+    if args is None or not Draft202012Validator(schema).is_valid(args):  # "9" may become 9.
+        return False
+    omitted = [each for name, each in schema.get("properties", {}).items() if name not in args]
+    return not any(isinstance(each, dict) and "default" in each for each in omitted)
+
+
 async def _options_of(
     tool: FunctionTool, context: ToolContext[Any], args: dict[str, Any] | None
 ) -> dict[str, Any]:
@@ -62,7 +79,7 @@ async def _options_of(
         found = {"replay": "safe", "read_only": bool(hints.read_only_hint)}
     needed: Any = tool.needs_approval
     if callable(needed):
-        needed = args is None or needed(context, args, context.tool_call_id)
+        needed = not _is_as_written(tool, args) or needed(context, args, context.tool_call_id)
         needed = await needed if inspect.isawaitable(needed) else needed
     found |= vars(tool).get(_OPTIONS, {})
     return found | ({"approval": True} if needed else {})
@@ -73,8 +90,7 @@ async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -
     assert run is not None
     with suppress(msgspec.DecodeError, RecursionError):  # The tool itself says what is wrong.
         args = msgspec.json.decode(arguments or "{}", type=dict[str, Any])
-    origin = get_function_tool_origin(tool)
-    is_agent = origin is not None and origin.type is ToolOriginType.AGENT_AS_TOOL
+    is_agent = _origin_of(tool) is ToolOriginType.AGENT_AS_TOOL
 
     async def body(_: Context, given: dict[str, Any]) -> Any:
         text = arguments if given == (args or {}) else msgspec.json.encode(given).decode()

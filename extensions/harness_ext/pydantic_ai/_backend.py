@@ -88,23 +88,24 @@ class _Bound:
         self, run: Run, params: Any, name: str, perform: Callable[[Any], Awaitable[Any]]
     ) -> Any:
         codec, about = self.operation.result_codec, params.run_context
+        result = sent = None
 
         async def send(exchange: Exchange) -> Any:
+            nonlocal result, sent
             exchanges.set(exchange)
-            data = codec.dump(result := await perform(params))
+            sent = codec.dump(result := await perform(params))
             _transcript.close(exchange, getattr(result, "response", result))
-            return data
+            return sent
 
-        result = codec.load(
-            await run.request(
-                await run.key(about.run_step, about.tool_call_id, "request"),
-                Listed(name, about.model.system),
-                lambda: _transcript.news(run, params.messages[-1]),
-                len(params.messages),
-                send,
-                self._backend.requests,
-            )
+        data = await run.request(
+            await run.key(about.run_step, about.tool_call_id, "request"),
+            Listed(name, about.model.system),
+            lambda: _transcript.news(run, params.messages[-1]),
+            len(params.messages),
+            send,
+            self._backend.requests,
         )
+        result = result if data == sent else codec.load(data)
         run.tokens = cast(ModelResponse, getattr(result, "response", result)).usage.total_tokens
         return result
 
@@ -115,8 +116,9 @@ class _Bound:
 
         async def body(_: Context, args: dict[str, Any]) -> Any:
             # A subagent counts in a copy, so that its share can be stored with the result.
-            before, usage = copy.deepcopy(about.usage), copy.deepcopy(about.usage)
-            call = replace(params, ctx=replace(about, usage=usage))
+            before, usage = copy.copy(about.usage), copy.copy(about.usage)
+            call = replace(params, ctx=copy.copy(about))
+            call.ctx.usage = usage
             if changes := {name: new for name, new in args.items() if new != shown.get(name)}:
                 call = replace(call, tool_args=params.tool_args | changes)
                 if (toolset := getattr(call, "tool", None) and call.tool.toolset) is not None:
