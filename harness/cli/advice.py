@@ -21,6 +21,7 @@ from harness.rules.records import Asked, Blocker
 from harness.rules.retries import Consent, plan_retry
 
 _IDS_NAMED_MAX = 3
+_LOOK_AGAIN = "or, to have `reconcile` look again"
 _IN_DOUBT = "--status", "in_doubt"
 
 
@@ -65,11 +66,14 @@ def for_doubt(reader: Reader, record: Record) -> list[Step]:
     if root.retry_of:  # In format 1, the earlier run may have used another key.
         look = Step("look for its effect, and that of", command("inspect", journal, root.retry_of))
     with_result = command("settle", journal, id, "--result", "JSON")
-    return [
+    steps = [
         look,
         Step("if it had one, with its result as JSON", with_result),
         Step("if it had none", command("settle", journal, id, "--no-effect")),
     ]
+    if record.blocked_by == "doubt" and record.doubt and record.doubt.tries:
+        steps.append(Step(_LOOK_AGAIN, command("retry", journal, id)))
+    return steps
 
 
 def for_block(reader: Reader, record: Record, blocker: Blocker) -> list[Step]:
@@ -137,7 +141,7 @@ def for_failure(reader: Reader, top: Record) -> list[Step]:
         named = ", ".join(doubts[:_IDS_NAMED_MAX]) + (f" and {more:,} more" if more > 0 else "")
         steps = [Step(f"before a retry, settle {named}", listing)]
         if not may_start_over and all(each.id not in doubts or _reconciles(each) for each in below):
-            steps.append(Step("or, to have `reconcile` look again", retry))
+            steps.append(Step(_LOOK_AGAIN, retry))
         return steps
     if may_start_over:
         return [

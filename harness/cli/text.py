@@ -15,6 +15,7 @@ _FLAGS = {
     "repeat_compensated=True": "--repeat-compensated",
     "repeat_compensated=False": "--reuse-compensated",
     "ignore_unaccounted": "--ignore-unaccounted",
+    "ignore_restore": "--ignore-restore",
 }
 _UNITS = (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000))
 

@@ -159,7 +159,12 @@ def _notable(reader: Reader, limit: int | None) -> Iterator[Record]:
     yield from reader.records(status="unfinished")
     # One status a query, since the index has each of them in order.
     for status in _UNSUCCESSFUL:
-        yield from islice(reader.records(status=status), limit and UNSUCCESSFUL_SCANNED)
+        records = reader.records(status=status)
+        yield from islice(records, limit and UNSUCCESSFUL_SCANNED)
+        if (unread := next(records, None)) is not None:
+            # Errors that callers handled mustn't crowd out the roots that failed before them.
+            roots = reader.records(status=status, roots=True)
+            yield from islice((it for it in roots if it.seq <= unread.seq), UNSUCCESSFUL_SCANNED)
 
 
 def overview(reader: Reader, limit: int | None) -> Overview:

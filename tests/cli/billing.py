@@ -34,8 +34,10 @@ charge = billing.tool(name="charge")(take_money)
 held_charge = billing.tool(name="held_charge", on_doubt="hold")(take_money)
 sought_charge = billing.tool(name="sought_charge")(take_money)
 sought_once = billing.tool(name="sought_once")(take_money)
+sought_or_held = billing.tool(name="sought_or_held", on_doubt="hold")(take_money)
 
 
+@sought_or_held.reconcile(retry=Retry(1))
 @sought_once.reconcile(retry=Retry(1))
 @sought_charge.reconcile(retry=Retry(2, delay=3600))
 async def find(ctx, call):

@@ -92,17 +92,20 @@ def test_a_root_call_that_took_effect_needs_nothing_more(cli, h):
     assert needs(cli) == [] and cli.json("o")["record"]["result"] == "found"
 
 
-def test_errors_that_a_caller_handled_do_not_hide_one_that_it_did_not(cli, h):
+def test_errors_that_a_caller_handled_do_not_hide_one_that_it_did_not(cli, h, monkeypatch):
     fail(h, app.order(), "reply lost")
     fail(h, app.shrug(600), "reply lost", "shrug")
     assert needs(cli) == [("in_doubt", "o/charge"), ("failed", "o")]
     assert cli.json()["handled_doubts"] == 600
     assert cli(*advised(cli, "callers handled"), "--all").count("IN DOUBT") == 601
     assert "harness settle shop.db shrug/7 --no-effect" in cli("inspect", "shop.db", "shrug/7")
+    monkeypatch.setattr("harness.cli.views.UNSUCCESSFUL_SCANNED", 100)
+    assert needs(cli) == [("failed", "o")] and not cli.json()["scanned_all"]
 
 
-def test_a_retry_is_offered_where_reconcile_would_look_first(cli, h):
-    fail(h, app.order("sought_once"), "reply lost")
+@pytest.mark.parametrize("tool", ["sought_once", "sought_or_held"])
+def test_a_retry_is_offered_where_reconcile_would_look_first(cli, h, tool):
+    fail(h, app.order(tool), "reply lost")
     faults.add("search is back")
     cli(*advised(cli, "look again"))
     assert (h.handle("o").result(), charges) == ("found", [450])
