@@ -16,6 +16,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -61,7 +62,7 @@ class Soak:
         self.rng, self.counts = random.Random(seed), Counter()
         self.releases = {number: release(number, pause=0.002) for number in (1, 2)}
         self.client, self.bank = harness.connect(self.journal), Bank(self.ledger)
-        self.due, self.open, self.receipts, self.retried = set(), set(), {}, set()
+        self.due, self.open, self.receipts, self.retried = set(), set(), {}, {}
 
     def take_orders(self):
         while len(self.open) < BACKLOG:
@@ -73,17 +74,29 @@ class Soak:
             self.open.add(name)
 
     def look_after_orders(self):
-        """Collect the receipts of completed orders, and retry each failure once."""
+        """Collect the receipts of completed orders, and retry those that have failed."""
         with open_reader(self.journal, missing_ok=True) as reader:
             records = reader.poll(lambda it: it.records_by_id(sorted(self.open))) or {}
         for id, record in records.items():
             if record.status == "completed":
                 self.receipts |= self.client.result(id)
                 self.open.remove(id)
-            elif record.ended_ms is not None and (id, record.round) not in self.retried:
-                self.retried.add((id, record.round))
-                self.client.retry(id)
+            elif record.ended_ms is not None and not self.is_retried(id, record.round):
+                self.retried[id, record.round] = self.client.retry(id)
                 self.counts["retries"] += 1
+
+    def is_retried(self, id, round):
+        """Release 1 refuses to reopen an order of release 2. Any other refusal is a fault."""
+        if (receipt := self.retried.get((id, round))) is None:
+            return False
+        try:
+            with suppress(TimeoutError):  # It is still queued.
+                receipt.reply(0)
+        except harness.BadValue as refusal:
+            assert "install the newer code" in str(refusal), refusal
+            self.counts["retries that the older release refused"] += 1
+            return False
+        return True
 
     def live(self, number, stop, ticks_max):
         """Start a runner, and send it `stop` after that many commits and uses of the bank."""
