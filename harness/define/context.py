@@ -7,6 +7,7 @@ from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, overload
 
 import attrs
+import typing_extensions
 
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
@@ -22,6 +23,13 @@ S = TypeVar("S", bound=Signal)
 Delivery = Literal["delivered", "unexpected", "duplicate", "closed", "not_found"]
 
 
+class Untyped(Any):  # type: ignore[misc]
+    """Allows whatever `Any` does. `Any` itself would make mypy lose the type of each tool."""
+
+
+Deps = typing_extensions.TypeVar("Deps", covariant=True, default=Untyped)
+
+
 @attrs.frozen
 class Caller:
     """The task or call that started a piece of work."""
@@ -30,7 +38,7 @@ class Caller:
     name: str
 
 
-class Context(Protocol):
+class Context(Protocol[Deps]):
     """The durable operations of one phase, tool body, hook or abort handler.
 
     Each operation has a key: the one given, or else its position among the unkeyed ones. When the
@@ -58,8 +66,8 @@ class Context(Protocol):
         """Whether an abort, a timeout or a close has asked this code to stop."""
 
     @property
-    def deps(self) -> Any:
-        """What the host passed as `deps`. It is never stored."""
+    def deps(self) -> Deps:
+        """What the host passed as `deps`. It is never stored. `Context[T]` gives it a type."""
 
     @property
     def metadata(self) -> Mapping[str, Any]:

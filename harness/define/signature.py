@@ -93,7 +93,7 @@ class Signature:
         wanted = [each.name for each in parameters]
         hints = hints_of(layers[-1], name, only=[*wanted, "return"])
         first = parameters[0].name if parameters else ""
-        self.takes_context = hints.get(first, Context if first == "ctx" else None) is Context
+        self.takes_context = _is_context(hints[first]) if first in hints else first == "ctx"
         by_name = self.takes_context and parameters[0].kind is parameters[0].KEYWORD_ONLY
         self._context_name = first if by_name else None
         parameters = parameters[self.takes_context :]
@@ -133,7 +133,7 @@ class Signature:
                 f"{self._name} takes `{parameter}`, but arguments are stored by name: "
                 "use named ones, and `functools.wraps` in a decorator"
             )
-        if hint is Context:
+        if _is_context(hint):
             raise DefinitionError(f"the Context of {self._name} must be its first parameter")
         default, factory = parameter.default, None
         notes = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
@@ -227,3 +227,7 @@ def hints_of(fn: Callable[..., Any], subject: str, only: list[str] | None = None
             f"the annotations of {subject} can't be read ({error}): define or import each type "
             "at the top level of the module, before it is used"
         ) from error
+
+
+def _is_context(hint: object) -> bool:
+    return (get_origin(hint) or hint) is Context

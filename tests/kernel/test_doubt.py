@@ -383,7 +383,7 @@ async def test_a_retry_has_a_reconcile_that_gave_up_look_again(opened, ext, log,
 
 
 async def test_a_retry_of_a_held_call_that_nothing_can_settle_says_so(opened, ext, log):
-    bank = Bank(ext, log, reconciles=False, on_doubt="hold")
+    bank = Bank(ext, log, reconciles=False, on_doubt="hold", retry=Retry(3, delay=0, on=NoEffect))
     bank.plan = ["raises before"] * 2
     async with opened(ext) as h:
         await h.start(bank.work, id="c")
@@ -424,7 +424,7 @@ async def restored(backup):
 async def test_a_settle_that_was_queued_in_a_backup_repeats_nothing(
     opened, location, ext, log, tmp_path
 ):
-    bank = Bank(ext, log, reconciles=False, on_doubt="hold")
+    bank = Bank(ext, log, reconciles=False, on_doubt="hold", retry=Retry(3, delay=0, on=NoEffect))
     bank.plan = ["raises before"]
     async with opened(ext) as h:
         await h.start(bank.work, id="c")

@@ -198,7 +198,8 @@ async def test_an_approval_never_covers_arguments_that_a_hook_changed_after_a_re
     async with opened(ext) as h:
         await h.answer(question.id, True)
         await h.idle()
-    assert log in ([], [200])
+        assert [each.arguments for each in h.questions()] == [{"cents": 900}]
+    assert log == []
 
 
 async def test_an_approval_predicate_that_raises_stops_the_call(opened, ext, log):

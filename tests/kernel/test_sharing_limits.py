@@ -265,3 +265,25 @@ async def test_code_that_is_uninstalled_as_it_runs_keeps_its_place_in_a_shared_l
         await anyio.sleep(1)
         h.registry.uninstall(other)
         assert await h.call(staying()) == 10
+
+
+async def test_work_that_a_handler_left_running_borrows_from_above(opened, ext, autojump_clock):
+    one = Limit(1)
+    undo = timed(ext, "undo", one)
+
+    @ext.tool(replay="safe")
+    async def book() -> None:
+        raise ValueError("full")
+
+    @book.on_abort
+    async def cancel(ctx: Context, call, reason) -> None:
+        ctx.start(undo("room"))
+        ctx.start(undo("flight"))
+
+    @ext.tool(replay="safe", limit=one)
+    async def trip(ctx: Context) -> str:
+        return (await ctx.start(book()).outcome()).status
+
+    async with opened(ext) as h:
+        assert await h.call(trip(), id="t") == "failed"
+        assert [each.status for each in h.journal.below("t")] == ["failed", *["completed"] * 2]

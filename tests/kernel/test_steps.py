@@ -189,3 +189,12 @@ async def test_a_misuse_is_named(opened, ext, step, why):
     async with opened(ext) as h:
         with pytest.raises(Failed, match=why):
             await h.call(work)
+
+
+async def test_a_context_can_name_the_type_of_its_deps(opened, ext):
+    @ext.tool(replay="safe")
+    async def stock(context: Context[dict[str, int]], item: str) -> int:
+        return context.deps[item]
+
+    async with opened(ext, deps={"tea": 3}) as h:
+        assert await h.call(stock("tea")) == 3

@@ -117,3 +117,18 @@ async def main() -> None:
         await h.call(Checkout("tea"))  # type: ignore[arg-type]
         await h.call(price)  # type: ignore[arg-type]
         await h.send("order-1", "packed")  # type: ignore[arg-type]
+
+
+@shop.tool(replay="safe")
+async def stock(ctx: Context[dict[str, int]], item: str) -> int:
+    return assert_type(ctx.deps, dict[str, int])[item]
+
+
+async def restock(h: Harness) -> None:
+    assert_type(await h.call(stock("tea")), int)
+
+
+@shop.tool(replay="safe")
+async def untyped_stock(ctx: Context, item: str) -> int:
+    counts: dict[str, int] = ctx.deps
+    return counts[item] + int(ctx.deps.spare[item])

@@ -271,11 +271,12 @@ class Gates:
             return False
         if node.attempt is None:
             return hold.ticket is node.claim and (
-                node.record.wait is not None or bool(node.children)
+                node.record.wait is not None or bool(node.children or node.helpers)
             )
         awaited = map(self._table.nodes.get, node.attempt.awaiting)
         return any(
-            other is None or other.children or other.record.handler or not other.record.ending
+            other is None
+            or (other.children or other.helpers or other.record.handler or not other.record.ending)
             for other in awaited
         )
 
