@@ -81,3 +81,24 @@ async def test_its_unfinished_work_finishes(journal):
         "blocked": "missing_task",
     }
     assert {id: outcomes[id].code or outcomes[id].value for id in expected} == expected
+
+
+@pytest.mark.parametrize("word", ["settle", "ignore_unaccounted"])
+async def test_an_unfinished_retry_holds_its_next_unsafe_call(journal, word):
+    connection = apsw.Connection(str(journal))
+    stored = connection.execute("SELECT record FROM tasks WHERE id = 'charge'").get
+    old = msgspec.json.decode(stored) | {"retry_of": "failed"}
+    unbegun = {name: old[name] for name in old if name not in ("began_ms", "replay", "handler")}
+    rewritten = msgspec.json.encode(unbegun).decode()
+    connection.execute("UPDATE tasks SET record = ? WHERE id = 'charge'", (rewritten,))
+    connection.close()
+    async with open_harness(journal, app, clock=lambda: WRITTEN_AT) as h:
+        await h.idle()
+        assert "the run before it may have made this call" in h.record("charge").blocked
+        await h.retry("charge", ignore_restore=True)
+        assert h.record("charge").blocked_by == "doubt"
+        if word == "settle":
+            await h.settle("charge", no_effect=True)
+        else:
+            await h.retry("charge", ignore_unaccounted=True)
+        assert h.record("charge").blocked is None and h.record("charge").repeats == 1

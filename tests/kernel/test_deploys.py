@@ -199,3 +199,31 @@ async def test_blocked_work_whose_sleep_is_over_rests_until_its_deadline(
     async with opened() as h:
         await anyio.sleep(50)
         assert h.next_due_ms() - h.now_ms() == 50_000
+
+
+async def test_a_refused_drain_leaves_the_harness_as_it_was(opened, ext):
+    @ext.tool
+    async def charge() -> int:
+        return 1
+
+    async with opened(ext) as h:
+        with pytest.raises(HarnessError):
+            await h.drain("soon")
+        assert await h.call(charge()) == 1
+
+
+async def test_an_exception_that_cannot_be_described_fails_only_its_own_call(opened, ext):
+    class Odd(Exception):
+        def __str__(self):
+            raise RuntimeError("no words")
+
+    @ext.tool
+    async def work(odd: bool) -> int:
+        if odd:
+            raise Odd
+        return 1
+
+    async with opened(ext) as h:
+        outcome = await (await h.start(work(True))).outcome()
+        assert (outcome.code, outcome.exception) == ("error", "Odd")
+        assert await h.call(work(False)) == 1

@@ -1,5 +1,7 @@
 """Properties of the decisions that need no file and no event loop: keys and the recovery plan."""
 
+import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
@@ -116,3 +118,23 @@ def test_an_abort_never_overwrites_a_result_or_an_earlier_reason(records, reason
         else:
             assert ended.status == "aborted"
             assert ended.abort_reason == (record.abort_reason or reasons[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "flaw"),
+    [
+        ({"ended_ms": 1}, "ended with no result"),
+        ({"replay": "safe"}, "hasn't begun"),
+        ({"began_ms": 1, "phase": "pay"}, "only a task has a phase"),
+        ({"began_ms": 1, "replay": "safe", "held": True}, "its code is in flight"),
+        ({"blocked": "why"}, "blocked with no cause"),
+        ({"redo": "any"}, "hasn't ended"),
+        ({"swept": True}, "aborted for no reason"),
+        ({"attempt": 0}, "out of range"),
+    ],
+)
+def test_an_impossible_record_is_refused_when_it_is_read(fields, flaw):
+    sound = {"seq": 1, "id": "a", "kind": "tool", "name": "t", "input": {}, "created_ms": 0}
+    assert decode_record(msgspec.json.encode(sound)).status == "pending"
+    with pytest.raises(msgspec.ValidationError, match=flaw):
+        decode_record(msgspec.json.encode(sound | fields))

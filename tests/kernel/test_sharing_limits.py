@@ -5,7 +5,7 @@ import threading
 import anyio
 import pytest
 
-from harness import Context, Done, Extension, Failed, Join, Limit, Sleep, Task, phase
+from harness import Context, Done, Extension, Failed, Join, Limit, Retry, Sleep, Task, phase
 
 
 def now():
@@ -287,3 +287,20 @@ async def test_work_that_a_handler_left_running_borrows_from_above(opened, ext, 
     async with opened(ext) as h:
         assert await h.call(trip(), id="t") == "failed"
         assert [each.status for each in h.journal.below("t")] == ["failed", *["completed"] * 2]
+
+
+async def test_a_hooks_arguments_hold_on_every_attempt_under_an_exclusive_key(
+    opened, ext, log, autojump_clock
+):
+    @ext.tool(replay="safe", retry=Retry(4), exclusive=lambda call: "till")
+    async def pay(cents: int) -> None:
+        log.append(cents)
+        assert len(log) == 4
+
+    @ext.before_tool
+    async def cap(ctx, call):
+        return call.replace(cents=100)
+
+    async with opened(ext) as h:
+        await h.call(pay(99_999))
+    assert log == [100] * 4
