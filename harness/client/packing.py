@@ -105,8 +105,10 @@ class Packing:
             if fields is not None:
                 raise BadValue("`fields` go with the name of a signal: an instance has its own")
             name, value = type(signal).__name__, self.value(signal, type(signal))
+        elif not isinstance(signal, str):
+            raise BadValue(f"a signal is an instance of a subclass of Signal, not {signal!r:.100}")
         else:
-            name = self.text(signal, "a signal that isn't a Signal")
+            name = self.text(signal, "the name of a signal")
             value = self.value({} if fields is None else fields)
         command = commands.Send(
             **self.about(target),

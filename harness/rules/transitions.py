@@ -16,7 +16,7 @@ _ABORT_MESSAGES: dict[Reason, str] = {
     "restart": "a restart ended the work that owned it",
     "timeout": "it ran out of time",
     "failed": "the work that owned it, or was joined with it, failed",
-    "leftover": "its owner no longer needed it",
+    "leftover": "its owner ended, or went on, without it",
     "budget": "its budget ran out",
 }
 _PUBLISHED_NAMES_MAX = 16  # One would do for a rerun. The others are for `inspect`.

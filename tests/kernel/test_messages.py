@@ -190,10 +190,11 @@ async def test_a_signal_that_nothing_takes_is_kept_and_called_unexpected(opened,
 
 async def test_a_send_can_start_its_task_in_the_same_commit(opened, ext, tally):
     async with opened(ext) as h:
-        commits = []
-        h.on_commit.append(commits.append)
+        stored = []
+        h.on_commit.append(lambda _: stored.append((h.record("t").name, h.journal.signals())))
         assert await h.send("t", Paid(2), key="a", start=tally(10)) == "delivered"
-        assert (len(commits), h.record("t").name) == (1, "Tally")
+        name, signals = stored[0]
+        assert (name, [each.name for each in signals]) == ("Tally", ["Paid"])
         assert await h.send("t", Paid(2), key="a", start=tally(99)) == "duplicate"
         with pytest.raises(BadValue):
             await h.send("u", Paid("x"), start=tally())

@@ -19,6 +19,8 @@ from tests.kernel.test_signals import *
 from tests.kernel.test_steps import *
 from tests.kernel.test_streams import *
 
+del test_the_loser_of_the_authors_own_race_loses_in_a_rerun_too  # noqa: F821 (asyncio only)
+
 
 @pytest.fixture
 def location(url):

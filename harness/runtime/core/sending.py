@@ -9,6 +9,7 @@ from msgspec import Raw
 from harness.define.context import Delivery
 from harness.define.errors import BadValue, HarnessError, KeyConflict
 from harness.define.handle import Handle, Host
+from harness.define.outcome import Failed, Outcome
 from harness.define.policies import Bounds
 from harness.define.signals import Signal
 from harness.define.values import codec_of
@@ -68,9 +69,11 @@ class Sending:
         message = attrs.evolve(message, key=message.key or keys.random_key())
         delivery, task = self._send(target, message, recipient, wants_reply=True)
         id = keys.request_id(task, message.key or "")
-        if delivery in ("closed", "not_found"):
-            what = "has ended" if delivery == "closed" else "is not in this journal"
-            raise HarnessError(f"{target} {what}, so it can't reply")
+        if delivery == "not_found":
+            raise HarnessError(f"{target} is not in this journal, so it can't reply")
+        if delivery == "closed":
+            why = "it has ended, so it can't reply"
+            raise Failed(Outcome("failed", code="error", message=why, id=task))
         earlier = self._table.record(id)
         if earlier is None or (earlier.name, earlier.input) != (message.name, message.value):
             raise KeyConflict(f"{task} was sent another signal with this key: use a new key")
