@@ -120,7 +120,7 @@ class Trial:
             __tracebackhide__ = True
             self.recoveries.append(h.recovery)
             if self.upgraded:
-                verdict.check_unblocked(h.live())
+                verdict.check_unblocked(h.live(), "upgrade")
             try:
                 results.append(await main(h))
             except Failed:
@@ -160,7 +160,7 @@ class Trial:
         self._give_up = give_up
         with anyio.CancelScope() as scope, out_of_patience(setup.patience, give_up):
             await simulation.live(main, extensions, options)
-        verdict.check_unblocked(self._blocked)
+        verdict.check_unblocked(self._blocked, "upgrade" if self.upgraded else "rerun")
         if scope.cancel_called:
             raise AssertionError(
                 f"this was still waiting after {setup.patience} real seconds: send what it waits "
@@ -174,10 +174,14 @@ class Trial:
         life, point = self._simulation.life, self._next_point()
         if life is None or life.stopped_by:
             return
-        if self.upgraded and moment.side == "after" and not isinstance(moment.of, str):
+        if moment.side == "after" and not isinstance(moment.of, str):
             # Fields that the new code can't read show only when their work is next due.
-            written = moment.of.inserted | moment.of.updated
-            self._blocked = [record for record in written.values() if record.blocked]
+            written = (moment.of.inserted | moment.of.updated).values()
+            self._blocked = [
+                each
+                for each in written
+                if each.blocked_by == "rerun" or (self.upgraded and each.blocked)
+            ]
             if self._blocked:
                 life.on_loop(self._give_up)
                 return

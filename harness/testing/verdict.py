@@ -64,11 +64,11 @@ def check_loop(records: Iterable[Record]) -> None:
             raise HarnessError(f"{_failure(record)}\n{remedy}")
 
 
-def check_unblocked(records: Iterable[Record]) -> None:
+def check_unblocked(records: Iterable[Record], cause: str) -> None:
     """Raise if the code that is installed can't go on with some work."""
     __tracebackhide__ = True
     if lines := [f"  {record.id}: {record.blocked}" for record in records if record.blocked]:
-        raise AssertionError("\n".join(["the upgrade leaves work blocked:", *lines]))
+        raise AssertionError("\n".join([f"the {cause} leaves work blocked:", *lines]))
 
 
 def mistakes(records: Iterable[Record], allowed: Collection[str]) -> list[Record]:

@@ -101,8 +101,9 @@ def test_commands_reach_a_live_runner(cli, night):
         assert "stop it first" in cli("copy", "shop.db", "copy.db", status=1)
         assert "copy.db" in cli("backup", "shop.db", "copy.db")
         h.idle()
-        count = len(h.list())
+        count = sum(record.root != "paying" for record in h.list())  # Its charge is in doubt.
         assert cli("prune", "shop.db", "--older-than", "0") == f"removed {count} records\n"
+        assert {record.root for record in h.list()} == {"paying"}
     assert "parcel" in cli("inspect", "copy.db")
 
 

@@ -34,9 +34,10 @@ async def test_running_jobs_are_listed_and_resumed_oldest_first(ending, opened, 
 
     mover = ext.add(Worker("mover", model=ScriptedModel(reply), tools=[hang]))
     async with ending(ext) as h:
-        for goal in ("c", "quick", "a", "b"):
+        # A restart goes by the age of the calls that it cut off, so those begin in order.
+        for goal, hanging in ("c", 1), ("quick", 1), ("a", 2), ("b", 3):
             await mover.start(h, goal, goal)
-        await log.reaches("hanging", 3)
+            await log.reaches("hanging", hanging)
         await (await h.handle("quick")).result()
     async with opened(ext) as h:
         assert [job.id for job in mover.running(h.journal)] == ["c", "a", "b"]

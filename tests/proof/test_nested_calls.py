@@ -282,14 +282,14 @@ async def test_a_rerun_gets_stored_results_only_for_the_same_calls(trial, second
 
     stage.pop("first results", None)
     await first_act(trial, safe_outer, body)
-    outcome = await trial.drive(outcome_of_outer)
+    if second_time == "ada":
+        assert (await trial.drive(outcome_of_outer)).value == stage["first results"]
+    else:
+        with pytest.raises(AssertionError, match=r"(?s)rerun leaves work blocked.*c1/1 is send"):
+            await trial.drive(outcome_of_outer)
 
     assert ran["ada"] <= 1 and ran["bob"] <= 1 and ran["eve"] == 0
     assert trial.stops or stage["first results"] == ["sent to ada", "sent to bob"]
-    if second_time == "ada":
-        assert outcome.value == stage["first results"]
-    else:
-        assert outcome.status == "failed" and "c1/1" in outcome.message
 
 
 @swept
