@@ -5,7 +5,7 @@ import threading
 import anyio
 import pytest
 
-from harness import Context, Done, Extension, Failed, Join, Limit, Retry, Sleep, Task, phase
+from harness import Call, Context, Done, Extension, Failed, Join, Limit, Retry, Sleep, Task, phase
 
 
 def now():
@@ -304,3 +304,59 @@ async def test_a_hooks_arguments_hold_on_every_attempt_under_an_exclusive_key(
     async with opened(ext) as h:
         await h.call(pay(99_999))
     assert log == [100] * 4
+
+
+async def test_a_borrower_that_must_still_wait_for_a_rate_is_in_no_cycle(
+    opened, ext, autojump_clock
+):
+    one = Limit(1)
+    leaf = timed(ext, "leaf", [one, Limit(1, every=60)])
+
+    @ext.tool(replay="safe", limit=one)
+    async def branch(ctx: Context) -> int:
+        return await ctx.start(leaf(), background=True).result()
+
+    async with opened(ext) as h:
+        assert [await h.call(leaf()), await h.call(branch())] == [0, 60]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_the_oldest_goes_first_when_two_rates_open_at_once(
+    opened, ext, autojump_clock, order
+):
+    fast, slow = Limit(1, every=10), Limit(1, every=20)
+    both, plain = timed(ext, "both", [fast, slow][::order]), timed(ext, "plain", fast)
+
+    async with opened(ext) as h:
+        await h.start(both())
+        await anyio.sleep(10)
+        older = await h.start(both())
+        await h.start(plain())
+        newer = await h.start(both())
+        assert [await older.result(), await newer.result()] == [20, 40]
+
+
+async def test_a_cycle_is_found_when_a_holder_above_a_lowered_limit_leaves(opened, autojump_clock):
+    def release(count):
+        ext, left, right = Extension("app"), Limit(count), Limit(1)
+        on_left, on_right = timed(ext, "on_left", left), timed(ext, "on_right", right)
+        timed(ext, "slow", left, seconds=100)
+
+        @ext.tool(replay="safe", limit=left)
+        async def east(ctx: Context) -> str:
+            await anyio.sleep(5)
+            return (await ctx.start(on_right()).outcome()).status
+
+        @ext.tool(replay="safe", limit=right)
+        async def west(ctx: Context) -> str:
+            await anyio.sleep(6)
+            return (await ctx.start(on_left()).outcome()).status
+
+        return ext
+
+    async with opened(release(2)) as h:
+        _, *pair = await h.start_all([Call("slow"), Call("east"), Call("west")])
+        await anyio.sleep(1)
+        h.registry.install(release(1))
+        with anyio.fail_after(1000):
+            assert sorted([await each.result() for each in pair]) == ["completed", "failed"]

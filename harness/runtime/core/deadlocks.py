@@ -6,7 +6,7 @@ from harness.rules import cycles
 from harness.rules.failures import failure
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.gates import THREADS, Gates
-from harness.runtime.core.node import Node
+from harness.runtime.core.node import Node, Ticket
 from harness.runtime.core.table import Table
 from harness.runtime.core.waiters import Waiters
 
@@ -30,7 +30,7 @@ class Deadlocks:
             return None
         while cycle := cycles.endless_cycle(node, lambda each: list(self.ways(each))):
             tickets = [ticket for each in cycle if (ticket := each.queued)]
-            if any(map(self._gates.try_again, tickets)):  # A holder above it lends its slot.
+            if any(map(self._gets_past, tickets)):
                 continue
             if ticket := next((t for t in tickets if t.queued_at.place == THREADS), None):
                 self._gates.force(ticket)  # That limit is ours, and no fault of the author's.
@@ -46,6 +46,11 @@ class Deadlocks:
             remedy = "Take exclusive keys and limits in one order"
             self._endings.end(victim, failure("blocked", why + remedy))
         return None
+
+    def _gets_past(self, ticket: Ticket) -> bool:
+        """Whether a holder above it lends its slot. It may then be queued at its next gate."""
+        gate = ticket.queued_at
+        return self._gates.try_again(ticket) or ticket.queued_at is not gate
 
     def ways(self, node: Node) -> Iterator[list[Node]]:
         """The ways in which some work can go on, each with all the work that must first."""

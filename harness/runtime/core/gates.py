@@ -118,9 +118,16 @@ class Gates:
             holds.sort(key=lambda hold: hold.slot.gate.queue[0][:2] if hold.slot.gate.queue else ())
         for hold in holds:
             if not hold.slot.holds:
-                self._open(hold.slot.gate.name)
+                self._after_leaving(hold.slot.gate)
             elif not self._lend(lender := hold.slot.holds[-1]) and hold.slot.gate.queue:
                 self.on_stall(lender.ticket.node)
+
+    def _after_leaving(self, gate: _Gate) -> None:
+        # A restart or a lowered limit can leave a gate over full. Then this was no way past it.
+        still_full = gate.queue and gate.place != THREADS and not self._is_free(gate)
+        self._open(gate.name)
+        for hold in [hold for slot in gate.slots for hold in slot.holds] if still_full else ():
+            self.on_stall(hold.ticket.node)
 
     def on_wait(self, node: Node) -> None:
         """Lend what some work holds, now that it waits."""
@@ -295,19 +302,32 @@ class Gates:
         return granted
 
     def _open(self, name: str) -> None:
-        granted = []
-        while (gate := self._gates.get(name)) and self._is_free(gate) and gate.queue:
-            *_, ticket = heapq.heappop(gate.queue)
-            if ticket.queued_at is gate:
-                ticket.queued_at = None
-                granted += [ticket] if self._retry(ticket) else []
-        if gate:
-            self._tidy(gate)
+        granted: list[Ticket] = []
+        self._let_through(name, None, granted)
         for ticket in granted:
             ticket.then()
 
+    def _let_through(
+        self, name: str, before: tuple[int, ...] | None, granted: list[Ticket]
+    ) -> None:
+        """Try what is queued at a gate while that is free, as far as the rank `before`."""
+        while (gate := self._gates.get(name)) and self._is_free(gate) and gate.queue:
+            if before is not None and gate.queue[0][:3] >= before:
+                return  # Its own turn to be opened is still to come.
+            *rank, ticket = heapq.heappop(gate.queue)
+            if ticket.queued_at is gate:
+                ticket.queued_at = None
+                # Its other gates may have come free at the same time, with older work at them.
+                for place in ticket.places if len(ticket.places) > 1 else ():
+                    if (other := self._gate(place)).queue and other is not gate:
+                        self._let_through(other.name, tuple(rank), granted)
+                granted += [ticket] if not ticket.returned and self._retry(ticket) else []
+        if gate:
+            self._tidy(gate)
+
     def _tidy(self, gate: _Gate) -> None:
         if gate.beginnings and gate.period_ms:
-            self._timers.set(gate.name, gate.beginnings[0] + gate.period_ms)
+            has_room = gate.queue and len(gate.beginnings) < gate.most  # So it opens at once.
+            self._timers.set(gate.name, gate.beginnings[0] + (0 if has_room else gate.period_ms))
         elif not gate.slots and not gate.queue:
             self._gates.pop(gate.name, None)
