@@ -360,3 +360,25 @@ async def test_a_cycle_is_found_when_a_holder_above_a_lowered_limit_leaves(opene
         h.registry.install(release(1))
         with anyio.fail_after(1000):
             assert sorted([await each.result() for each in pair]) == ["completed", "failed"]
+
+
+async def test_a_place_that_was_lent_is_still_lent_after_a_restart(ending, opened, ext, log):
+    one = Limit(1, unfinished=True)
+
+    @ext.tool(replay="safe", limit=one)
+    async def leaf(name: str) -> None:
+        await log.stall(name)
+
+    @ext.tool(replay="safe", limit=one)
+    async def branch(ctx: Context) -> None:
+        for handle in [ctx.start(leaf("first")), ctx.start(leaf("second"))]:
+            await handle.result()
+
+    async with ending(ext) as h:
+        await h.start(branch())
+        await log.reaches("first")
+    async with opened(ext) as h:
+        await log.reaches("first", 2)
+        await h.append("test", "a commit later")
+        await h.append("test", "and another")
+    assert log == ["first", "first"]

@@ -14,6 +14,7 @@ import attrs
 from harness.define.policies import Limit
 from harness.define.registry import Registry
 from harness.journal import Store
+from harness.rules import keys
 from harness.rules.records import RATES
 from harness.runtime.core.node import Node, Ticket
 from harness.runtime.core.table import Table
@@ -98,6 +99,20 @@ class Gates:
     def force(self, ticket: Ticket) -> None:
         """Grant a ticket whatever the limits say, as for work that held it before a restart."""
         self._grant(ticket, [(place, self._gate(place), None) for place in ticket.places])
+
+    def restore_loans(self) -> None:
+        """Loans aren't stored. Where a restart has over-filled a gate, make them again."""
+        for gate in (gate for gate in self._gates.values() if len(gate.slots) > gate.most):
+            lenders: dict[str, _Slot] = {}
+            for slot in sorted(gate.slots, key=lambda slot: slot.holds[0].ticket.node.record.seq):
+                hold = slot.holds[0]
+                id = hold.ticket.node.record.id
+                lender = next((each for each in keys.above(id) if each in lenders), None)
+                if lender is not None and len(gate.slots) > gate.most:
+                    del gate.slots[slot]
+                    hold.slot = lenders.pop(lender)
+                    hold.slot.holds.append(hold)
+                lenders[id] = hold.slot
 
     def try_again(self, ticket: Ticket) -> bool:
         """Look at a queued ticket afresh, and tell its work if it is granted."""

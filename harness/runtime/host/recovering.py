@@ -53,6 +53,7 @@ class Plan:
         """Store the decisions, and put the work on the agenda, which is on hold."""
         runner = self._runner
         nodes = [self._take_in(decision) for decision in self._decisions]
+        runner.gates.restore_loans()
         for owner, tasks in self._dormant.items():
             if owner is not None and (above := runner.table.nodes.get(owner)):
                 above.children = (above.children or {}) | dict.fromkeys(tasks)
