@@ -382,3 +382,16 @@ async def test_a_place_that_was_lent_is_still_lent_after_a_restart(ending, opene
         await h.append("test", "a commit later")
         await h.append("test", "and another")
     assert log == ["first", "first"]
+
+
+async def test_a_shared_limit_holds_when_all_its_sharers_go_and_another_comes(
+    opened, ext, autojump_clock
+):
+    one, other = Limit(1), Extension("other")
+    old, new = timed(ext, "old", one), timed(other, "new", one)
+    async with opened(ext) as h:
+        await h.start(old())
+        await anyio.sleep(1)
+        h.registry.uninstall(ext)
+        h.registry.install(other)
+        assert await h.call(new()) == 10

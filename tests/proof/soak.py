@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -217,6 +218,8 @@ def replay(seed, without):
 
 
 def main():
+    if "PYTHONHASHSEED" not in os.environ:  # The order of sets can change a run, and so its replay.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--crashes", type=int, default=100_000, help="simulated crashes")
     parser.add_argument("--kills", type=int, default=1000, help="real SIGKILLs")

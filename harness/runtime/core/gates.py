@@ -198,6 +198,7 @@ class Gates:
             for slot in gate.slots:
                 slot.gate = self._gate((where or slot.holds[0].place[0], key))
                 slot.gate.slots[slot] = None
+                slot.gate.limit = slot.gate.limit or gate.limit  # For a sharer that is yet to come.
         for ticket in queued:
             ticket.queued_at = None
         return list(queued)

@@ -124,7 +124,7 @@ class Writer(Job):
             except Exception:
                 log.exception("an observer of commits failed")
         if batch.events and self._watched:
-            for stream in {None, *(event.stream for event in batch.events)}:
+            for stream in dict.fromkeys((None, *(event.stream for event in batch.events))):
                 self.wake_watchers_of(stream)
             self._watched = bool(self._watchers)
 
