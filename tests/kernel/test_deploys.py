@@ -1,5 +1,7 @@
 """Wrong or older code may block work, and never fails it, compensates for it or loses its data."""
 
+from contextlib import suppress
+
 import anyio
 import msgspec
 import pytest
@@ -227,3 +229,29 @@ async def test_an_exception_that_cannot_be_described_fails_only_its_own_call(ope
         outcome = await (await h.start(work(True))).outcome()
         assert (outcome.code, outcome.exception) == ("error", "Odd")
         assert await h.call(work(False)) == 1
+
+
+@pytest.mark.only_on("asyncio")
+@pytest.mark.parametrize("aborted", [False, True])
+async def test_a_close_ends_the_wait_of_code_that_swallowed_its_cancellation(
+    opened, ext, log, aborted
+):
+    @ext.tool(replay="safe")
+    async def child() -> None:
+        await log.stall("child")
+
+    @ext.tool(replay="safe")
+    async def stubborn(ctx: Context) -> None:
+        handle = ctx.start(child(), background=True)
+        with suppress(anyio.get_cancelled_exc_class()):
+            await anyio.sleep_forever()
+        log.append("swallowed")
+        await handle.outcome()
+
+    async with opened(ext) as h:
+        await h.start(stubborn(), id="s")
+        await log.reaches("child")
+        if aborted:
+            await h.abort("s")
+            await log.reaches("swallowed")
+    assert log == ["child", "swallowed"]

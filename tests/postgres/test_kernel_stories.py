@@ -19,7 +19,9 @@ from tests.kernel.test_signals import *
 from tests.kernel.test_steps import *
 from tests.kernel.test_streams import *
 
-del test_the_loser_of_the_authors_own_race_loses_in_a_rerun_too  # noqa: F821 (asyncio only)
+# These are about asyncio, and here all runs on trio.
+del test_the_loser_of_the_authors_own_race_loses_in_a_rerun_too  # noqa: F821
+del test_a_close_ends_the_wait_of_code_that_swallowed_its_cancellation  # noqa: F821
 
 
 @pytest.fixture

@@ -57,8 +57,12 @@ def no_rate_is_exceeded(history):
     set_ms = [note.ms for _, note in history.of_host("clock set")]
     for (name, gate), notes in beginnings.items():
         notes.sort(key=lambda note: note.ms)
-        for first, last in zip(notes, notes[gate.count :], strict=False):
+        for at, (first, last) in enumerate(zip(notes, notes[gate.count :], strict=False)):
             excused = any(first.ms <= ms <= last.ms for ms in set_ms)
+            # A runner that opens without a definition can't know that it shared this rate.
+            earlier = (n for n in notes[at : at + gate.count] if n.life < last.life)
+            gone = any(history.nodes[n.label].kind.name in history.uninstalls for n in earlier)
+            excused = excused or (gate.shared and gone)
             spaced = last.ms - first.ms >= gate.every_ms
             require(spaced or excused, "a rate holds", name, first, last)
 

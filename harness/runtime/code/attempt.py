@@ -162,6 +162,8 @@ class Attempt(Job):
     def cancel(self) -> None:
         if not self.over:
             self.services.supervisor.resume(self.node, self)
+            if self.cancelled and self.awaiting and self.stop_worker is not None:
+                self.stop_worker()  # It caught the first one, and asyncio doesn't repeat that.
             super().cancel()
             for relay in self.relays or ():
                 relay.cancel()

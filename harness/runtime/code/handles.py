@@ -126,6 +126,11 @@ class Handles:
 
     async def _until_ended(self, record: Record, code: Waiting | None) -> Record:
         id, failures_before = record.id, code.failures_seen if code else 0
+        if code is not None and self._life.is_over and record.ended_ms is None:
+            await (
+                self._loop.pause()
+            )  # asyncio cancels just once, and the code may have caught that.
+            raise HarnessError(f"the harness was closed while waiting for {id}")
         waiter = Waiter(
             self._loop.flag(), code.node if code else None, code.end_wait if code else None
         )
