@@ -164,7 +164,7 @@ class Gates:
     def ways_past(self, ticket: Ticket) -> Iterator[list[Node]]:
         """For each slot at a queued ticket's gate, the work that must go on before it is free."""
         gate: _Gate = ticket.queued_at
-        if gate.period_ms:
+        if gate.period_ms or len(gate.slots) < gate.most:  # One with room is about to be opened.
             yield []
         above = set(self._above(ticket.node))
         for slot in gate.slots:

@@ -1,0 +1,10 @@
+"""Journals in which the soak found a fault that needs too many parts for a short story."""
+
+import pytest
+
+from tests.proof.soak import crash_again_and_again
+
+
+@pytest.mark.parametrize("seed", [27634, 27768])
+def test_a_cycle_is_looked_for_while_a_freed_gate_is_yet_to_be_opened(seed):
+    assert crash_again_and_again(seed, without=())["crashes"] > 0  # Its oracle raises if not.
