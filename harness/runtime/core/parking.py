@@ -48,6 +48,8 @@ class Parking:
                 gathering = self._waiters.gather(node, wait)
                 if gathering.pending:
                     self._deadlocks.check(node)
+            elif wait.policy == "any" and gathering.pending and not gathering.decided:
+                self._deadlocks.check(node)  # Work that has failed may have been its way out.
             if node.record.stopping:
                 return False
             ended = joined(gathering)

@@ -94,7 +94,7 @@ class Waiters:
         for node in self._joiners.pop(record.id, ()):
             if (gathering := node.gathering) and record.id in gathering.pending:
                 self._arrive(gathering, record.id, record)
-                if not gathering.pending or gathering.wait.policy == "first":
+                if not gathering.pending or gathering.wait.policy in ("first", "any"):
                     self._agenda.advance(node)
 
     def _arrive(self, gathering: Gathering, id: str, record: Record | None) -> None:
