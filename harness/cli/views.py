@@ -1,4 +1,4 @@
-"""What `inspect` shows, as data. `--json` prints these, and docs/inspect.md describes them.
+"""What `inspect` shows, as data. `--json` prints it, as docs/reference/inspect.md describes.
 
 Each is read inside one snapshot, and nothing here prints.
 """

@@ -1,4 +1,4 @@
-"""What a journal may forget, and what it must keep. docs/forgetting.md gives the reasons."""
+"""What a journal may forget, and what it must keep. docs/reference/forgetting.md says why."""
 
 import re
 from collections.abc import Collection, Iterator

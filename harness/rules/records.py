@@ -1,4 +1,4 @@
-"""What a journal stores. docs/file-format.md describes each field for readers of the file."""
+"""What a journal stores. docs/reference/file-format.md describes each field."""
 
 import uuid
 from typing import Any, Literal

@@ -44,7 +44,7 @@ class StoredWork(Struct, frozen=True, omit_defaults=True):
 
 
 class ScheduleState(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """One schedule. docs/schedules.md describes the fields that are for hosts."""
+    """One schedule. docs/reference/schedules.md describes the fields that are for hosts."""
 
     name: str
     settings: Settings

@@ -255,7 +255,7 @@ def test_a_moved_journal_says_where_it_went(cli):
 
 
 def test_a_retry_of_format_1_is_shown_in_place_of_its_first_run(cli):
-    kept = ROOT / "tests/format/format-1.db.gz"
+    kept = ROOT / "tests/journal_formats/format-1.db.gz"
     Path("shop.db").write_bytes(gzip.decompress(kept.read_bytes()))
     screen = cli("inspect", "shop.db")
     assert "retried as failed+retry" in screen and "retry of failed" in screen

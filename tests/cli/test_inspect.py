@@ -245,7 +245,7 @@ def test_following_a_conversation_prints_what_is_said(spawn):
 
 
 def test_the_manual_names_every_field_of_the_json():
-    manual = (ROOT / "docs/inspect.md").read_text()
+    manual = (ROOT / "docs/reference/inspect.md").read_text()
     shapes = [each for m in (views, chats, work, attention, advice) for each in vars(m).values()]
     own = [s for s in shapes if isinstance(s, type) and s.__module__.startswith("harness.cli")]
     fields = {field for shape in own for field in getattr(shape, "__struct_fields__", ())}

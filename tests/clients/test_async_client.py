@@ -20,8 +20,8 @@ from harness.client import link
 from harness.journal.inbox import SqliteInbox
 from harness.journal.sqlite_reader import SqliteReader
 from harness.testing import ScriptedModel
+from tests.clients.counting import Count, Tally, app, double
 from tests.docs.pages import ROOT
-from tests.operate.counting import Count, Tally, app, double
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from harness import Call, Failed, HarnessError, KeyConflict, connect
 from harness.blocking import open_harness
 from harness.client import link, lookout
 from harness.journal import open_inbox, open_reader
-from tests.operate.counting import Count, Tally, app, double
+from tests.clients.counting import Count, Tally, app, double
 
 
 @pytest.fixture

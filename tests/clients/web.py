@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from harness import aio
-from tests.operate import counting
+from tests.clients import counting
 
 journal = aio.connect(os.environ["JOURNAL"], counting.app)
 

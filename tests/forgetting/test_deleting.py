@@ -235,7 +235,7 @@ async def test_a_lifespan_can_delete_before_any_work_runs(opened, app, location)
 
 @pytest.mark.only_on("trio")
 async def test_old_copies_in_a_journal_from_the_first_release_do_not_survive(opened, file):
-    file.write_bytes(gzip.decompress((ROOT / "tests/format/format-1.db.gz").read_bytes()))
+    file.write_bytes(gzip.decompress((ROOT / "tests/journal_formats/format-1.db.gz").read_bytes()))
     with closing(apsw.Connection(str(file))) as old:  # What a change of that release left behind.
         old.execute("INSERT INTO events VALUES (-1, 0, '', 'entry', ?, 0, 's')", (SECRET * 900,))
         old.execute("DELETE FROM events WHERE seq = -1")

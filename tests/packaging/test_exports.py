@@ -25,7 +25,7 @@ def test_the_names_of_harness_are_pinned():
 @pytest.mark.parametrize("name", MODULES)
 def test_each_exported_name_is_in_the_reference_and_has_a_docstring(name):
     module = importlib.import_module(name)
-    reference = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    reference = set(re.findall(r"`(\w+)", (ROOT / "docs/reference/api.md").read_text()))
     assert set(module.__all__) - reference == set()
     values = {each: getattr(module, each) for each in module.__all__}
     documentable = [n for n, v in values.items() if inspect.isclass(v) or inspect.isfunction(v)]

@@ -7,6 +7,7 @@ import pytest
 
 from harness import connect_async
 from harness_ext.postgres.store import PostgresStore
+from tests.clients.counting import app, double
 from tests.clients.doors import door_to
 from tests.clients.test_parity import (
     shop,
@@ -20,7 +21,6 @@ from tests.clients.test_reads import (
     test_a_read_shows_the_commands_that_came_before_it,
 )
 from tests.kernel.conftest import ext, log, opened
-from tests.operate.counting import app, double
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from harness import JournalBusy, JournalError
 from harness.journal import Batch, Event, Queued, Record, open_inbox, open_reader, open_store
 from harness.journal.outlines import Outlines
 from harness_ext.postgres import delete_journal, journals
+from tests.journal_stores.test_conformance import commit, ended, record
 from tests.postgres.server import PASSWORD, execute
-from tests.stores.test_conformance import commit, ended, record
 
 
 def fill(store, *ids):

@@ -15,11 +15,11 @@ import pytest
 from harness import Extension, JournalError, connect
 from harness.journal import Batch, Queued, open_inbox, open_reader, open_store
 from harness_ext.postgres import commits, delete_journal
+from tests.journal_stores.test_conformance import commit, entry, ids, record
 from tests.postgres.fixtures import require
 from tests.postgres.server import Server, execute
 from tests.postgres.test_ownership import write, written
 from tests.postgres.test_workers import Go, Wait, shop, state_is, wait, whose, working
-from tests.stores.test_conformance import commit, entry, ids, record
 
 pytestmark = pytest.mark.timeout(90)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.proof.soak import crash_again_and_again
+from tests.crashes.soak import crash_again_and_again
 
 
 @pytest.mark.parametrize("seed", range(4))
