@@ -16,16 +16,18 @@ Figures = dict[str, Any]
 
 
 class Stopwatch:
-    """Times a `with` block."""
+    """Times a `with` block, by the clock and by this process's use of the CPU."""
 
     seconds: float
+    cpu_seconds: float
 
     def __enter__(self) -> Self:
-        self._started = time.perf_counter()
+        self._started, self._used = time.perf_counter(), time.process_time()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.seconds = time.perf_counter() - self._started
+        self.cpu_seconds = time.process_time() - self._used
 
 
 def memory_kb(field: str = "VmRSS") -> int:

@@ -45,7 +45,7 @@ async def on_trio(workload: str, n: int, sync: Sync, path: Path) -> Figures:
             grown = memory_kb() - before
             assert [record.status for record in h.live()] == ["waiting"] * n
             return {"seconds": seconds, "kb_per_task": grown / n}
-        seconds = await getattr(work, workload)(h, n)
+        seconds = await getattr(work, workload.replace("-", "_"))(h, n)
         assert not h.live()
         return {"seconds": seconds}
 
@@ -57,7 +57,7 @@ def on_asyncio(workload: str, n: int, sync: Sync, path: Path) -> Figures:
 
     async def run() -> float:
         async with aio.open_harness(path, work.bench, sync=sync) as h:
-            return await getattr(work, workload)(h, n)
+            return await getattr(work, workload.replace("-", "_"))(h, n)
 
     return {"seconds": asyncio.run(run())}
 

@@ -91,12 +91,19 @@ async def echo(i: int) -> int:
     return i
 
 
+@bench.tool
+async def echo_once(i: int) -> int:
+    """The same as a default tool, whose start is stored before its body begins."""
+    Bodies.count += 1
+    return i
+
+
 @bench.tool(replay="safe")
-async def outer(ctx: Context, n: int) -> int:
+async def outer(ctx: Context, n: int, safe: bool = True) -> int:
     """Make nested calls one after another, and add up their results."""
-    total = 0
+    total, tool = 0, echo if safe else echo_once
     for i in range(n):
-        total += await ctx.call(echo(i))
+        total += await ctx.call(tool(i))
     return total
 
 
@@ -118,6 +125,10 @@ async def fanout(h: Harness, n: int) -> float:
 
 async def nested(h: Harness, n: int) -> float:
     return await _call(h, outer(n), sum(range(n)), n)
+
+
+async def nested_default(h: Harness, n: int) -> float:
+    return await _call(h, outer(n, safe=False), sum(range(n)), n)
 
 
 async def tasks(h: Harness, n: int) -> float:
