@@ -1,63 +1,67 @@
 """Finds waits that would never end, in a graph of what waits for what."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 N = TypeVar("N", bound=Hashable)
-Edges = Callable[[N], Iterable[N]]
-Ways = Callable[[N], list[list[N]]]
-"""The ways in which a node can go on, each with all that must go on first."""
 
 
-def closes_cycle(waiter: N, awaited: Iterable[N], ahead: Edges[N], behind: Edges[N]) -> bool:
-    """Whether any of `awaited` leads back to `waiter`.
+class Search(Generic[N]):
+    """A node is free if all the nodes of one of its ways are. Whatever never comes free is stuck.
 
-    It searches from both ends in step, so a long chain on one side costs nothing.
+    Each node that can be reached is visited once, so the whole search takes linear time.
     """
-    for forward, backward in zip(
-        _reach(awaited, ahead), _reach(behind(waiter), behind), strict=False
-    ):
-        if forward is waiter or backward is waiter:
-            return True
-    return False
 
+    def __init__(self, starts: Iterable[N], ways: Callable[[N], Iterable[list[N]]]) -> None:
+        self._to_visit, self._ways = [*starts], ways
+        self._free: set[N] = set()
+        self._needed_by: defaultdict[N, list[tuple[N, dict[N, None]]]] = defaultdict(list)
+        self.stuck: dict[N, list[dict[N, None]]] = {}
+        """The nodes that aren't known to be free, with what each of their ways still lacks."""
+        self.cost = 0
+        """How many nodes and edges it has looked at."""
 
-def _reach(first: Iterable[N], edges: Edges[N]) -> Iterator[N]:
-    """The far end of each edge that can be reached."""
-    stack, seen = [iter(first)], set()
-    while stack:
-        for node in stack[-1]:
-            yield node
-            if node not in seen:
+    def go_on(self, budget: float = float("inf")) -> bool:
+        """Search for about this much more `cost`. True once `stuck` is final."""
+        most = self.cost + budget
+        while self._to_visit and self.cost < most:
+            self.cost += 1
+            if (node := self._to_visit.pop()) not in self._free and node not in self.stuck:
+                self._visit(node)
+        return not self._to_visit
+
+    def _visit(self, node: N) -> None:
+        ways = []
+        for way in self._ways(node):
+            self.cost += len(way)
+            if not (lacking := {each: None for each in way if each not in self._free}):
+                self._set_free(node)
+                return
+            ways.append(lacking)
+        self.stuck[node] = ways
+        for lacking in ways:
+            self._to_visit += lacking
+            for each in lacking:
+                self._needed_by[each].append((node, lacking))
+
+    def _set_free(self, first: N) -> None:
+        freed = [first]
+        for node in freed:
+            self._free.add(node)
+            for other, lacking in self._needed_by.pop(node, ()):
+                del lacking[node]
+                if not lacking and self.stuck.pop(other, None) is not None:
+                    freed.append(other)
+
+    def cycles(self) -> Iterator[list[N]]:
+        """Cycles of stuck nodes that share none. There is one at least, if any node is stuck."""
+        seen: set[N] = set()
+        for node in self.stuck:
+            path = []
+            while node not in seen:
                 seen.add(node)
-                stack.append(iter(edges(node)))
-                break
-        else:
-            stack.pop()
-
-
-def endless_cycle(start: N, ways: Ways[N]) -> list[N]:
-    """A cycle that `start` can never get past, or nothing if it can go on."""
-    found, reached = {}, [start]
-    for node in reached:
-        if node not in found:
-            found[node] = ways(node)
-            reached += (each for way in found[node] for each in way)
-    lacking: dict[N, list[tuple[N, set[N]]]] = {node: [] for node in found}
-    free = [node for node, options in found.items() if not all(options)]
-    for node, options in found.items():
-        for way in map(set, options):
-            for each in way:
-                lacking[each].append((node, way))
-    stuck = found.keys() - free
-    for node in free:
-        for other, way in lacking[node]:
-            way.discard(node)
-            if not way and other in stuck:
-                stuck.remove(other)
-                free.append(other)
-    path: dict[N, None] = {}
-    while start in stuck and start not in path:
-        path[start] = None
-        start = next(each for each in found[start][0] if each in stuck)
-    return list(path)[list(path).index(start) :] if path else []
+                path.append(node)
+                node = next(iter(self.stuck[node][0]))
+            if node in path:
+                yield path[path.index(node) :]

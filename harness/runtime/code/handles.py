@@ -143,7 +143,7 @@ class Handles:
                 code.begin_wait(id)
             await waiter.flag.wait()
         except BaseException as error:
-            if record.ended_ms is None and waiter.record is None:
+            if record.ended_ms is None and waiter.record is None and not waiter.refusal:
                 self._waiters.remove(id, waiter)
                 if code is not None:
                     code.end_wait(id)
@@ -152,5 +152,5 @@ class Handles:
             raise
         if waiter.record is None:
             self._life.check_alive()
-            raise HarnessError(f"the harness was closed while waiting for {id}")
+            raise HarnessError(waiter.refusal or f"the harness was closed while waiting for {id}")
         return waiter.record

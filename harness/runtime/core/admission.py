@@ -10,7 +10,6 @@ from harness.define.values import storable
 from harness.rules import failures
 from harness.rules.records import Ending
 from harness.runtime.core.agenda import Agenda
-from harness.runtime.core.deadlocks import Deadlocks
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.gates import EXCLUSIVE, THREADS, Gates
 from harness.runtime.core.node import Node, Ticket
@@ -21,11 +20,8 @@ Places = list[tuple[str, str]]
 class Admission:
     """Work first gets its `claim`, which it keeps until it ends, and then a `slot` for its code."""
 
-    def __init__(
-        self, gates: Gates, agenda: Agenda, endings: Endings, deadlocks: Deadlocks
-    ) -> None:
-        self._gates, self._agenda = gates, agenda
-        self._endings, self._deadlocks = endings, deadlocks
+    def __init__(self, gates: Gates, agenda: Agenda, endings: Endings) -> None:
+        self._gates, self._agenda, self._endings = gates, agenda, endings
 
     def admit(self, node: Node, definition: Definition) -> bool:
         """Whether work may go on now. If not, it has failed, or is advanced again when it may."""
@@ -38,7 +34,6 @@ class Admission:
                     return False
                 if places:
                     node.claim = self._gates.request(node, places, then)
-                    self._check(node, node.claim)
             if node.claim is not None and not node.claim.granted:
                 return False
             if node.slot is None and record.wait is None and not definition.limits_itself:
@@ -46,14 +41,9 @@ class Admission:
                 rates = definition.kind == "tool" or record.replay is None
                 if places := slot_of(definition, node.value, rates=rates):
                     node.slot = self._gates.request(node, places, then)
-                    self._check(node, node.slot)
         except Exception as error:  # From the author's `exclusive` or `per`.
             self._endings.end(node, failures.ending_of(error))
         return (node.slot is None or node.slot.granted) and not node.record.stopping
-
-    def _check(self, node: Node, ticket: Ticket) -> None:
-        if not ticket.granted:
-            self._deadlocks.check(node)
 
     def _claim_of(self, node: Node, definition: Definition) -> tuple[Places, Ending | None]:
         record, key = node.record, node.record.exclusive

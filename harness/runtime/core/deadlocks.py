@@ -1,65 +1,145 @@
-"""Refuses a wait that would never end, whether it goes through handles, keys or limits."""
+"""Refuses a wait that would never end, whether it goes through handles, keys or limits.
+
+Waits for what lies below lead ever deeper, so each cycle has some other wait in it: at a gate, or
+for a stranger. While there is such a wait, any change leads to a search from all of them. So
+nothing depends on knowing which changes can close a cycle.
+"""
 
 from collections.abc import Iterable, Iterator
 
-from harness.rules import cycles
+from harness.rules.cycles import Search
 from harness.rules.failures import failure
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.gates import THREADS, Gates
+from harness.runtime.core.life import Life
 from harness.runtime.core.node import Node, Ticket
 from harness.runtime.core.table import Table
 from harness.runtime.core.waiters import Waiters
+from harness.runtime.io.loop import Loop, protected
+from harness.runtime.io.timers import Timers
+
+# A unit of a search's cost is under a microsecond, so searching takes a few percent of the time.
+_COST_AT_ONCE = 2000
+_COST_PER_MS_OF_REST = 40
 
 
+@protected
 class Deadlocks:
-    """Is asked whenever work begins to wait for other work, or at a gate."""
+    """While `watching`, it must be told of each change by `look_soon`."""
 
-    def __init__(self, table: Table, gates: Gates, waiters: Waiters, endings: Endings) -> None:
-        self._table, self._gates, self._waiters, self._endings = table, gates, waiters, endings
-        gates.on_stall = self.check
+    def __init__(
+        self, loop: Loop, life: Life, table: Table, gates: Gates, waiters: Waiters, endings: Endings
+    ) -> None:
+        self._loop, self._life, self._table = loop, life, table
+        self._gates, self._waiters, self._endings = gates, waiters, endings
+        self.watching = False
+        self._changed = False  # Since the last search began.
+        self._search: Search[Node] | None = None
+        self._outward: dict[Node, None] = {}  # Those that may wait for a stranger, newest last.
+        self._timer, self._rested_ms = Timers(loop, loop.steady_ms, self._on_timer), 0
+        gates.on_change = self.look_soon
 
-    def check(self, node: Node) -> None:
-        """End a cycle through some work that has no code to tell, by failing it if need be."""
-        why = self.resolve(node, self.ahead(node))
-        if why and node.attempt is None and not node.record.stopping:
-            self._endings.end(node, failure("error", why))
+    def note_wait(self, node: Node, ids: Iterable[str]) -> None:
+        """Take note that some code, or a stored wait, has begun to wait for this work."""
+        record = node.record
+        own = f"{record.id if record.has_code else record.parent}/"
+        for id in ids:
+            if not id.startswith(own):
+                self._outward.pop(node, None)
+                self._outward[node] = None
+                self.watching = True
+                break
+        if self.watching:
+            self.look_soon()
 
-    def resolve(self, node: Node, awaited: Iterable[Node]) -> str | None:
-        """End a cycle that a new wait closes, or say why that wait must be refused."""
-        if not cycles.closes_cycle(node, awaited, self.ahead, self._behind):
-            return None
-        while cycle := cycles.endless_cycle(node, lambda each: list(self.ways(each))):
-            tickets = [ticket for each in cycle if (ticket := each.queued)]
-            if any(map(self._gets_past, tickets)):
-                continue
-            if ticket := next((t for t in tickets if t.queued_at.place == THREADS), None):
-                self._gates.force(ticket)  # That limit is ours, and no fault of the author's.
-                ticket.then()
-                continue
-            path = " waits for ".join(each.record.id for each in (*cycle, cycle[0]))
-            why = f"this wait would never end: {path}. "
-            queued = [t.node for t in tickets if t.node.attempt is None]
-            if not (queued := [each for each in queued if not each.record.stopping]):
-                return why + "Use a signal for one of them"
-            # The newest that hasn't begun loses least, and its failure is stored for a rerun.
-            victim = max(queued, key=lambda each: (each.record.unbegun, each.record.seq))
-            remedy = "Take exclusive keys and limits in one order"
-            self._endings.end(victim, failure("blocked", why + remedy))
-        return None
+    def look_soon(self) -> None:
+        """Have a search begin once the last is over, and has had its rest."""
+        if not self._changed:
+            self._changed, self.watching = True, False
+            self._timer.set("", self._rested_ms)
+
+    def look_now(self) -> bool:
+        """Finish a search that is due or under way. False if there is none."""
+        if due := self._changed or self._search is not None:
+            self._go_on(float("inf"))
+        return due
+
+    def _on_timer(self, _: str) -> None:
+        self._go_on(_COST_AT_ONCE)
+
+    def _go_on(self, budget: float) -> None:
+        if self._life.is_over:
+            self._changed, self._search = False, None
+            return
+        search, spent = self._search, self._search.cost if self._search else 0
+        if search is None:
+            search = self._search = self._begin()
+        rest_ms = 1
+        if search.go_on(budget):
+            self._search = None
+            # The graph may have changed between the parts of a search, but a deadlock stays.
+            if any([self._break(cycle[0]) for cycle in search.cycles()]):  # noqa: C419
+                self._changed, rest_ms = True, 0
+        rest_ms += (search.cost - spent) // _COST_PER_MS_OF_REST
+        self._rested_ms = self._loop.steady_ms() + rest_ms
+        self._timer.set("", self._rested_ms if self._changed or self._search else None)
+
+    def _begin(self) -> Search[Node]:
+        self._outward = {node: None for node in self._outward if _waits_for_work(node)}
+        starts = [*self._outward, *self._gates.holders_in_the_way()]
+        self._changed, self.watching = False, bool(starts)
+        search = Search(starts, self.ways)
+        search.cost = len(self._gates) // 16  # For the look at each gate.
+        return search
+
+    def _break(self, suspect: Node) -> bool:
+        """Let some work go on, or fail it, if this is stuck right now."""
+        (search := Search([suspect], self.ways)).go_on()
+        if (cycle := next(search.cycles(), None)) is None:
+            return False
+        tickets = filter(None, map(_ticket_of, sorted(search.stuck, key=Node.rank)))
+        if not sum(map(self._gets_past, tickets)):
+            self._refuse(cycle)
+        return True
 
     def _gets_past(self, ticket: Ticket) -> bool:
         """Whether a holder above it lends its slot. It may then be queued at its next gate."""
         gate = ticket.queued_at
-        return self._gates.try_again(ticket) or ticket.queued_at is not gate
+        return gate is None or self._gates.try_again(ticket) or ticket.queued_at is not gate
+
+    def _refuse(self, cycle: list[Node]) -> None:
+        path = " waits for ".join(each.record.id for each in (*cycle, cycle[0]))
+        why = f"this wait would never end: {path}. "
+        tickets = [*filter(None, map(_ticket_of, cycle))]
+        if ticket := next((each for each in tickets if each.queued_at.place == THREADS), None):
+            self._gates.force(ticket)  # That limit is ours, and no fault of the author's.
+            ticket.then()
+        elif tickets:
+            # The newest that hasn't begun loses least, and its failure is stored for a rerun.
+            ticket = max(tickets, key=_least_to_lose)
+            why += "Take exclusive keys and limits in one order"
+            if ticket.node.attempt is None:
+                self._endings.end(ticket.node, failure("blocked", why))
+            else:
+                self._gates.refuse(ticket, why)
+        else:
+            ahead = dict(zip(cycle, [*cycle[1:], cycle[0]], strict=True))
+            waiting = {node for node in cycle if node.attempt or not _winds_up(node)}
+            node = next(each for each in (*reversed(self._outward), *cycle) if each in waiting)
+            why += "Use a signal for one of them"
+            if node.attempt is None:
+                self._endings.end(node, failure("error", why))
+            else:
+                self._waiters.refuse(node, ahead[node].record.id, why)
 
     def ways(self, node: Node) -> Iterator[list[Node]]:
         """The ways in which some work can go on, each with all the work that must first."""
-        record, gathering = node.record, node.gathering
-        if (ticket := node.queued) and ticket.queued_at and (node.attempt or not record.stopping):
+        gathering = node.gathering
+        if ticket := _ticket_of(node):
             yield from self._gates.ways_past(ticket)
         elif node.attempt is not None:
             yield [] if node.attempt.cancelled else self._nodes(node.attempt.awaiting)
-        elif record.stopping or record.doubt is not None:
+        elif _winds_up(node):
             yield self._nodes(node.children or node.helpers or ())
         elif gathering is None or gathering.wait.signals or gathering.wait.until_ms is not None:
             yield []
@@ -68,30 +148,28 @@ class Deadlocks:
         elif gathering.ended and gathering.wait.policy == "first":
             yield []
         else:
-            yield from ([*self._nodes([id])] for id in gathering.pending or [""])
+            yield from (self._nodes([id]) for id in gathering.pending or [""])
 
     def _nodes(self, ids: Iterable[str]) -> list[Node]:
         found = map(self._table.nodes.get, ids)
         return [node for node in found if node is not None and node.record.ended_ms is None]
 
-    def ahead(self, node: Node) -> Iterator[Node]:
-        """What some work waits for, unless it can plainly go on without."""
-        found: list[Node] = []
-        for way in self.ways(node):
-            if not any(map(may_wait, way)):
-                return
-            found += way
-        yield from found
 
-    def _behind(self, node: Node) -> Iterator[Node]:
-        yield from self._waiters.of(node.record.id)
-        if (owner := node.owner) and (owner.record.stopping or owner.record.doubt):
-            yield owner
-        yield from self._gates.queued_behind(node)
+def _winds_up(node: Node) -> bool:
+    return node.record.stopping or node.record.doubt is not None
 
 
-def may_wait(node: Node) -> bool:
-    """Whether some work may be waiting for other work, or at a gate."""
-    if node.attempt is not None:
-        return bool(node.attempt.awaiting) or node.queued is not None
-    return bool(node.gathering or node.children or node.helpers or node.queued)
+def _waits_for_work(node: Node) -> bool:
+    waits = node.attempt.awaiting if node.attempt else node.gathering
+    return bool(waits) and node.record.ended_ms is None
+
+
+def _ticket_of(node: Node) -> Ticket | None:
+    """Its ticket, if that is in a queue and is what it waits for."""
+    ticket = node.queued
+    wanted = not node.attempt.cancelled if node.attempt else not node.record.stopping
+    return ticket if ticket and ticket.queued_at and wanted else None
+
+
+def _least_to_lose(ticket: Ticket) -> tuple[bool, bool, int]:
+    return ticket.node.attempt is None, ticket.node.record.unbegun, ticket.node.record.seq

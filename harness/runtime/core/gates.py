@@ -62,10 +62,10 @@ class _Gate:
 class Gates:
     """A gate exists while it has a holder, a queue or a recent beginning.
 
-    `on_stall` is told of work that has begun to wait at a gate, or whose borrower has left.
+    `on_change` is told when work joins a queue for slots, or a holder leaves one behind.
     """
 
-    on_stall: Callable[[Node], None]
+    on_change: Callable[[], None]
 
     def __init__(
         self,
@@ -84,6 +84,9 @@ class Gates:
         self._opened_ms = loop.steady_ms()
         self._timers = Timers(loop, loop.steady_ms, self._open)
         self._waiting_threads: set[Node] = set()
+
+    def __len__(self) -> int:
+        return len(self._gates)
 
     def request(
         self, node: Node, places: list[tuple[str, str]], then: Callable[[], object]
@@ -132,21 +135,25 @@ class Gates:
         if len(holds) > 1:
             holds.sort(key=lambda hold: hold.slot.gate.queue[0][:2] if hold.slot.gate.queue else ())
         for hold in holds:
-            if not hold.slot.holds:
-                self._after_leaving(hold.slot.gate)
-            elif not self._lend(lender := hold.slot.holds[-1]) and hold.slot.gate.queue:
-                self.on_stall(lender.ticket.node)
+            if hold.slot.gate.queue:
+                self.on_change()
+            if hold.slot.holds:
+                self._lend(hold.slot.holds[-1])
+            else:
+                self._open(hold.slot.gate.name)
 
-    def _after_leaving(self, gate: _Gate) -> None:
-        # A restart or a lowered limit can leave a gate over full. Then this was no way past it.
-        still_full = gate.queue and gate.place != THREADS and not self._is_free(gate)
-        self._open(gate.name)
-        for hold in [hold for slot in gate.slots for hold in slot.holds] if still_full else ():
-            self.on_stall(hold.ticket.node)
+    def refuse(self, ticket: Ticket, why: str) -> None:
+        """Take a ticket out of its queue, and tell the code that waits with it."""
+        ticket.refusal, ticket.queued_at = why, None
+        ticket.then()
 
-    def on_wait(self, node: Node) -> None:
+    def on_wait(self, node: Node, awaited: Node | None = None) -> None:
         """Lend what some work holds, now that it waits."""
+        ticket = awaited and awaited.queued
         for hold in self._holds_of(node):
+            # It may have joined the queue before this work had the slot, or waited for it.
+            if ticket and ticket.queued_at is hold.slot.gate and hold.place[0] != EXCLUSIVE:
+                heapq.heappush(hold.borrowers, self._entry(ticket))
             self._lend(hold)
             if hold.place == THREADS:
                 self._waiting_threads.add(node)
@@ -166,17 +173,17 @@ class Gates:
         gate: _Gate = ticket.queued_at
         if gate.period_ms or len(gate.slots) < gate.most:  # One with room is about to be opened.
             yield []
+            return
         above = set(self._above(ticket.node))
         for slot in gate.slots:
             holders = [hold.ticket.node for hold in slot.holds]
             lender = max((n for n, node in enumerate(holders) if node in above), default=-1)
             yield holders[lender + 1 :] or holders[-1:]
 
-    def queued_behind(self, node: Node) -> Iterator[Node]:
-        """The work that is queued for what this holds."""
-        for hold in self._holds_of(node):
-            gate = hold.slot.gate
-            yield from (ticket.node for *_, ticket in gate.queue if ticket.queued_at is gate)
+    def holders_in_the_way(self) -> Iterator[Node]:
+        """The work that holds a slot for which there is a queue."""
+        for gate in [gate for gate in self._gates.values() if gate.queue]:
+            yield from (hold.ticket.node for slot in gate.slots for hold in slot.holds)
 
     def next_ms(self) -> int | None:
         """When a rate next lets queued work through, by the wall clock."""
@@ -247,11 +254,16 @@ class Gates:
         self._grant(ticket, ways)
         return True
 
+    def _entry(self, ticket: Ticket) -> tuple[int, int, int, Ticket]:
+        return *ticket.node.rank(), next(self._order), ticket
+
     def _enqueue(self, ticket: Ticket, gate: _Gate, lenders: list[_Hold]) -> None:
-        entry = *ticket.node.rank(), next(self._order), ticket
+        entry = self._entry(ticket)
         if ticket.queued_at is not gate:
             ticket.queued_at = gate
             heapq.heappush(gate.queue, entry)
+            if gate.slots:
+                self.on_change()
         for hold in lenders:
             heapq.heappush(hold.borrowers, entry)
         self._tidy(gate)
@@ -303,19 +315,11 @@ class Gates:
             for other in awaited
         )
 
-    def _lend(self, hold: _Hold) -> bool:
+    def _lend(self, hold: _Hold) -> None:
         while hold.borrowers and self._can_lend(hold):
             *_, ticket = heapq.heappop(hold.borrowers)
-            if ticket.queued_at is not None and self._retry(ticket):
-                ticket.then()
-                return True
-        return False
-
-    def _retry(self, ticket: Ticket) -> bool:
-        before = ticket.queued_at
-        if not (granted := self._try(ticket)) and ticket.queued_at is not before:
-            self.on_stall(ticket.node)
-        return granted
+            if ticket.queued_at is not None and self.try_again(ticket):
+                return
 
     def _open(self, name: str) -> None:
         granted: list[Ticket] = []
@@ -337,7 +341,7 @@ class Gates:
                 for place in ticket.places if len(ticket.places) > 1 else ():
                     if (other := self._gate(place)).queue and other is not gate:
                         self._let_through(other.name, tuple(rank), granted)
-                granted += [ticket] if not ticket.returned and self._retry(ticket) else []
+                granted += [ticket] if not ticket.returned and self._try(ticket) else []
         if gate:
             self._tidy(gate)
 

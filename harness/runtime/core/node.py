@@ -46,6 +46,7 @@ class Ticket:
     then: Callable[[], object]
     granted: bool = False
     returned: bool = False
+    refusal: str = ""
     queued_at: Any = None
     holds: list[Any] = attrs.field(factory=list)
 

@@ -46,12 +46,7 @@ class Parking:
         if wait.policy is not None:
             if (gathering := node.gathering) is None:
                 gathering = self._waiters.gather(node, wait)
-                if gathering.pending:
-                    self._deadlocks.check(node)
-            elif wait.policy == "any" and gathering.pending and not gathering.decided:
-                self._deadlocks.check(node)  # Work that has failed may have been its way out.
-            if node.record.stopping:
-                return False
+                self._deadlocks.note_wait(node, gathering.pending)
             ended = joined(gathering)
         if wait.signals:
             try:

@@ -18,6 +18,7 @@ from harness.rules.records import NULL, Doubt, Effect, Ending, Record
 from harness.runtime.core.accounts import Accounts
 from harness.runtime.core.admission import Admission
 from harness.runtime.core.agenda import Agenda
+from harness.runtime.core.deadlocks import Deadlocks
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.gates import Gates
 from harness.runtime.core.life import Life
@@ -62,6 +63,7 @@ class Scheduler:
     _endings: Endings
     _waiters: Waiters
     _gates: Gates
+    _deadlocks: Deadlocks
     _admission: Admission
     _mail: Mail
     _questions: Questions
@@ -87,6 +89,8 @@ class Scheduler:
 
     def step(self, node: Node) -> None:
         """Take steps until some work has to wait."""
+        if self._deadlocks.watching:
+            self._deadlocks.look_soon()
         if node.record.deadline_ms is not None and not (node.record.stopping or node.suspended):
             self._timers.set(node.record.id, node.record.deadline_ms)
         while not node.suspended:

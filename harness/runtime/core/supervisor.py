@@ -9,7 +9,7 @@ from harness.define.errors import HarnessError
 from harness.rules import transitions
 from harness.runtime.core.admission import Admission, Places
 from harness.runtime.core.agenda import Agenda
-from harness.runtime.core.deadlocks import Deadlocks, may_wait
+from harness.runtime.core.deadlocks import Deadlocks
 from harness.runtime.core.gates import Gates
 from harness.runtime.core.life import Life
 from harness.runtime.core.node import Attempt, Node
@@ -109,18 +109,14 @@ class Supervisor:
             self._table.save(node, transitions.count_crashes(node.record, 0))
 
     def begin_wait(self, node: Node, attempt: Attempt, id: str | None) -> None:
-        """Note that code waits for some work, or with None at a gate. Refuses an endless wait."""
-        other = self._table.nodes.get(id) if id else None
+        """Note that code waits for some work, or with None at a gate."""
         if id:
             attempt.awaiting[id] = attempt.awaiting.get(id, 0) + 1
+            self._deadlocks.note_wait(node, (id,))
         if node.record.crashes:
             self.note_progress(node)
         if node.slot is not None or node.claim is not None:
-            self._gates.on_wait(node)
-        if id is None or (other is not None and may_wait(other)):
-            awaited = self._deadlocks.ahead(node) if other is None else [other]
-            if why := self._deadlocks.resolve(node, awaited):
-                raise HarnessError(why)
+            self._gates.on_wait(node, self._table.nodes.get(id or ""))
         if node is self._suspects.on_trial:
             self._suspects.try_next()
         if not attempt.idle and not attempt.cancelled and (id or node.queued):
@@ -128,7 +124,7 @@ class Supervisor:
             self.count_down()
 
     def end_wait(self, node: Node, attempt: Attempt, id: str | None) -> None:
-        """End a wait that `begin_wait` began, or refused."""
+        """End a wait that `begin_wait` began."""
         if id and (left := attempt.awaiting.pop(id) - 1):
             attempt.awaiting[id] = left
         if not attempt.awaiting and not attempt.over:
@@ -156,6 +152,8 @@ class Supervisor:
             if not ticket.granted:
                 self.begin_wait(node, attempt, None)
                 await flag.wait()
+            if ticket.refusal:
+                raise HarnessError(ticket.refusal)
             yield
         finally:
             self.end_wait(node, attempt, None)

@@ -21,6 +21,7 @@ class Waiter:
     node: Node | None
     woken: Callable[[str], None] | None = None
     record: Record | None = None
+    refusal: str = ""
 
 
 @protected
@@ -42,6 +43,13 @@ class Waiters:
         if not self._waiters[id]:
             del self._waiters[id]
 
+    def refuse(self, node: Node, id: str, why: str) -> None:
+        """End with an error each wait of some code for this work."""
+        for waiter in [each for each in self._waiters[id] if each.node is node]:
+            self.remove(id, waiter)
+            waiter.refusal = why
+            self._wake(id, waiter)
+
     def publish(self, node: Node) -> None:
         """Tell the waiters of work whose end is now durable."""
         record = node.record
@@ -52,9 +60,12 @@ class Waiters:
             node.handle.ended = record
         for waiter in self._waiters.pop(record.id, ()):
             waiter.record = record
-            if waiter.woken is not None:
-                waiter.woken(record.id)
-            self._loop.wake(waiter.flag)
+            self._wake(record.id, waiter)
+
+    def _wake(self, id: str, waiter: Waiter) -> None:
+        if waiter.woken is not None:
+            waiter.woken(id)
+        self._loop.wake(waiter.flag)
 
     def release(self) -> None:
         """At the close, end every wait with no record."""

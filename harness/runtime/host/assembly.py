@@ -70,8 +70,8 @@ class Runner:
             loop, life, writer, barrier, registry, table, endings, waiters
         )
         gates = self.gates = Gates(store, writer, loop, now_ms, registry, table, waiters)
-        deadlocks = self.deadlocks = Deadlocks(table, gates, waiters, endings)
-        admission = self.admission = Admission(gates, agenda, endings, deadlocks)
+        deadlocks = self.deadlocks = Deadlocks(loop, life, table, gates, waiters, endings)
+        admission = self.admission = Admission(gates, agenda, endings)
         mail = self.mail = Mail(store, writer, table, agenda, registry, host)
         questions = Questions(table, writer, endings, registry, bounds, host, harness)
         restoration = self.restoration = Restoration(store, writer)
@@ -116,6 +116,7 @@ class Runner:
             endings=endings,
             waiters=waiters,
             gates=gates,
+            deadlocks=deadlocks,
             admission=admission,
             mail=mail,
             questions=questions,

@@ -33,7 +33,9 @@ def _need(runner: Runner, found: list[Node], need: Need) -> None:
     """Let all that this work waits for begin, be it through a handle, a limit or a key."""
     found, seen = list(found), set(found)
     for node in found:
-        for other in {each for way in runner.deadlocks.ways(node) for each in way} - seen:
+        for other in (each for way in [*runner.deadlocks.ways(node)] for each in way):
+            if other in seen:
+                continue
             seen.add(other)
             found.append(other)
             if other.drain_need < need:

@@ -327,7 +327,7 @@ class Harness(Locals, Scheduling):
                 await supervisor.next_idle().wait()
             elif (upkeep := self._pruning.under_way()) is not None:
                 await upkeep.wait()
-            elif not self._runner.writer.busy:
+            elif not self._runner.deadlocks.look_now() and not self._runner.writer.busy:
                 return
 
     async def drain(self, timeout: Duration) -> bool:
