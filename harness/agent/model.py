@@ -164,6 +164,10 @@ class Request:
     turn: int | None = 0
     force_tool: str | bool = False
 
+    def replace(self, **changes: Any) -> "Request":
+        """A copy with other values in some fields, for a hook to send in its place."""
+        return attrs.evolve(self, **changes)
+
 
 Emit = Callable[[Text | Reasoning | Usage], None]
 
