@@ -44,7 +44,8 @@ def read_records(name: str, format: int, rows: Iterable[tuple[int, str, str]]) -
 
 def upgraded_rows(
     name: str, format: int, rows: list[tuple[int, str, str]]
-) -> list[tuple[int, str]]:
-    """(seq, record) for each of these rows whose JSON a migration has to change."""
-    fresh = (encode_record(record).decode() for record in read_records(name, format, rows))
-    return [(seq, new) for (seq, _, old), new in zip(rows, fresh, strict=True) if new != old]
+) -> list[tuple[int, str, int | None]]:
+    """(seq, record, dormant_until_ms) for each of these rows that a migration has to change."""
+    records = read_records(name, format, rows)
+    fresh = ((r.seq, encode_record(r).decode(), r.dormant_until_ms) for r in records)
+    return [new for (seq, _, old), new in zip(rows, fresh, strict=True) if new != (seq, old, None)]

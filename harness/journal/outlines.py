@@ -41,8 +41,7 @@ class Outlines:
             yield from self._not_completed(status) if status != "completed" else ()
 
     def _not_completed(self, status: str) -> Pages:
-        # The second test is spelled out, so that the index is chosen.
-        return self._records(f"AND status = '{status}' AND status != 'completed'", 2**62)
+        return self._records(self._reader.status_tests([status]), 2**62)
 
     def roots(self, last_seq: int) -> Pages:
         """The roots up to a `seq`, newest first."""

@@ -49,6 +49,14 @@ class Queries:
     """The first `seq`, the last"""
     unfinished_between: str
     """Two ids that are themselves left out. Gives `id`."""
+    dormant_name: str
+    """A name to start after. Gives the next `name` of a row with a `dormant_until_ms`."""
+    dormant: str
+    """name, a `dormant_until_ms` and a `seq` to start after, limit. Gives those two and `id`."""
+    awake: str
+    """The test for `FILTERS` that leaves out dormant rows."""
+    awake_or_not: str = ""
+    """What a test of `status` needs beside it otherwise, for its index to give rows by `seq`."""
     outline_records: str
     """A `seq` to stay under, limit. `FILTERS` stands for more tests."""
     outline_by_id: str
@@ -73,6 +81,7 @@ _SIGNALS = f"SELECT {Queries.SIGNAL} FROM signals"
 _RECORD_OUTLINES = f"SELECT {Queries.RECORD_OUTLINE} FROM tasks"
 _EVENT_OUTLINES = f"SELECT {Queries.EVENT_OUTLINE} FROM events"
 _SIGNAL_OUTLINES = f"SELECT {Queries.SIGNAL_OUTLINE} FROM signals"
+_DORMANT = "SELECT dormant_until_ms, seq, id FROM tasks WHERE name = ?1"
 SQLITE = Queries(
     record=f"{_RECORDS} WHERE id = ?",
     records_by_id=f"{_RECORDS} WHERE id IN (SELECT value FROM json_each(?))",
@@ -94,6 +103,13 @@ SQLITE = Queries(
     signalled="SELECT 1 FROM signals WHERE task = ? AND key = ?",
     signals_between=f"{_SIGNALS} WHERE seq BETWEEN ? AND ? ORDER BY seq",
     unfinished_between="SELECT id FROM tasks WHERE id > ? AND id < ? AND status = 'unfinished'",
+    dormant_name="""SELECT name FROM tasks WHERE dormant_until_ms IS NOT NULL AND name > ?
+        ORDER BY name LIMIT 1""",
+    # SQLite wouldn't seek to the `seq` in a comparison of pairs.
+    dormant=f"""{_DORMANT} AND dormant_until_ms = ?2 AND seq > ?3
+        UNION ALL {_DORMANT} AND dormant_until_ms > ?2 ORDER BY 1, 2 LIMIT ?4""",
+    awake="AND (dormant_until_ms IS NULL) = 1",
+    awake_or_not="AND (dormant_until_ms IS NULL) IN (0, 1)",
     outline_records=f"{_RECORD_OUTLINES} WHERE seq < ? {Queries.FILTERS} ORDER BY seq DESC LIMIT ?",
     outline_by_id=f"{_RECORD_OUTLINES} WHERE id IN (SELECT value FROM json_each(?))",
     outline_down=f"{_RECORD_OUTLINES} WHERE id > ? AND id < ? ORDER BY id LIMIT ?",

@@ -148,18 +148,18 @@ class Reader(abc.ABC):
         roots: bool = False,
         since_ms: int | None = None,
         until_ms: int | None = None,
+        dormant: bool = True,
     ) -> Iterator[Record]:
-        """Records, newest first, read a page at a time. `status` can also be "unfinished"."""
+        """Records, newest first, read a page at a time. `status` can also be "unfinished".
+
+        Without `dormant`, it skips the parked work that a restart leaves unread.
+        """
         wanted = {status} if isinstance(status, str) else set(status or ())
         if unknown := wanted - {"unfinished", *STATUSES}:
             raise BadValue(f"{min(unknown)!r} is not a status: use one of {', '.join(STATUSES)}")
         stored = sorted({each if each in FINAL_STATUSES else "unfinished" for each in wanted})
-        tests = ["AND depth = 0"] if roots else []
-        if stored:
-            tests.append("AND status IN ('" + "', '".join(stored) + "')")
-        if stored and "completed" not in stored:
-            tests.append("AND status != 'completed'")  # Spelled out, so that the index is chosen.
-        sql = self.queries.records.replace(Queries.FILTERS, " ".join(tests))
+        tests = ("AND depth = 0 " if roots else "") + self.status_tests(stored, dormant)
+        sql = self.queries.records.replace(Queries.FILTERS, tests)
         span = -_FAR if since_ms is None else since_ms, _FAR if until_ms is None else until_ms
         exact = not wanted or "unfinished" in wanted
         before = _FAR
@@ -167,6 +167,14 @@ class Reader(abc.ABC):
             page = self._records(sql, before, name, *span, _PAGE_ROWS)
             before = page[-1].seq if len(page) == _PAGE_ROWS else 0
             yield from page if exact else (each for each in page if each.status in wanted)
+
+    def status_tests(self, stored: Sequence[str], dormant: bool = True) -> str:
+        """The `FILTERS` for rows with any of these values of `status`, or with any at all."""
+        tests = ["AND status IN ('" + "', '".join(stored) + "')"] if stored else []
+        if indexed := bool(stored) and "completed" not in stored:
+            tests.append("AND status != 'completed'")  # Spelled out, so that the index is chosen.
+        more = self.queries.awake if not dormant else self.queries.awake_or_not * indexed
+        return " ".join([*tests, more] if more and self.stored_format() > 1 else tests)
 
     def below(self, id: str) -> Iterator[Record]:
         """All that `id` started, at any depth, in the order of their ids."""

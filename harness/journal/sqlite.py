@@ -174,12 +174,14 @@ class SqliteStore(Store):
 
     def stage(self, batch: Batch) -> None:
         try:
-            self._write.execute("BEGIN IMMEDIATE")
+            if not self._writer.in_transaction:
+                self._write.execute("BEGIN IMMEDIATE")
+                self._is_news = False
             sqlite_tables.write_batch(self._write, batch)
         except FAILURES as error:
             raise explain(error, self.path) from error
         # Only what clients mostly wait for is worth waking them: entries, and the ends of roots.
-        self._is_news = self._inbox is not None and any(
+        self._is_news |= self._inbox is not None and any(
             each.stream or (each.kind == "ended" and _is_awaited(each.task))
             for each in batch.events
         )

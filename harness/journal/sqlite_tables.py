@@ -1,5 +1,6 @@
 """The tables of a journal file: making them, migrating them, and writing a batch to them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import apsw
@@ -11,16 +12,17 @@ from harness.journal.queries import Queries
 from harness.journal.reader import Move, Reader
 from harness.journal.sqlite_file import APPLICATION_ID
 from harness.journal.store import Batch
-from harness.rules.records import encode_record
+from harness.rules.records import Record, encode_record
 
 ALL_COMMANDS = "SELECT command FROM commands ORDER BY number"
 # A commit writes and checksums whole pages, and most change a few hundred bytes of each.
 _PAGE_BYTES = 2048
 _ROWS_AT_ONCE = 200
+_SET_RECORD = "UPDATE tasks SET record = CAST(? AS TEXT)"
 
 # What makes each format out of the one before. A new file takes every step.
 _STEPS = {
-    # `status` changes once in a row's life, so a checkpoint touches no index.
+    # `status` changes once in a row's life, so a plain checkpoint touches no index.
     1: f"""
 PRAGMA application_id = {APPLICATION_ID};
 CREATE TABLE tasks (
@@ -46,6 +48,11 @@ CREATE INDEX signals_pending ON signals (seq) WHERE pending;
 CREATE TABLE place (path TEXT, move TEXT);
 INSERT INTO place VALUES (NULL, NULL);
 CREATE TABLE commands (number INTEGER PRIMARY KEY, command TEXT NOT NULL);
+ALTER TABLE tasks ADD dormant_until_ms INTEGER;
+DROP INDEX tasks_not_completed;
+CREATE INDEX tasks_not_completed ON tasks (status, dormant_until_ms IS NULL)
+    WHERE status != 'completed';
+CREATE INDEX tasks_dormant ON tasks (name, dormant_until_ms) WHERE dormant_until_ms IS NOT NULL;
 """,
 }
 
@@ -66,7 +73,8 @@ def migrate(connection: apsw.Connection, path: Path, format: int) -> None:
     after = 0
     while rows := list(connection.execute(page, (after,))):
         changed = upgraded_rows(str(path), format, rows)
-        connection.executemany("UPDATE tasks SET record = ?2 WHERE seq = ?1", changed)
+        sql = "UPDATE tasks SET record = ?2, dormant_until_ms = ?3 WHERE seq = ?1"
+        connection.executemany(sql, changed)
         after = rows[-1][0]
     connection.pragma("user_version", FORMAT)
 
@@ -97,24 +105,35 @@ def write_batch(cursor: apsw.Cursor, batch: Batch) -> None:
         many("DELETE FROM tasks WHERE seq = ?", seqs := [(seq,) for seq in batch.dropped])
         many("DELETE FROM signals WHERE seq = ?", seqs)
     if batch.inserted:
-        sql = "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
+        sql = "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, CAST(? AS TEXT), ?)"
         many(sql, batch.inserted_rows())
-    moved, turned = [], []
-    for record in batch.updated.values():
-        if record.ended_ms is None and not record.round:
-            moved.append((encode_record(record), record.seq))
-        else:  # It has ended, or has been reopened, perhaps as other work.
-            status = "unfinished" if record.ended_ms is None else record.status
-            turned.append((encode_record(record), status, record.name, record.seq))
-    if moved:
-        many("UPDATE tasks SET record = CAST(? AS TEXT) WHERE seq = ?", moved)
-    if turned:
-        many(
-            "UPDATE tasks SET record = CAST(? AS TEXT), status = ?, name = ? WHERE seq = ?", turned
-        )
+    if batch.updated:
+        _update(cursor, batch.updated.values())
     if batch.events:
         many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, batch.events))
     if batch.signals:
         many("INSERT INTO signals VALUES (?, ?, ?, ?, ?, ?)", map(astuple, batch.signals))
     if batch.consumed:
         many("UPDATE signals SET pending = 0 WHERE seq = ?", [(n,) for n in batch.consumed])
+
+
+def _update(cursor: apsw.Cursor, records: Iterable[Record]) -> None:
+    """To set a column is to rewrite its indexes, so a plain checkpoint sets only `record`."""
+    moved, turned = [], []
+    for record in records:
+        until_ms = record.wait and record.dormant_until_ms
+        if record.ended_ms is None and not record.round and until_ms is None:
+            moved.append((encode_record(record), record.seq))
+        else:  # It has ended, is dormant, or has been reopened, perhaps as other work.
+            status = "unfinished" if record.ended_ms is None else record.status
+            turned.append((encode_record(record), status, record.name, until_ms, record.seq))
+    if moved:
+        changes = cursor.connection.total_changes
+        before = changes()
+        cursor.executemany(f"{_SET_RECORD} WHERE seq = ? AND dormant_until_ms IS NULL", moved)
+        if changes() - before < len(moved):
+            woken = "dormant_until_ms = NULL WHERE seq = ? AND dormant_until_ms IS NOT NULL"
+            cursor.executemany(f"{_SET_RECORD}, {woken}", moved)
+    if turned:
+        rest = "status = ?, name = ?, dormant_until_ms = ? WHERE seq = ?"
+        cursor.executemany(f"{_SET_RECORD}, {rest}", turned)

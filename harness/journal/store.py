@@ -1,7 +1,8 @@
 """What the scheduler needs from a place that keeps journals."""
 
 import abc
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -10,9 +11,10 @@ import attrs
 from harness.define.errors import JournalError
 from harness.journal.formats import FORMAT, read_records
 from harness.journal.reader import Move, Reader
-from harness.rules.records import Event, Queued, Record, encode_record
+from harness.rules.records import NEVER_MS, Event, Queued, Record, encode_record
 
 Sync = Literal["full", "normal"]
+Dormant = tuple[int, int, str]  # A row's `dormant_until_ms`, `seq` and `id`.
 
 
 @attrs.define
@@ -37,8 +39,27 @@ class Batch:
         """Whether it deletes anything."""
         return bool(self.forgotten or self.erased or self.dropped)
 
+    @property
+    def rows(self) -> int:
+        """How many rows it adds or rewrites."""
+        return len(self.inserted) + len(self.updated) + len(self.events) + len(self.signals)
+
+    def parts(self, rows: int) -> Iterator["Batch"]:
+        """Batches of at most this many `rows` that do the same, one after another."""
+        yield Batch(forgotten=self.forgotten, erased=self.erased, dropped=self.dropped)
+        inserted, updated = iter(self.inserted.items()), iter(self.updated.items())
+        while records := dict(itertools.islice(inserted, rows)):
+            yield Batch(inserted=records)
+        while records := dict(itertools.islice(updated, rows)):
+            yield Batch(updated=records)
+        for at in range(0, len(self.events), rows):
+            yield Batch(events=self.events[at : at + rows])
+        for at in range(0, len(self.signals), rows):
+            yield Batch(signals=self.signals[at : at + rows])
+        yield Batch(consumed=self.consumed)
+
     def inserted_rows(self) -> list[tuple[Any, ...]]:
-        """(seq, id, depth, name, status, created_ms, record) for each new record."""
+        """(seq, id, depth, name, status, created_ms, record, dormant_until_ms) for each new one."""
         return [
             (
                 r.seq,
@@ -48,6 +69,7 @@ class Batch:
                 "unfinished" if r.ended_ms is None else r.status,
                 r.created_ms,
                 encode_record(r),
+                r.wait and r.dormant_until_ms,
             )
             for r in self.inserted.values()
         ]
@@ -81,16 +103,32 @@ class Store(Reader):
         """Store durably that the journal is going or gone. It then refuses runners and commands."""
         raise JournalError(f"{self.name} is in a store that can't record a move: back it up")
 
+    def dormant_names(self) -> Iterator[str]:
+        """The names that some dormant record has."""
+        name = ""
+        while found := self.rows(self.queries.dormant_name, (name,)):
+            [(name,)] = self.typed(found, list[tuple[str]])
+            yield name
+
+    def dormant(self, name: str, after: Dormant | None, limit: int) -> list[Dormant]:
+        """The next dormant rows of a name, those that are due first."""
+        until_ms, seq, _ = after or (-NEVER_MS, 0, "")
+        rows = self.rows(self.queries.dormant, (name, until_ms, seq, limit))
+        return self.typed(rows, list[Dormant])
+
     def _records(self, sql: str, *given: Any) -> list[Record]:
         return read_records(self.name, FORMAT, self.rows(sql, given))
 
     @abc.abstractmethod
     def stage(self, batch: Batch) -> None:
-        """Do the part of a commit that doesn't wait for a disk or a network."""
+        """Do the part of a commit that doesn't wait for a disk or a network.
+
+        A large commit is staged as several batches, which are stored in order and all together.
+        """
 
     @abc.abstractmethod
     def commit(self) -> None:
-        """Make the staged batch durable. After a failure, it may or may not be stored."""
+        """Make what is staged durable. After a failure, it may or may not be stored."""
 
     @abc.abstractmethod
     def commands(self) -> list[tuple[int, str]]:

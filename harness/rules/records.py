@@ -11,6 +11,7 @@ from harness.define.outcome import Code, FinalStatus, Reason
 from harness.define.steps import JoinPolicy
 
 NULL = Raw(b"null")
+NEVER_MS = 2**62
 
 # Only the first two have code of their own. Being records gives the rest keys, replay and abort.
 Kind = Literal["task", "tool", "sleep", "receive", "question", "memo", "send", "request"]
@@ -261,6 +262,23 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
             return self.deadline_ms if until is None else until
         return min(until, self.deadline_ms)
 
+    @property
+    def only_waits(self) -> bool:
+        """Whether its record is all there is to it, until its time or a signal comes."""
+        wait = self.wait
+        if wait is None or wait.policy is not None or not self.has_code or self.stopping:
+            return False
+        if self.exclusive is not None or self.holds or self.replay == "unsafe":
+            return False
+        return not (self.blocked or self.doubt or self.accounting or self.reopened or self.crashes)
+
+    @property
+    def dormant_until_ms(self) -> int | None:
+        """If a restart can leave it unread, then until when. That may be `NEVER_MS`."""
+        if not self.only_waits or self.owner is not None:
+            return None
+        return NEVER_MS if (due_ms := self.due_ms) is None else min(due_ms, NEVER_MS)
+
     def idempotency_key(self, root: "Record") -> str:
         """A UUID from the tree's random salt and this record's place in the tree."""
         place = self.place or self.id.partition("/")[2]
@@ -304,6 +322,8 @@ RATES = "@rate/"
 # The stream that says that a journal is a backup, and then that an operator has let it run.
 RESTORED = "@restored"
 BACKUP = '"backup"'
+# The stream whose last entry says, by name, what code is known to read all dormant records.
+FITS = "@fits"
 # The end of the event of a signal that its task's code could never receive.
 UNEXPECTED = " (unexpected)"
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from harness import JournalBusy, JournalError
 from harness.journal import Batch, Event, Queued, Record, Store, open_inbox, open_reader, open_store
 from harness.journal.outlines import Outlines
-from harness.rules.records import Ending
+from harness.rules.records import NEVER_MS, Ending, Wait
 
 AWKWARD = "'\"\\ ? $1 %s _ \n é 🫖 \\u0000"
 
@@ -62,6 +62,50 @@ def test_a_commit_is_read_back_by_the_runner_a_reader_and_the_next_runner(locati
         assert seen(store) == (call, [event], [signal])
         commit(store, updated=[ended(call)])
         assert store.record("a").status == "completed"
+
+
+def test_dormant_rows_are_found_by_name_and_time_until_they_wake(store):
+    def dormant(name, after=None, limit=9):
+        return [(until_ms, id) for until_ms, _, id in store.dormant(name, after, limit)]
+
+    def awake():
+        return ids(store.records(status="unfinished", dormant=False))
+
+    a, b, c = (record(seq, "_abc"[seq], wait=Wait(ms)) for seq, ms in enumerate((9, 5, 9), 1))
+    d, busy = record(4, "d", "other", wait=Wait(signals=("Go",))), record(5, "busy")
+    commit(store, a, b, c, d, busy, record(6, "busy/1", wait=Wait(1)))
+    assert list(store.dormant_names()) == ["other", "work"]
+    assert (dormant("other"), dormant("work", limit=1)) == ([(NEVER_MS, "d")], [(5, "b")])
+    assert dormant("work", (5, 2, "b")) == [(9, "a"), (9, "c")]
+    assert dormant("work", (9, 1, "a")) == [(9, "c")]
+    assert awake() == ["busy/1", "busy"]
+    assert ids(store.records(status="unfinished")) == ["busy/1", "busy", *"dcba"]
+
+    moved = [replace(a, wait=None), replace(busy, output="."), replace(b, wait=Wait(20))]
+    commit(store, updated=[*moved, ended(d, "failed")])
+    assert list(store.dormant_names()) == ["work"]
+    assert (dormant("work"), awake()) == ([(9, "c"), (20, "b")], ["busy/1", "busy", "a"])
+    assert [store.record(each.id) for each in moved] == moved
+
+
+def test_the_parts_of_a_batch_make_one_commit(store, location):
+    commit(store, record(1, "old"), kept := record(2, "kept"))
+    batch = Batch(
+        {id: record(seq, id) for seq, id in enumerate(["old", "b", "c"], 3)},
+        {"kept": ended(kept)},
+        [entry(seq) for seq in (6, 7, 8)],
+        [Queued(seq, "b", "Go", None, "{}") for seq in (9, 10, 11)],
+        consumed=[9, 11],
+        forgotten=["old"],
+    )
+    for part in batch.parts(2):
+        assert part.rows <= 2
+        store.stage(part)
+    with open_reader(location) as reader:
+        assert ids(reader.records(status="unfinished")) == ["kept", "old"]
+        store.commit()
+        assert ids(reader.records(status="unfinished")) == ["c", "b", "old"]
+        assert (reader.events(), reader.signals()) == (batch.events, batch.signals[1:2])
 
 
 def test_nothing_is_seen_before_its_commit(store, location):

@@ -26,6 +26,7 @@ class _Row(msgspec.Struct, gc=False):
     status: str
     created_ms: int
     record: str
+    dormant_until_ms: int | None
 
 
 class Part(NamedTuple):
@@ -43,7 +44,7 @@ class Part(NamedTuple):
 def split(batch: Batch) -> list[Part]:
     """The parts of a batch, in the order in which they apply. Nearly always there is one."""
     rows = Batch(batch.inserted | batch.updated).inserted_rows()
-    tasks = [_Row(*(*row[:6], row[6].decode())) for row in rows]
+    tasks = [_Row(*(*row[:6], row[6].decode(), row[7])) for row in rows]
     runs: tuple[list[list[_Row]], list[list[Event]], list[list[Queued]]] = (
         list(_runs(tasks, lambda row: len(row.id) + len(row.record))),
         list(_runs(batch.events, lambda event: len(event.task) + len(event.detail))),

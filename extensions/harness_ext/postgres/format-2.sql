@@ -8,3 +8,10 @@ ALTER TABLE harness.journals
     ADD move jsonb,                         -- The last move that it took part in.
     ADD CONSTRAINT "a journal has a later format: upgrade Harness"
         CHECK (format = 1 OR owner IS NULL OR claimed = epoch);
+
+ALTER TABLE harness.tasks ADD dormant_until_ms bigint;
+ALTER TABLE harness.tasks ALTER dormant_until_ms SET STATISTICS 0;
+CREATE INDEX tasks_awake ON harness.tasks (journal, seq)
+    WHERE status = 'unfinished' AND dormant_until_ms IS NULL;
+CREATE INDEX tasks_dormant ON harness.tasks (journal, name, dormant_until_ms, seq)
+    WHERE dormant_until_ms IS NOT NULL;

@@ -48,10 +48,11 @@ BEGIN
         DELETE FROM harness.signals WHERE journal = _journal AND seq = ANY (_seqs);
     END IF;
     INSERT INTO harness.tasks
-        SELECT _journal, seq, id, depth, name, status, created_ms, record
+        SELECT _journal, seq, id, depth, name, status, created_ms, record, dormant_until_ms
         FROM json_populate_recordset(NULL::harness.tasks, _tasks)
         ON CONFLICT (journal, seq) DO UPDATE
-            SET name = excluded.name, status = excluded.status, record = excluded.record;
+            SET name = excluded.name, status = excluded.status, record = excluded.record,
+                dormant_until_ms = excluded.dormant_until_ms;
     INSERT INTO harness.events
         SELECT _journal, seq, at_ms, task, kind, detail, previous, stream
         FROM json_populate_recordset(NULL::harness.events, _events);

@@ -56,6 +56,12 @@ POSTGRES = Queries(
     signals_between=_SIGNALS + " AND seq BETWEEN {1} AND {2} ORDER BY seq",
     unfinished_between=f"""SELECT id FROM harness.tasks WHERE journal = {{0}} AND id > {{1}}
         AND id < {{2}} AND {_near("id")} AND status || '' = 'unfinished'""",
+    dormant_name="""SELECT name FROM harness.tasks WHERE journal = {0}
+        AND dormant_until_ms IS NOT NULL AND name > {1} ORDER BY name LIMIT 1""",
+    dormant="""SELECT dormant_until_ms, seq, id FROM harness.tasks WHERE journal = {0}
+        AND name = {1} AND dormant_until_ms IS NOT NULL AND (dormant_until_ms, seq) > ({2}, {3})
+        ORDER BY dormant_until_ms, seq LIMIT {4}""",
+    awake="AND dormant_until_ms IS NULL",
     outline_records=f"""{_RECORD_OUTLINES} AND seq < {{1}} {Queries.FILTERS}
         ORDER BY seq DESC LIMIT {{2}}""",
     outline_by_id=f"""SELECT found.* FROM json_array_elements_text({{1}}) given,

@@ -12,8 +12,8 @@ from harness_ext.postgres.database import Database
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'harness'"
 _PAGE = f"""SELECT {Queries.RECORD} FROM harness.tasks WHERE journal = {{0}} AND seq > {{1}}
     ORDER BY seq LIMIT 200"""
-_REWRITE = """UPDATE harness.tasks SET record = new ->> 1 FROM json_array_elements($2::json) new
-    WHERE journal = $1 AND seq = (new ->> 0)::bigint"""
+_REWRITE = """UPDATE harness.tasks SET record = new ->> 1, dormant_until_ms = (new ->> 2)::bigint
+    FROM json_array_elements($2::json) new WHERE journal = $1 AND seq = (new ->> 0)::bigint"""
 _REWRITE_BYTES_MAX = 32 * 2**20
 
 
@@ -75,7 +75,7 @@ def migrate_journal(
         after = 0
         while rows := connection.rows(_PAGE, id, after):
             changed, after = upgraded_rows(name, format, rows), rows[-1][0]
-            large = sum(len(record) for _, record in changed) > _REWRITE_BYTES_MAX
+            large = sum(len(record) for _, record, _ in changed) > _REWRITE_BYTES_MAX
             for part in [[row] for row in changed] if large else filter(None, [changed]):
                 connection.execute(_REWRITE, (id, msgspec.json.encode(part).decode()))
         # Last, so that the row isn't locked meanwhile and its lease is renewed.

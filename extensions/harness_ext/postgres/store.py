@@ -81,7 +81,7 @@ class PostgresStore(PostgresReader, Store):
         return rows
 
     def stage(self, batch: Batch) -> None:
-        self._staged = commits.split(batch)
+        self._staged += commits.split(batch)
 
     def commit(self) -> None:
         parts, self._staged = self._staged, []

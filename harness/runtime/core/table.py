@@ -156,18 +156,5 @@ class Table:
             record = node.record
             if record.id in batch.updated or record.id in batch.inserted:
                 self._parked.append(node)
-            elif (
-                is_dormant(record)
-                and record.replay != "unsafe"
-                and not (node.children or node.helpers or node.attempt)
-            ):
+            elif record.only_waits and not (node.children or node.helpers or node.attempt):
                 self.drop(node)
-
-
-def is_dormant(record: Record) -> bool:
-    """Whether a record alone is enough for some work, until its time or a signal comes."""
-    wait = record.wait
-    if wait is None or wait.policy is not None or not record.has_code or record.stopping:
-        return False
-    holds = record.exclusive is not None or record.holds
-    return not (holds or record.blocked or record.doubt or record.accounting or record.reopened)

@@ -7,7 +7,6 @@ from harness.rules import transitions
 from harness.rules.records import Queued, Record
 from harness.rules.recovery import Decision, Recovery, plan_recovery
 from harness.runtime.core.node import Node
-from harness.runtime.core.table import is_dormant
 from harness.runtime.host.assembly import Runner
 
 
@@ -38,7 +37,7 @@ class Plan:
         for record in store.records(status="unfinished"):  # Newest first, so owners come last.
             owners.add(owner := record.owner)
             alone = record.id not in owners and record.id not in signalled
-            if alone and is_dormant(record) and decide([record])[0].after is record:
+            if alone and record.only_waits and decide([record])[0].after is record:
                 dormant[owner][record.id] = record.due_ms
             else:
                 records.append(record)
