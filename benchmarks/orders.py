@@ -100,7 +100,7 @@ class Shop:
             await asyncio.gather(*(caller(shared) for _ in range(self.callers)))
 
         async def measure() -> Figures:
-            await callers(_warming(n))
+            await callers(warming(n))
             with Stopwatch() as watch:
                 await callers(range(n))
             return self._figures(n, watch)
@@ -116,7 +116,7 @@ class Shop:
                 self._check(fulfil(self._order(i)), i, began)
 
         with ThreadPoolExecutor(self.callers) as pool:
-            list(pool.map(caller, [iter(_warming(n))] * self.callers))
+            list(pool.map(caller, [iter(warming(n))] * self.callers))
             with Stopwatch() as watch:
                 list(pool.map(caller, [iter(range(n))] * self.callers))
         return self._figures(n, watch)
@@ -146,5 +146,6 @@ class Shop:
         }
 
 
-def _warming(n: int) -> range:
+def warming(n: int) -> range:
+    """The numbers of the orders that are made ahead of `n` timed ones."""
     return range(n, n + 1 + int(n * _WARMING_SHARE))

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import HERE, Figures
-from benchmarks.orders import STEPS, Shop
+from benchmarks.measure import HERE, Figures, Stopwatch
+from benchmarks.orders import STEPS, Shop, warming
 from harness import Context, Extension, Tool, aio, connect, connect_async
 from harness.journal import Sync
 
@@ -41,13 +41,13 @@ def define(shop: Shop) -> tuple[Extension, Tool[..., Any]]:
 
 
 @contextmanager
-def runner_beside(job: list[str]) -> Iterator[None]:
-    """Run the journal in another process, until its input is closed."""
+def runner_beside(job: list[str]) -> Iterator[Figures]:
+    """Run the journal in another process. Its figures are there once the block has ended."""
     command, pipe = [sys.executable, "-m", __spec__.name, *job, "runner"], subprocess.PIPE
     with subprocess.Popen(command, cwd=HERE.parent, stdin=pipe, stdout=pipe) as runner:
         assert runner.stdout and runner.stdout.readline() == b"open\n"
-        yield
-    assert runner.returncode == 0
+        yield (figures := {})
+        figures |= json.loads(runner.communicate()[0])
 
 
 def main(workload: str, size: str, sync: Sync, folder: str, way: str = "host") -> None:
@@ -56,30 +56,33 @@ def main(workload: str, size: str, sync: Sync, folder: str, way: str = "host") -
     path.parent.mkdir(parents=True, exist_ok=True)
     extension, fulfil = define(shop)
 
-    async def serve() -> None:
-        async with aio.open_harness(path, extension, sync=sync):
+    async def serve() -> Figures:
+        async with aio.open_harness(path, extension, sync=sync) as h:
             print("open", flush=True)
-            await asyncio.to_thread(sys.stdin.read)
+            with Stopwatch() as watch:
+                await asyncio.to_thread(sys.stdin.read)
+            assert not h.live()
+        return {"runner_cpu_ms": watch.cpu_seconds * 1000 / (n + len(warming(n)))}
 
     async def time_through(opening: Any) -> Figures:
         async with opening as h:
             return await shop.time_tasks(lambda order: h.call(fulfil(order), id=order.id), n)
 
-    job = [workload, size, sync, str(path.parent)]
+    job, more = [workload, size, sync, str(path.parent)], {}
     match way:
         case "runner":
-            return asyncio.run(serve())
+            figures = asyncio.run(serve())
         case "host":
             figures = asyncio.run(time_through(aio.open_harness(path, extension, sync=sync)))
         case "connect_async":
-            with runner_beside(job):
+            with runner_beside(job) as more:
                 figures = asyncio.run(time_through(connect_async(path, extension)))
         case "connect":
-            with runner_beside(job), connect(path, extension) as c:
+            with runner_beside(job) as more, connect(path, extension) as c:
                 figures = shop.time_threads(lambda order: c.call(fulfil(order), id=order.id), n)
         case _:
             sys.exit(__doc__)
-    print(json.dumps(figures))
+    print(json.dumps(figures | more))
 
 
 if __name__ == "__main__":
