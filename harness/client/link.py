@@ -16,6 +16,7 @@ from harness.client.outbox import Outbox
 from harness.journal import Location, NoJournal, Reader, open_reader
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite_file import check_place
+from harness.journal.sqlite_reader import SqliteReader
 from harness.rules.commands import Command
 
 T = TypeVar("T")
@@ -53,9 +54,11 @@ class Link:
         """The journal's reader, which blocks. This refuses a path that can't be a journal's."""
         if (reader := self._reader) is not None:
             return reader
-        reader = open_reader(self._location, missing_ok=True)
-        if self._path is not None:
+        if self._path is None:
+            reader = open_reader(self._location, missing_ok=True)
+        else:
             check_place(self._path)
+            reader = SqliteReader(self._path, missing_ok=True, lingers=True)
             reader.poll(lambda reader: True)
         with self._lock:
             if self._reader is None:

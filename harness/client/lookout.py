@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 import trio
 
+from harness.client.waiting import settle
 from harness.define.errors import HarnessError
 from harness.journal import Event, NoJournal, Reader
 from harness.journal.bell import Ear
@@ -148,11 +149,7 @@ class Lookout:
         over = [waiter for waiter in waiters if waiter in found or waiter.deadline <= began]
         with self._lock:
             self._waiters.difference_update(over)
-        for waiter in over:
-            if isinstance(answer := found.get(waiter), Exception):
-                waiter.found.set_exception(answer)
-            else:
-                waiter.found.set_result(answer)
+        settle((waiter.found, found.get(waiter)) for waiter in over)
         return bool(over)
 
     def _dropped(self, reader: Reader, waiters: list[Waiter]) -> list[Waiter]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import trio
 
 from harness.client.lookout import Sent
-from harness.client.waiting import seconds_until
+from harness.client.waiting import seconds_until, settle
 from harness.journal import Inbox, Location, Store, open_inbox
 from harness.rules.commands import Command, Prune, encode_command
 
@@ -83,16 +83,15 @@ class Outbox:
                 seconds = seconds_until(max(letter.deadline for letter in lot))
                 inbox.put(*(letter.text for letter in lot), seconds=seconds)
         except Exception as error:
-            for letter in lot:
-                letter.stored.set_exception(error)
+            settle((letter.stored, error) for letter in lot)
         except BaseException:
-            for letter in lot:
-                letter.stored.set_exception(InterruptedError("the command may have been stored"))
+            settle(
+                (each.stored, InterruptedError("the command may have been stored")) for each in lot
+            )
             raise
         else:
             self.last = next((each.sent for each in lot[::-1] if each.sent), self.last)
-            for letter in lot:
-                letter.stored.set_result(None)
+            settle((letter.stored, None) for letter in lot)
 
     def close(self) -> None:
         """Let go of the inbox, until the next command."""

@@ -3,6 +3,7 @@
 Neither carries anything, and both sides also look unasked, so a lost ring only costs time.
 """
 
+import errno
 import os
 import stat
 import sys
@@ -14,16 +15,26 @@ from harness.journal.sqlite_file import beside, create_private, identity
 _HAS_CHIMES = sys.platform == "linux"
 
 
-def ring(journal: Path) -> None:
-    """Wake the journal's runner, if it has one."""
+def ring(path: str) -> None:
+    """Wake the runner that has hung its bell at this path, if there is one."""
     # With no runner, or a bell that is full of rings already, there is nobody to tell.
     with suppress(OSError):
-        bell = os.open(beside(journal, "bell"), os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+        bell = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
             if stat.S_ISFIFO(os.fstat(bell).st_mode):
                 os.write(bell, b"!")
         finally:
             os.close(bell)
+
+
+def is_heard(journal: Path) -> bool | None:
+    """Whether a runner listens for the bell, or None if the bell can't tell."""
+    # Only a runner keeps the bell open for reading. Testing its lock could turn one away.
+    try:
+        os.close(os.open(bell := beside(journal, "bell"), os.O_WRONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return False if error.errno in (errno.ENXIO, errno.ENOENT) else None
+    return bell.is_fifo() or None
 
 
 class Ear:

@@ -14,16 +14,17 @@ from harness.journal import bell, locking, sqlite_file, turns
 from harness.journal.sqlite_file import beside, explained, identity
 from harness.journal.store import Store
 
-_PENDING = "SELECT number, command FROM commands ORDER BY number"
+_PENDING = "SELECT number, command FROM commands WHERE number > ? ORDER BY number"
+_BEFORE_ALL = -(2**62)
 _DROP = "DELETE FROM commands WHERE number IN (SELECT value FROM json_each(?))"
-_PUT = "INSERT INTO commands (command) VALUES (?)"
+_PUT = "INSERT INTO commands (command) VALUES "
 
 
 class SqliteInbox:
     """The `-inbox` database beside a journal."""
 
     def __init__(self, journal: Path) -> None:
-        self._journal = journal
+        self._journal, self._bell = journal, str(beside(journal, "bell"))
         self._path = path = beside(journal, "inbox")
         self._files = [str(file) for file in (path, beside(path, "wal"), beside(path, "shm"))]
         sqlite_file.check_place(journal)
@@ -58,10 +59,11 @@ class SqliteInbox:
         while not (in_place := self.is_in_place()) or not stored:
             if not in_place:
                 self.reopen()
-            with explained(self._path), self._connection:
-                self._connection.executemany(_PUT, [(command,) for command in commands])
+            with explained(self._path):
+                # One statement, since after each this thread has to win the interpreter back.
+                self._connection.execute(_PUT + ", ".join(["(?)"] * len(commands)), commands)
             stored = True
-        bell.ring(self._journal)
+        bell.ring(self._bell)
 
     def reopen(self) -> None:
         """Turn to the inbox that is in place now."""
@@ -80,12 +82,12 @@ class SqliteInbox:
     def pending(self) -> list[tuple[int, str]]:
         """All the commands, oldest first."""
         with explained(self._path):
-            return list(self._connection.execute(_PENDING))
+            return list(self._connection.execute(_PENDING, (_BEFORE_ALL,)))
 
-    def oldest(self) -> list[tuple[int, str]]:
+    def oldest(self, after: int = _BEFORE_ALL) -> list[tuple[int, str]]:
         """As many commands as a runner takes at once."""
         found, size = [], 0
-        with explained(self._path), closing(self._connection.execute(_PENDING)) as rows:
+        with explained(self._path), closing(self._connection.execute(_PENDING, (after,))) as rows:
             for number, command in rows:
                 found.append((number, command := str(command)))
                 size += len(command)

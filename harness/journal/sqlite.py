@@ -230,6 +230,13 @@ class SqliteStore(Store):
         oldest = self._open_inbox().oldest()
         return [(self._first_number + number, command) for number, command in oldest]
 
+    def commands_after(self, number: int) -> list[tuple[int, str]] | None:
+        self._bell.quieten()
+        if self._inbox is None or not self._inbox.is_in_place():
+            return None
+        later = self._inbox.oldest(number - self._first_number)
+        return [(self._first_number + number, command) for number, command in later]
+
     def drop_commands(self, numbers: list[int]) -> None:
         if self._inbox is not None and self._inbox.is_in_place():
             self._inbox.drop([number - self._first_number for number in numbers])

@@ -1,8 +1,6 @@
 """Reads a journal file without changing it or any file beside it."""
 
-import errno
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -12,7 +10,8 @@ from typing import Any, TypeVar
 import apsw
 
 from harness.define.errors import JournalError
-from harness.journal import locking, sqlite_file, turns
+from harness.journal import bell, locking, sqlite_file, turns
+from harness.journal.lingering import Lingering
 from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.sqlite_file import beside, explained, retry_soon
 from harness.journal.sqlite_tables import ALL_COMMANDS, read_move
@@ -80,6 +79,28 @@ def _reading(path: Path) -> Iterator[apsw.Connection]:
                 raise JournalError(f"the runner of {path} is stuck in opening it: restart it")
 
 
+@contextmanager
+def _reading_again(kept: Lingering) -> Iterator[apsw.Connection]:
+    """As `_reading`, but beside a runner it uses one connection for a while."""
+    with explained(path := kept.path), turns.reading(path):
+        with turns.without_forks():
+            connection = kept.take() or (kept.open() if bell.is_heard(path) else None)
+        if connection is not None:
+            try:
+                with turns.without_forks():
+                    begun = _begin(connection, path)
+                if begun:
+                    yield connection
+                    with turns.without_forks():
+                        connection.execute("ROLLBACK")
+                    return
+            finally:
+                with turns.without_forks():
+                    kept.give_back(connection)
+    with _reading(path) as connection:
+        yield connection
+
+
 def _begin(connection: apsw.Connection, path: Path) -> bool:
     connection.set_busy_timeout(sqlite_file.BUSY_MS)
     try:
@@ -105,9 +126,13 @@ def _until_settled(read: Callable[[], T]) -> T:
 
 
 class SqliteReader(Reader):
-    """Holds no connection between snapshots, so a stalled program can't make the WAL grow."""
+    """Holds no transaction between snapshots, so a stalled program can't make the WAL grow.
 
-    def __init__(self, path: Path, *, missing_ok: bool = False) -> None:
+    With `lingers`, snapshots that follow each other closely share a connection.
+    """
+
+    def __init__(self, path: Path, *, missing_ok: bool = False, lingers: bool = False) -> None:
+        self._kept = Lingering(path) if lingers else None
         self.path = path
         self.name = str(path)
         self._snapshots: dict[int, tuple[apsw.Connection, int]] = {}  # By thread, with the format.
@@ -119,7 +144,7 @@ class SqliteReader(Reader):
         if (thread := threading.get_ident()) in self._snapshots:
             yield
             return
-        with _reading(self.path) as connection:
+        with _reading_again(self._kept) if self._kept else _reading(self.path) as connection:
             if not (format := sqlite_file.format_of(connection, self.path)):
                 raise NoJournal(f"{self.path} is empty: no runner has made it a journal yet")
             self._snapshots[thread] = connection, format
@@ -136,8 +161,11 @@ class SqliteReader(Reader):
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         def fetch() -> list[tuple[Any, ...]]:
             connection, _ = self._snapshots[threading.get_ident()]
-            with explained(self.path), turns.without_forks():
-                return connection.execute(sql, parameters).fetchall()
+            try:
+                with turns.without_forks():
+                    return connection.execute(sql, parameters).fetchall()
+            except sqlite_file.FAILURES as error:
+                raise sqlite_file.explain(error, self.path) from error
 
         return self.read(fetch)
 
@@ -166,12 +194,10 @@ class SqliteReader(Reader):
         return [str(text) for (text,) in (self.poll(carried) or []) + _until_settled(queued)]
 
     def has_runner(self) -> bool:
-        # Only a runner keeps the bell open for reading. Testing its lock could turn one away.
-        try:
-            os.close(os.open(bell := beside(self.path, "bell"), os.O_WRONLY | os.O_NONBLOCK))
-        except OSError as error:
-            return error.errno not in (errno.ENXIO, errno.ENOENT) and self.left_open()
-        return bell.is_fifo() or self.left_open()
+        heard = bell.is_heard(self.path)
+        return self.left_open() if heard is None else heard
 
     def close(self) -> None:
-        """Nothing is held."""
+        if self._kept:
+            with turns.without_forks():
+                self._kept.close()

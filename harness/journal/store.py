@@ -134,6 +134,13 @@ class Store(Reader):
     def commands(self) -> list[tuple[int, str]]:
         """Quieten the doorbell, and give the oldest commands from clients as (number, JSON)."""
 
+    def commands_after(self, number: int) -> list[tuple[int, str]] | None:
+        """As `commands`, without those up to one that it gave. None if those must be dropped first.
+
+        Only a store whose commands appear in the order of their numbers can offer this.
+        """
+        return None
+
     @abc.abstractmethod
     def drop_commands(self, numbers: list[int]) -> None:
         """Remove commands whose effects are committed."""

@@ -7,33 +7,49 @@ inherits its mutexes locked.
 
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Protocol
+
+
+class Idle(Protocol):
+    """Has a file open between reads."""
+
+    path: Path
+
+    def close(self) -> None: ...
 
 
 class _Turns:
     """A lock for each key, which many threads can share or one can have alone."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._sharing: list[tuple[Path | None, int]] = []
         self._alone: dict[Path | None, int] = {}
+        self._idle: weakref.WeakSet[Idle] = weakref.WeakSet()
 
-    @contextmanager
-    def shared(self, key: Path | None) -> Iterator[None]:
+    def share(self, key: Path | None) -> None:
         mine = key, threading.get_ident()
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._alone.get(key) in (None, mine[1]) or mine in self._sharing
-            )
+        with self._lock:
+            while self._alone and self._alone.get(key) not in (None, mine[1]):
+                if mine in self._sharing:
+                    break
+                self._changed.wait()
             self._sharing.append(mine)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._sharing.remove(mine)
+
+    def stop_sharing(self, key: Path | None) -> None:
+        with self._lock:
+            self._sharing.remove((key, threading.get_ident()))
+            if self._alone:
                 self._changed.notify_all()
+
+    def add_idle(self, idle: Idle) -> None:
+        with self._lock:
+            self._idle.add(idle)
 
     @contextmanager
     def alone(self, key: Path | None) -> Iterator[None]:
@@ -46,6 +62,10 @@ class _Turns:
                 self._changed.wait_for(
                     lambda: all(held != key or thread == me for held, thread in self._sharing)
                 )
+                in_the_way = [each for each in self._idle if key in (None, each.path)]
+            with _Shared(None):
+                for each in in_the_way:
+                    each.close()
             yield
         finally:
             with self._changed:
@@ -54,9 +74,23 @@ class _Turns:
 
     def forget_other_threads(self) -> None:
         me = threading.get_ident()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._sharing = [(key, thread) for key, thread in self._sharing if thread == me]
         self._alone = {key: thread for key, thread in self._alone.items() if thread == me}
+
+
+class _Shared:
+    """Every query of a reader enters one, so it is a class and not a generator."""
+
+    def __init__(self, key: Path | None) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        _turns.share(self._key)
+
+    def __exit__(self, *exception: object) -> None:
+        _turns.stop_sharing(self._key)
 
 
 _turns = _Turns()
@@ -65,7 +99,7 @@ _forks = threading.local()
 
 def reading(path: Path) -> AbstractContextManager[None]:
     """Keep this process from opening one file for writing."""
-    return _turns.shared(path)
+    return _Shared(path)
 
 
 def opening(path: Path) -> AbstractContextManager[None]:
@@ -75,7 +109,12 @@ def opening(path: Path) -> AbstractContextManager[None]:
 
 def without_forks() -> AbstractContextManager[None]:
     """Make a fork wait. Hold this for one short piece of work in SQLite."""
-    return _turns.shared(None)
+    return _Shared(None)
+
+
+def close_when_in_the_way(idle: Idle) -> None:
+    """Have this closed ahead of each fork, and of each opening of its file."""
+    _turns.add_idle(idle)
 
 
 def _before_fork() -> None:

@@ -197,6 +197,7 @@ class Lifecycle:
             runner.writer.entry(RUNS, CLOSED)
         with suppress(JournalError):  # `halt` has the cause.
             await runner.barrier.durable()
+            await self._listener.drop_applied()
 
     def _cancel_doomed_questions(self) -> None:
         runner, table = self._runner, self._runner.table

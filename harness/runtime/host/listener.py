@@ -27,6 +27,7 @@ log = logging.getLogger("harness")
 _POLL_SECONDS = 0.025  # For a store with no doorbell.
 _LATER = object()  # The eraser stores the command, and replies when it has finished.
 _BELL_PATIENCE_SECONDS = 1  # A doorbell can be deleted, and a notification lost.
+_BURST_SECONDS = 0.1  # How long applied commands may stay, so that many are dropped at once.
 
 
 class Listener:
@@ -35,64 +36,99 @@ class Listener:
     def __init__(self, runner: Runner, operations: Operations, pruning: Pruning) -> None:
         self._runner, self._operations, self._store = runner, operations, runner.store
         self._pruning, self._eraser = pruning, pruning.eraser
+        self._applied: list[int] = []  # The numbers of the commands that are to be dropped.
 
     async def listen(self) -> None:
         """Apply commands as they come, until this is cancelled."""
         runner, loop = self._runner, self._runner.loop
         while not runner.life.is_over:
-            if prunes := await self.apply_all():
+            if prunes := await self.apply_all(lingers=not loop.virtual):
                 number, command = prunes[0]
                 with suppress(Closing):  # The next runner goes on with it.
                     self._reply(command, await self._reply_to(command))
-                    await self._drop([number])
+                    self._applied.append(number)
+                    await self.drop_applied()
             elif self._store.doorbell is None:
                 await loop.wait(loop.flag(), _POLL_SECONDS)
             else:
                 patience = math.inf if loop.virtual else _BELL_PATIENCE_SECONDS
                 await loop.wait_readable(self._store.doorbell, patience)
 
-    async def apply_all(self) -> list[tuple[int, commands.Prune]]:
-        """Apply the commands that are waiting now, except the slow prunes, which it gives."""
+    async def apply_all(self, *, lingers: bool = False) -> list[tuple[int, commands.Prune]]:
+        """Apply the commands that are waiting now, except the slow prunes, which it gives.
+
+        With `lingers`, it also waits a moment for more.
+        """
         while not self._runner.life.is_over:
             with self._eraser.applying_commands():
-                if self._store.remote:
-                    new, done = await self._runner.loop.in_thread(self._read_lot)
-                else:
-                    new, done = self._read_lot()
-                prunes = []
-                for number, command in new:
-                    if self._runner.life.is_over:
-                        return []
-                    if isinstance(command, commands.Prune):
-                        prunes.append((number, command))
-                    else:
-                        self._reply(command, await self._reply_to(command))
-                        done.append(number)
-                if not done:
+                prunes = await self._apply_burst(time.monotonic() + _BURST_SECONDS * lingers)
+                if self._runner.life.is_over:
+                    break
+                if not self._applied:
                     return prunes
-                await self._drop(done)
+                await self.drop_applied()
         return []
 
-    def _read_lot(self) -> tuple[list[tuple[int, Command]], list[int]]:
-        """The oldest commands: those to be applied, and the numbers of those to be just dropped."""
+    async def _apply_burst(self, until: float) -> list[tuple[int, commands.Prune]]:
+        """Apply the oldest commands, and those that follow until then. It gives the prunes."""
+        store, loop = self._store, self._runner.loop
+        seen, prunes = set[str | None](), []
+        if store.remote:
+            lot = await loop.in_thread(lambda: self._sort(store.commands(), seen))
+        else:
+            lot = self._sort(store.commands(), seen)
+        while lot:
+            for number, command in lot:
+                if self._runner.life.is_over:
+                    return []
+                if isinstance(command, commands.Prune | commands.Delete | commands.Erase):
+                    until = 0  # It waits for the drop.
+                if isinstance(command, commands.Prune):
+                    prunes.append((number, command))
+                    continue
+                if command is not None:
+                    self._reply(command, await self._reply_to(command))
+                self._applied.append(number)
+            lot = self._sort(await self._commands_after(number, until), seen)
+        return prunes
+
+    async def _commands_after(self, number: int, until: float) -> list[tuple[int, str]]:
+        """The next commands, or none if it is time to drop the earlier ones."""
+        store = self._store
+        if store.remote or store.doorbell is None or len(self._applied) >= store.COMMANDS_AT_ONCE:
+            return []
+        while (seconds := until - time.monotonic()) > 0:
+            await self._runner.loop.wait_readable(store.doorbell, seconds)
+            if (later := store.commands_after(number)) != []:
+                return later or []
+        return []
+
+    def _sort(
+        self, waiting: list[tuple[int, str]], seen: set[str | None]
+    ) -> list[tuple[int, Command | None]]:
+        """Each command, or None for one that is just to be dropped. `seen` has replies' streams."""
         firsts: dict[str | None, tuple[int, Command]] = {}
-        numbers = []
-        for number, text in self._store.commands():
-            numbers.append(number)
+        for number, text in waiting:
             try:
                 command = commands.decode_command(text)
-                firsts.setdefault(commands.reply_stream(command.uid), (number, command))
             except (msgspec.DecodeError, RecursionError) as error:
                 log.error("dropped a command that this release can't read: %s", error)
+                continue
+            if (stream := commands.reply_stream(command.uid)) not in seen:
+                seen.add(stream)
+                firsts[stream] = number, command
         # One that a crash left here has its reply, and is not applied again.
-        for stream in self._store.latest_of([*filter(None, firsts)]):
-            del firsts[stream]
-        new = {number for number, _ in firsts.values()}
-        return [*firsts.values()], [number for number in numbers if number not in new]
+        for replied in self._store.latest_of([*filter(None, firsts)]):
+            del firsts[replied]
+        new = dict(firsts.values())
+        return [(number, new.get(number)) for number, _ in waiting]
 
-    async def _drop(self, numbers: list[int]) -> None:
-        await self._runner.barrier.durable()
-        await self._runner.loop.in_thread(functools.partial(self._store.drop_commands, numbers))
+    async def drop_applied(self) -> None:
+        """Remove the commands that have been applied, once their replies are durable."""
+        if self._applied:
+            await self._runner.barrier.durable()
+            numbers, self._applied = self._applied, []
+            await self._runner.loop.in_thread(functools.partial(self._store.drop_commands, numbers))
 
     def _reply(self, command: Command, reply: Reply) -> None:
         if reply.result is _LATER:
