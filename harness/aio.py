@@ -5,7 +5,7 @@ import contextvars
 import functools
 import math
 import sys
-import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol, TypeVar, Unpack
@@ -42,7 +42,21 @@ class _VirtualClock(Protocol):
 
 
 class _Worker(asyncio.Task[None]):
-    """Notes each `asyncio.timeout` that its code enters, which asyncio has no way to list."""
+    """Notes who has a hold on it, and each `asyncio.timeout`, which asyncio has no way to list."""
+
+    _is_spent = False
+
+    def holders(self) -> int:
+        """How many references there are to it, or 0 once it is of no use to another job."""
+        return 0 if self._is_spent else sys.getrefcount(self) + weakref.getweakrefcount(self)
+
+    def cancel(self, msg: Any = None) -> bool:
+        self._is_spent = True
+        return super().cancel(msg)
+
+    def add_done_callback(self, fn: Any, /, **options: Any) -> None:
+        self._is_spent = True  # Someone waits for its end, as the end of the code that it ran.
+        super().add_done_callback(fn, **options)
 
     def cancelling(self) -> int:
         # Entering a timeout is the one thing that tells its task, by this call.
@@ -63,7 +77,6 @@ def _anyio_deadline() -> float:
 
 class _AsyncioLoop(Loop):
     sees_deadlines = False
-    shares_tasks = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,6 +88,8 @@ class _AsyncioLoop(Loop):
             ) from None
         self._clock: _VirtualClock | None = getattr(self._loop, "harness_clock", None)
         self.virtual = self._clock is not None
+        if self.virtual:
+            self.wall_seconds = lambda: VIRTUAL_EPOCH + self._loop.time()
         self._tasks: set[asyncio.Task[None]] = set()
         # Nothing but the end of the whole program cancels this one.
         self._canary: asyncio.Task[Any] | None = None
@@ -183,8 +198,8 @@ class _AsyncioLoop(Loop):
     def under_deadline(self) -> bool:
         return any(map(_is_pending, _timeouts.get())) or math.isfinite(_anyio_deadline())
 
-    def wall_seconds(self) -> float:
-        return VIRTUAL_EPOCH + self._loop.time() if self.virtual else time.time()
+    def watch_task(self) -> Callable[[], int]:
+        return self.current_task().holders  # type: ignore[no-any-return]
 
     def steady_ms(self) -> int:
         return round(self._loop.time() * 1000)

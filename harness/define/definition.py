@@ -78,11 +78,15 @@ class Definition:
         """Whether its code could ever take a signal of this name."""
         raise NotImplementedError
 
-    def pack_call(self, call: "Call[Any]", bytes_max: int, host: "Host | None") -> tuple[Raw, Any]:
-        """A call's checked arguments, as JSON and as the body gets them."""
-        return self.input.pack_named(
+    def seal_call(self, call: "Call[Any]", bytes_max: int, host: "Host | None") -> tuple[Raw, Any]:
+        """A call's checked arguments, as `Codec.seal` gives them."""
+        return self.input.seal_named(
             call.args, bytes_max, host, strict=not call.by_model, typed=call.tool is self
         )
+
+    def pack_call(self, call: "Call[Any]", bytes_max: int, host: "Host | None") -> tuple[Raw, Any]:
+        """A call's checked arguments, as JSON and as the body gets them."""
+        return self.input.opened(self.seal_call(call, bytes_max, host), host)
 
     def declare(self, extension: Any) -> None:
         """Called by `Extension.add`."""

@@ -22,8 +22,6 @@ from harness.define.errors import BadValue, DefinitionError
 from harness.define.handle import Handle, Host
 from harness.define.schema import schema_of
 
-_NO_COPY = object()
-
 
 class Codec:
     """Stores values of one declared type exactly, or refuses them. `subject` is for messages."""
@@ -32,6 +30,7 @@ class Codec:
         self.annotation = annotation
         self.subject = subject
         self._forms = Forms()
+        self._guard: Guard | None = None  # Made at first use, once every class is defined.
         try:
             self._shape = shape_of(annotation)
             shapes = list(self._shape.reach())
@@ -44,6 +43,7 @@ class Codec:
                 raise TypeError(obstacle)
         except (TypeError, NameError, ImportError) as error:
             raise DefinitionError(f"{subject} can't be stored as JSON: {error}") from error
+        self._load = self._form.loader()
         self._has_handles = any(shape.cls is Handle for shape in shapes)
 
     def _check(self, shape: Shape) -> None:
@@ -95,21 +95,18 @@ class Codec:
         """The JSON Schema of the input that `convert` takes."""
         return schema_of(self.annotation)
 
-    @functools.cached_property
-    def _guard(self) -> Guard:
-        return Guard(self._shape, lambda shape: self._forms.model(shape).shape)
+    def _make_guard(self) -> Guard:
+        self._guard = Guard(self._shape, lambda shape: self._forms.model(shape).shape)
+        return self._guard
 
-    def _read(self, data: Any, host: Host | None, strict: bool | None) -> Any:
+    def decode(self, data: Any, host: Host | None = None, strict: bool | None = None) -> Any:
+        """Read stored JSON, or with `strict`, JSON-like data. Handles in it belong to `host`."""
         if self._has_handles and host is not None:
             decoding_for.set(host)
         try:
-            return self._form.read(data, strict)
+            return self._load(data) if strict is None else self._form.read(data, strict)
         except Exception as error:  # A class's own checks can raise anything.
             raise BadValue(f"{self.subject}: {error}") from None
-
-    def decode(self, data: bytes | Raw, host: Host | None = None) -> Any:
-        """Read a stored value. Handles inside it belong to `host`."""
-        return self._read(data, host, None)
 
     def decode_whole(self, data: bytes | Raw, host: Host | None = None) -> Any:
         """As `decode`, but refuse JSON with a field that the type doesn't know and would drop."""
@@ -136,7 +133,7 @@ class Codec:
 
         Without `strict`, it also takes what has only one meaning, such as "3" for 3.
         """
-        return self._read(self._prepared(value, strict), host, strict)
+        return self.decode(self._prepared(value, strict), host, strict)
 
     def _prepared(self, value: Any, strict: bool) -> Any:
         return value if strict else self._repaired(value, self.schema)
@@ -149,18 +146,22 @@ class Codec:
 
     def pack(self, value: Any, bytes_max: int, host: Host | None = None) -> tuple[Raw, Any]:
         """The JSON of `value`, and the copy that reading that JSON gives."""
-        data, read = self._store(value, bytes_max, host)
-        return Raw(data), self._read(data, host, None) if read is _NO_COPY else read
+        return self.opened(self.seal(value, bytes_max, host), host)
+
+    def opened(self, sealed: tuple[Raw, Any], host: Host | None) -> tuple[Raw, Any]:
+        """What `seal` gave, with the copy made."""
+        data, read = sealed
+        return (data, self.decode(data, host)) if read is data else sealed
 
     def dump(self, value: Any, bytes_max: int, host: Host | None = None) -> Raw:
-        """The JSON of `value`, checked as by `pack`. It is read back only if that could fail."""
-        return Raw(self._store(value, bytes_max, host)[0])
+        """The JSON of `value`, checked as by `pack`."""
+        return self.seal(value, bytes_max, host)[0]
 
     def show(self, value: Any) -> bytes:
         """A value's JSON for outsiders, as `schema_of(..., shown=True)` describes it."""
         return encode(self._form.write(value, SHOWN))
 
-    def pack_named(
+    def seal_named(
         self,
         named: Mapping[str, Any],
         bytes_max: int,
@@ -169,33 +170,33 @@ class Codec:
         strict: bool,
         typed: bool,
     ) -> tuple[Raw, Any]:
-        """As `pack`, from the fields by name. `typed` says that they may need no converting."""
+        """As `seal`, from the fields by name. `typed` says that they may need no converting."""
         if typed:
             try:
-                return self.pack(self.annotation(**named), bytes_max, host)
+                return self.seal(self.annotation(**named), bytes_max, host)
             except (BadValue, TypeError):
                 pass  # Converting may help, and if it doesn't, its error names the argument.
         given = self._prepared(named, strict)
         given = dict(given) if isinstance(given, Mapping) else given
-        value = self._read(given, host, strict)
-        packed = self.pack(value, bytes_max, host)
+        value = self.decode(given, host, strict)
+        packed = self.seal(value, bytes_max, host)
         # What a client packed comes out as it went in, which is far quicker to see.
         is_same = is_plain(given) and _is_written_as(given, packed[0])
         if not is_same and (lost := exactness.loss(given, value)):
             raise BadValue(f"{self.subject}: {lost}")
         return packed
 
-    def _store(self, value: Any, bytes_max: int, host: Host | None) -> tuple[bytes, Any]:
-        """The JSON of a value that is known to come back, and its copy if one had to be made."""
+    def seal(self, value: Any, bytes_max: int, host: Host | None) -> tuple[Raw, Any]:
+        """As `pack`. If reading is sure to give the value, the JSON stands in for the copy."""
         try:
-            guard = self._guard
+            guard = self._guard or self._make_guard()
             try:
                 is_sure = guard.accepts(value)
             except (AttributeError, KeyError):  # A field that was never set.
                 is_sure = False
             if is_sure:
                 data = self._write(value, 0, bytes_max, guard.unbounded)
-                return data, self._read(data, host, None) if guard.limited else _NO_COPY
+                return data, self.decode(data, host) if guard.limited else data
             refusals = []
             for way in range(3 if self._models else 1):
                 try:
@@ -211,18 +212,16 @@ class Codec:
             raise self._refusal(f"checking it raised {type(error).__name__}: {error}") from None
         raise self._refusal(found) if found else refusals[0]
 
-    def _compare(
-        self, value: Any, way: int, bytes_max: int, host: Host | None
-    ) -> tuple[bytes, Any]:
+    def _compare(self, value: Any, way: int, bytes_max: int, host: Host | None) -> tuple[Raw, Any]:
         data = self._write(value, way, bytes_max, True)
-        read = self._read(data, host, None)
+        read = self.decode(data, host)
         if found := exactness.difference(value, read):
             raise self._refusal(found)
         return data, read
 
-    def _write(self, value: Any, way: int, bytes_max: int, may_nest: bool) -> bytes:
+    def _write(self, value: Any, way: int, bytes_max: int, may_nest: bool) -> Raw:
         try:
-            data = encode(self._form.write(value, way))
+            data = encode(value if self._form.is_native else self._form.write(value, way))
         except Unsupported as error:
             (culprit,) = error.args
             path = exactness.path_of(value, culprit) or "$"
@@ -238,7 +237,7 @@ class Codec:
             )
         if may_nest and len(data) > exactness.NESTING_MAX and exactness.nests_too_deeply(data):
             raise self._refusal(f"it nests more than {exactness.NESTING_MAX} levels deep")
-        return data
+        return Raw(data)
 
     def _refusal(self, cause: str) -> BadValue:
         return BadValue(f"{self.subject} can't be stored: {cause}")

@@ -81,9 +81,9 @@ def describe(
         order.kind, order.version = definition.kind, definition.version
         try:
             if isinstance(work, Call):
-                order.input, order.value = definition.pack_call(work, bytes_max, host)
+                order.input, order.value = definition.seal_call(work, bytes_max, host)
             else:
-                order.input, order.value = definition.input.pack(work, bytes_max, host)
+                order.input, order.value = definition.input.seal(work, bytes_max, host)
         except BadValue as error:
             order.ending = failure("invalid_arguments", str(error))
     if installed is None:
@@ -132,11 +132,9 @@ def root_record(
     seq: int, id: str, order: Order, now_ms: int, salt: str, metadata: Raw, vouched: int
 ) -> Record:
     """The first record of work that the host starts."""
+    kind, name, version = order.kind, order.name, order.version
     return Record(
-        *(seq, id, order.kind, order.name, order.input, now_ms, order.version, seq),
-        vouched=vouched,
-        salt=salt,
-        metadata=metadata,
+        seq, id, kind, name, order.input, now_ms, version, seq, 0, 0, False, vouched, salt, metadata
     )
 
 
@@ -144,7 +142,7 @@ def child_record(
     seq: int, id: str, order: Order, now_ms: int, parent: Record, space: Space
 ) -> Record:
     """The first record of work that running code starts."""
-    return Record(
+    record = Record(
         seq,
         id,
         order.kind,
@@ -157,11 +155,13 @@ def child_record(
         parent.priority,
         parent.unhooked or space == "hook",
         parent.vouched,
+        "",
+        NULL,
         space,
         order.by_model,
         order.definition is not None and order.definition.inline,
-        wait=order.wait,
     )
+    return record if order.wait is None else replace(record, wait=order.wait)
 
 
 def on_terms(record: Record, terms: Terms) -> Record:

@@ -116,15 +116,14 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     priority: int = 0
     unhooked: bool = False
     vouched: int = 0  # The latest restore of a backup that can't have made it repeat anything.
+    salt: str = ""  # These two are set on a root, and read from there by all work below it.
+    metadata: Raw = NULL
     space: Space = "body"
     by_model: bool = False
     inline: bool = False  # It is a `ctx.step`, whose code comes from its owner's.
     background: bool = False
     timeout_ms: int | None = None
     deadline_ms: int | None = None
-    # Set on a root, and read from there by all work below it.
-    salt: str = ""
-    metadata: Raw = NULL
 
     # How far it has come.
     held: bool = False

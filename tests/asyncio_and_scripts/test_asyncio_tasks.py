@@ -1,6 +1,7 @@
-"""Each call has an `asyncio.Task` of its own, whatever the loop and its task factory."""
+"""No call runs in an `asyncio.Task` that another has a hold on, whatever the loop."""
 
 import asyncio
+import weakref
 
 import anyio
 import pytest
@@ -44,6 +45,25 @@ async def cancel_the_registered(ctx: Context) -> list[bool]:
     return cancelled
 
 
+HOLDS = {
+    "weak reference": lambda task, kept: kept.append(weakref.ref(task)),
+    "method": lambda task, kept: kept.append(task.cancel),
+    "done callback": lambda task, kept: task.add_done_callback(lambda _: None),
+    "cancellation that was taken back": lambda task, kept: (task.cancel(), task.uncancel()),
+}
+
+
+@app.tool(replay="safe")
+async def leave_a_hold(ctx: Context, hold: str, waits: bool) -> str:
+    task = asyncio.current_task()
+    if waits:
+        await asyncio.to_thread(int)
+    name = task.get_name()
+    task.set_name("held")
+    HOLDS[hold](task, ctx.deps)
+    return name
+
+
 @app.tool
 def square(number: int) -> int:
     return number**2
@@ -78,6 +98,16 @@ def test_the_task_of_a_finished_call_is_done_and_cancels_no_other(hosted):
         return await h.call(cancel_the_registered())
 
     assert hosted(main) == [False] * 100
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("hold", HOLDS)
+def test_any_kind_of_hold_on_a_task_keeps_other_calls_out_of_it(hosted, hold, waits):
+    async def main(h):
+        handles = await h.start_all([leave_a_hold(hold, waits) for _ in range(20)])
+        return {await handle.result() for handle in handles}
+
+    assert hosted(main) == {"harness worker"}
 
 
 def test_gathered_calls_threads_and_timeouts_work(hosted):

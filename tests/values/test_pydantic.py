@@ -239,7 +239,8 @@ class Versioned(BaseModel):
 def test_the_fields_that_a_client_packed_are_taken_as_they_are(value):
     codec = Codec(Box[type(value)], "the box")
     sent = json.loads(bytes(codec.dump(Box(value), 1000)))
-    assert codec.pack_named(sent, 1000, None, strict=True, typed=False)[1] == Box(value)
+    sealed = codec.seal_named(sent, 1000, None, strict=True, typed=False)
+    assert codec.opened(sealed, None)[1] == Box(value)
 
 
 def test_keys_that_could_be_names_or_aliases_are_taken_only_from_a_model():

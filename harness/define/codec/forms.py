@@ -94,6 +94,10 @@ class Form:
         """The value that `data` stands for."""
         return self._parse(data, strict)
 
+    def loader(self) -> Callable[[Any], Any]:
+        """`read` for JSON, by the shortest way."""
+        return self.decode if self.is_native else functools.partial(self.read, strict=None)
+
     def write(self, value: Any, way: int) -> Any:
         """What to encode for `value`."""
         return value

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, cast
 
 import trio
+from msgspec import Raw
 
 from harness.define.context import Context
 from harness.define.definition import Definition
@@ -73,6 +74,8 @@ class Attempt(Job):
             services.supervisor.set_timeout(node, self.timeout)
         result = error = None
         try:
+            if type(self.value) is Raw:  # Read this late, the copy seldom outlives a collection.
+                self.value = self.definition.input.decode(self.value, services.handles)
             if node.record.replay == "unsafe":
                 services.confirm()  # After a freeze, a new owner may have ended it as interrupted.
             result = await (self._observed() if services.registry.wrappers else _exposed(self.code))
@@ -81,7 +84,7 @@ class Attempt(Job):
             teardown = next(filter(services.loop.is_teardown, failures.leaves(raised)), None)
             if teardown is not None and not self.cancelled:
                 services.loop.on_error(teardown)
-        self.over, node.attempt = True, None
+        self.over, self.home, node.attempt = True, None, None
         try:
             self._store(result, error)
         finally:

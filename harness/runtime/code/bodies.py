@@ -121,7 +121,7 @@ class PhaseBody(Body):
             phase = node.record.phase or ""
             then, wait = waits.wait_of(step, definition, phase, services.now_ms())
         bytes_max = services.bounds.value_bytes_max
-        state, task = definition.input.pack(self.value, bytes_max, services.handles)
+        state, task = definition.input.seal(self.value, bytes_max, services.handles)
         record, position = node.record, self.position
         if node.restarted or record.attempt > 1 or record.rerun:
             # An earlier run of this phase may have got further, and its keys are taken.

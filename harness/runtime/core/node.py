@@ -61,11 +61,14 @@ class Gathering:
     decided: bool = False
 
 
+@attrs.define(eq=False, weakref_slot=False)
 class Node:
-    """A record, and the `Facts` about it. Defaults live on the class, so that most cost nothing."""
+    """A record, and the `Facts` about it."""
 
+    record: Record
+    root: Record
     owner: "Node | None" = None
-    caller_name = ""
+    caller_name: str = ""
     children: dict[str, None] | None = None
     helpers: dict[str, None] | None = None
     attempt: Attempt | None = None
@@ -74,11 +77,11 @@ class Node:
     # Its code, and what that has read.
     definition: Definition | None = None
     closure: Definition | None = None  # A step's code, once its owner has given that.
-    value: Any = None
+    value: Any = None  # It is `Raw` if it is known to fit, and is left for the attempt to read.
     vetted: Raw | None = None  # NULL if the hooks left its arguments unchanged.
-    unfit = False
-    awaits_code = False
-    restarted = False
+    unfit: bool = False
+    awaits_code: bool = False
+    restarted: bool = False
     keys: set[str] | None = None  # Each named key that it has used, if that is known.
     scratch: dict[Any, Any] | None = None
     secrets: dict[str, Raw] | None = None
@@ -89,17 +92,13 @@ class Node:
     gathering: Gathering | None = None
     takes: Family | None = None  # For a keyed wait that code is listening to: its signals...
     answer: Codec | None = None  # ...or what its answer must fit.
-    suspended = False  # It waits while work that may be crashing the process runs alone.
+    suspended: bool = False  # It waits while work that may crash the process runs alone.
     drain_need: Need = 0
 
     # Reports that are still to be stored.
     output: Output | None = None
     details: Raw | None = None
     mapped: int | None = None
-
-    def __init__(self, record: Record, root: Record) -> None:
-        self.record = record
-        self.root = root
 
     @property
     def needed(self) -> Need:

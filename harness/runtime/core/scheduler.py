@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, assert_never, cast
 
 import attrs
+from msgspec import Raw
 
 from harness.define.definition import Definition
 from harness.define.errors import BadValue
@@ -93,25 +94,24 @@ class Scheduler:
             self._deadlocks.look_soon()
         if node.record.deadline_ms is not None and not (node.record.stopping or node.suspended):
             self._timers.set(node.record.id, node.record.deadline_ms)
-        while not node.suspended:
-            if (action := next_action(node.record, node, self)) == "rest":
-                if node.record.ending is not None or node.record.abort_reason is not None:
-                    self._leave_queues(node)
-                return
-            if not self._take(action, node, node.record):
-                return
+        while not node.suspended and self._take(next_action(node.record, node, self), node):
+            pass
 
-    def _take(self, action: Action, node: Node, record: Record) -> bool:
+    def _take(self, action: Action, node: Node) -> bool:
         """Take one step. True if another may follow at once."""
+        record = node.record
         match action:
+            case "run":
+                if not _loaded(node).gated or self._admit(node, _loaded(node)):
+                    node.awaits_code = False
+                    self._code.run(node, False, None)
             case "begin":
                 return self._begin(node, record, _loaded(node))
             case "finish":
                 self._finish(node)
-            case "run":
-                if not _loaded(node).gated or self._admission.admit(node, _loaded(node)):
-                    node.awaits_code = False
-                    self._code.run(node, False, None)
+            case "rest":
+                if record.ending is not None or record.abort_reason is not None:
+                    self._leave_queues(node)
             case "wait":
                 return self._parking.check(node)
             case "load":
@@ -161,8 +161,6 @@ class Scheduler:
                 else:
                     self._code.end_call(node, doubt.unsettled(_doubt(record)), "possible")
                 return True
-            case "rest":
-                pass
             case _:
                 assert_never(action)
         return False
@@ -186,7 +184,7 @@ class Scheduler:
         if self._accounts.open and definition.has_effect and not self._accounts.allow(node):
             self._admission.step_aside(node)
             return False
-        if definition.gated and not self._admission.admit(node, definition):
+        if definition.gated and not self._admit(node, definition):
             return False
         # It may have run ahead of its record in an earlier life, so nothing may say it hasn't.
         # So that record is never taken back, and what can queue or be vetted never runs ahead.
@@ -203,6 +201,11 @@ class Scheduler:
         early = harmless and new and self._may_begin_early(node)
         self._code.run(node, early, None if harmless else before)
         return False
+
+    def _admit(self, node: Node, definition: Definition) -> bool:
+        if type(node.value) is Raw and (definition.limits or definition.exclusive):
+            node.value = definition.input.decode(node.value, self._host)  # Keys are made of it.
+        return self._admission.admit(node, definition)
 
     def _may_begin_early(self, node: Node) -> bool:
         # Below rerun code, the record comes first, so that a crash is blamed on the right work.

@@ -2,7 +2,7 @@
 
 Most jobs never wait, and a task of their own would cost more than they do. So a worker task runs
 one job after another, and more workers come only when a job does wait. On asyncio anyone can keep a
-task and cancel it later, so there a worker ends with the first job that can run an author's code.
+task and cancel it later, so there a worker ends with the first job whose code has kept it.
 """
 
 import abc
@@ -26,7 +26,6 @@ T = TypeVar("T")
 _SLICE_SECONDS = 0.002  # How long jobs may keep the host's own tasks from running.
 _LAST_JOB_PATIENCE_SECONDS = 0.025
 _IDLE_WORKERS_MAX = 256
-_SUCCESSORS_MAX = 32
 
 VIRTUAL_EPOCH = int(time.time())
 """What the wall clock shows when a test's clock shows 0."""
@@ -54,8 +53,6 @@ class Job:
     """Code for a worker to run, which can be cancelled alone."""
 
     __slots__ = ("cancelled", "stop_worker")
-    internal = False
-    """Whether it is sure to run none of an author's code."""
 
     def __init__(self) -> None:
         self.cancelled = False
@@ -94,8 +91,8 @@ class Loop(abc.ABC):
     """Whether time is a test's. Then nothing depends on the real clock, so runs repeat."""
     sees_deadlines = True
     """Whether `under_deadline` can always tell."""
-    shares_tasks = True
-    """Whether jobs with an author's code can follow one another in one task."""
+    wall_seconds: Callable[[], float] = time.time
+    """The time since the epoch."""
 
     def __init__(self) -> None:
         self.on_error: Callable[[BaseException], None] = lambda error: None
@@ -164,9 +161,9 @@ class Loop(abc.ABC):
     def count_threads(self, change: int) -> None:
         """Tell a test's clock, which waits for threads, that more or fewer are at work."""
 
-    def wall_seconds(self) -> float:
-        """The time since the epoch."""
-        return time.time()
+    def watch_task(self) -> Callable[[], int] | None:
+        """What gives another number once someone could cancel the running task, if anyone can."""
+        return None
 
     def steady_ms(self) -> int:
         """A time that no one can set."""
@@ -263,6 +260,8 @@ class Loop(abc.ABC):
         ready, clock = self._ready, time.perf_counter
         slice_end = clock() + _SLICE_SECONDS
         self._others_woken = False
+        holders = self.watch_task()
+        own_holders = holders and holders()
         try:
             while ready or self._last is not None:
                 if (self._others_woken and not ready) or (clock() > slice_end and not self.virtual):
@@ -286,23 +285,13 @@ class Loop(abc.ABC):
                     return False
                 finally:
                     job.stop_worker = None
-                if job.cancelled:
-                    return False
-                if not (self.shares_tasks or job.internal):
-                    self._call_successors(clock() - slice_end + _SLICE_SECONDS)
+                if job.cancelled or (holders and holders() != own_holders):
+                    self._hurry_last_job()
                     return False
             return True
         finally:
             self._available -= 1
             if not self._available and (ready or self._last is not None):
-                self._call_worker()
-
-    def _call_successors(self, job_seconds: float) -> None:
-        """As this worker ends, line up as many as would fill one slice with jobs like its own."""
-        self._hurry_last_job()
-        if self._available == 1 and not self.virtual:
-            fitting = int(_SLICE_SECONDS / max(job_seconds, _SLICE_SECONDS / _SUCCESSORS_MAX))
-            for _ in range(min(fitting, len(self._ready))):
                 self._call_worker()
 
     def _hurry_last_job(self) -> None:

@@ -1,7 +1,6 @@
 """The primitives of trio."""
 
 import math
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -23,6 +22,8 @@ class TrioLoop(Loop):
         self._token = trio.lowlevel.current_trio_token()
         self._clock: Any = trio.lowlevel.current_clock()
         self.virtual = hasattr(self._clock, "autojump_threshold")
+        if self.virtual:
+            self.wall_seconds = lambda: VIRTUAL_EPOCH + float(self._clock.current_time())
         self._any_number = trio.CapacityLimiter(math.inf)
 
     flag = staticmethod(trio.Event)
@@ -81,9 +82,6 @@ class TrioLoop(Loop):
 
     def is_teardown(self, error: BaseException) -> bool:
         return isinstance(error, trio.Cancelled | KeyboardInterrupt)
-
-    def wall_seconds(self) -> float:
-        return VIRTUAL_EPOCH + float(self._clock.current_time()) if self.virtual else time.time()
 
     def steady_ms(self) -> int:
         return round(float(self._clock.current_time()) * 1000)

@@ -19,8 +19,6 @@ _INLINE_SECONDS_MAX = 0.002
 class Writer(Job):
     """Changes are stored in the order in which they are made, so a later one implies all before."""
 
-    internal = True
-
     def __init__(self, store: Store, loop: Loop, now_ms: Callable[[], int]) -> None:
         super().__init__()
         self._store, self._loop, self._now_ms = store, loop, now_ms
