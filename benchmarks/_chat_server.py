@@ -27,7 +27,8 @@ def _tokens(text: str) -> list[str]:
 
 
 def _event(**fields: object) -> bytes:
-    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "gpt-4.1"}
+    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1}
+    head |= {"model": "gpt-4.1-2025-04-14", "service_tier": "default"}
     return _chunk(json.dumps(head | fields))
 
 

@@ -1,7 +1,6 @@
 """Claude, or any server that speaks Anthropic's Messages API."""
 
 import hashlib
-import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import Unpack
 
@@ -32,6 +31,7 @@ with needs_extra("anthropic"):
         Reply,
         arguments_of,
         data_of,
+        decoded,
         other_fields,
         said,
         text_of,
@@ -133,7 +133,7 @@ class Anthropic(HttpModel):
             if isinstance(part, Text):
                 yield {"type": "text", "text": part.text}
             elif isinstance(part, ToolCall):
-                call = {"id": part.id, "name": part.name, "input": json.loads(part.arguments)}
+                call = {"id": part.id, "name": part.name, "input": decoded(part.arguments)}
                 own = data_of(part, prefix and self._origin).get("fields", {})
                 yield {"type": "tool_use", **call, **own}
             elif prefix and (data := part.data) and self._takes_back(data, message.model, prefix):

@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 import httpx2
+import msgspec
 
 from harness.agent import Emit, ModelMessage, Part, Reasoning, Text, Usage
 from harness_ext._models.failures import Failure, failure_of
@@ -77,9 +78,9 @@ async def _follow(response: httpx2.Response, reply: Reply, emit: Emit) -> None:
     events, patience = aiter(httpx2.EventSource(response, _EVENT_BYTES_MAX)), 0.0
     try:
         async for event in events:
-            if event.data.strip() == "[DONE]":
+            if (data := event.data.strip()) == "[DONE]":
                 break
-            if event.event not in ("ping", "keepalive") and event.data.strip():
+            if data and event.event not in ("ping", "keepalive"):
                 for piece in _pieces(event.data, event.event, reply):
                     emit(piece)
             if reply.over:
@@ -100,7 +101,7 @@ def _pieces(data: str, name: str, reply: Reply, *, is_whole: bool = False) -> It
     if name == "error":
         raise failure_of(data)
     try:
-        if (event := json.loads(data)) is None:
+        if (event := decoded(data)) is None:
             return
         if event.get("error") or "error" in (event.get("type"), event.get("object")):
             if event.get("usage"):
@@ -114,16 +115,24 @@ def _pieces(data: str, name: str, reply: Reply, *, is_whole: bool = False) -> It
         raise Failure(f"it sent an event that can't be read ({why})", retryable=True) from None
 
 
+def decoded(text: str) -> Any:
+    """JSON, even with the lone surrogates or the NaN that only the slower parser takes."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return json.loads(text)
+
+
 def text_of(value: object) -> str:
     """A field of an event that holds text, if it holds anything."""
-    if not isinstance(value, str | None):
+    if value is not None and not isinstance(value, str):
         raise TypeError(f"text was expected, not {type(value).__name__}")
     return value or ""
 
 
 def arguments_of(value: object) -> str:
     """A call's arguments as text, which some servers send as an object."""
-    return json.dumps(value) if isinstance(value, dict | list) else text_of(value)
+    return json.dumps(value) if isinstance(value, (dict, list)) else text_of(value)
 
 
 def other_fields(item: Json, *known: str) -> Json:

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import anyio
 import attrs
 import httpx2
+import msgspec
 
 from harness import DefinitionError
 from harness.agent import Emit, ModelError, ModelMessage, Price
@@ -173,7 +174,7 @@ class HttpModel(Adapter[Post]):
         request = client.build_request(
             "POST",
             base.copy_with(path=base.path.rstrip("/") + post.path, userinfo=b""),
-            content=encoded({"model": self.name, "stream": True, **post.body}),
+            content=_body({"model": self.name, "stream": True, **post.body}),
             headers=headers,
             timeout=httpx2.Timeout(self._timeout, connect=_CONNECT_SECONDS),
             extensions={"trace": trace},
@@ -186,6 +187,13 @@ class HttpModel(Adapter[Post]):
                 raise
         # The server closed an idle connection just as it was taken up again.
         return await client.send(request, auth=auth, stream=True)
+
+
+def _body(fields: Json) -> bytes:
+    try:
+        return msgspec.json.encode(fields)
+    except (UnicodeError, TypeError):  # A lone surrogate, or a subclass of `str` in `options`.
+        return encoded(fields)
 
 
 _clients: Kept[httpx2.AsyncClient] = Kept()

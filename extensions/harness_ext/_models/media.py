@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from harness.agent import Content, Document, Image, Message, ModelMessage, Text
 
+_FILES = (Image, Document)
 _PDF = "application/pdf"
 _SIDE_PIXELS_MAX = 2000  # Anthropic's, once a request has more than 20 pictures.
 _PICTURE_BYTES_MAX = 3_000_000  # Groq takes 4 MB of base64, and Anthropic 5.
@@ -32,7 +33,7 @@ _TEXT_ENDINGS = ("json", "xml", "yaml", "toml", "javascript", "sql", "x-sh")
 
 def has_media(messages: Sequence[Message]) -> bool:
     """Whether there is anything to fit."""
-    return any(isinstance(part, Image | Document) for each in messages for part in each.parts)
+    return any(isinstance(part, _FILES) for each in messages for part in each.parts)
 
 
 def fit(messages: Sequence[Message], *, strict: bool) -> list[Message]:

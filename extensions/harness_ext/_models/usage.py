@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ Protocol = Literal["anthropic", "chat", "responses"]
 
 _TIER_FIELDS = ("service_tier", "speed")
 _REQUIRED = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
+_PLAIN_COUNTS = {"input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"}
 _XAI_TICKS_PER_DOLLAR = 10**10
 
 
@@ -107,8 +109,11 @@ def priced(
     if not usage.tokens:  # Some servers send zeros, and then the agent's estimate is better.
         return None
     if model.price is None and model.provider is not None:
+        is_plain = _PLAIN_COUNTS.issuperset(name for name, value in counts.items() if value)
         for name in {model.name, served if isinstance(served, str) else model.name}:
             with suppress(LookupError, ValueError):
+                if is_plain and _has_usual_prices(model, name, tier or model.tier):
+                    continue  # The agent will come to the same sum.
                 listed = genai_prices.calc_price(
                     {**counts, "input_tokens": usage.input_tokens},
                     name,
@@ -117,6 +122,16 @@ def priced(
                 )
                 bill = max(bill, listed.total_price)
     nanodollars = math.ceil(bill * 10**9)
-    if nanodollars > (cost_of(model, usage) or 0):
+    if nanodollars and nanodollars > (cost_of(model, usage) or 0):
         return replace(usage, nanodollars_min=nanodollars)
     return usage
+
+
+def _has_usual_prices(model: Model, name: str, tier: Mapping[str, str] | None) -> bool:
+    """Whether this name and tier are priced as the model's own are."""
+    find, now = get_snapshot().find_provider_model, datetime.now(UTC)
+    _, listed = find(name, None, model.provider, None)
+    with suppress(LookupError):
+        if listed is find(model.name, None, model.provider, None)[1]:
+            return vars(listed.get_prices(now, tier)) == vars(listed.get_prices(now, model.tier))
+    return False

@@ -17,6 +17,9 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
 # Signed or sealed reasoning: OpenRouter's, LiteLLM's, Google's, Copilot's and ByteDance's.
 _BLOCK_FIELDS = ("reasoning_details", "thinking_blocks")
 _SEALED_FIELDS = ("extra_content", "reasoning_opaque", "encrypted_content")
+_UNUSUAL_FIELDS = frozenset({"refusal", *_REASONING_FIELDS, *_BLOCK_FIELDS, *_SEALED_FIELDS})
+_CALL_FIELDS = frozenset({"index", "id", "type", "function"})
+_FUNCTION_FIELDS = frozenset({"name", "arguments"})
 _BLOCK_TEXTS = ("text", "summary", "thinking")
 
 
@@ -74,7 +77,9 @@ class ChatReply(Reply):
         return [whole]
 
     def take(self, event: Json) -> Iterator[Piece]:
-        self._about |= {n: event[n] for n in ("model", "service_tier") if event.get(n)}
+        for name in ("model", "service_tier"):
+            if value := event.get(name):
+                self._about[name] = value
         counts = event.get("usage") or (event.get("x_groq") or {}).get("usage")
         error = None
         for choice in event.get("choices") or ():
@@ -95,23 +100,35 @@ class ChatReply(Reply):
     def _delta(self, delta: Any) -> Iterator[Piece]:
         if not delta:
             return
+        if not _UNUSUAL_FIELDS.isdisjoint(delta):
+            yield from self._unusual(delta)
+        if isinstance(content := delta.get("content") or delta.get("refusal"), list):
+            yield from self._chunks(content)
+        elif content:
+            yield self._say(text_of(content))
+        for piece in delta.get("tool_calls") or ():
+            self._add_to_call(piece)
+
+    def _unusual(self, delta: Json) -> Iterator[Piece]:
         if field := next((n for n in _REASONING_FIELDS if _is_text(delta.get(n))), None):
             yield self._think(field, delta[field])
         self._refused |= bool(delta.get("refusal"))
-        content = delta.get("content") or delta.get("refusal")
-        for chunk in content if isinstance(content, list) else [{"text": content}]:
-            thoughts = chunk.get("thinking") or ()
-            for thought in [{"text": thoughts}] if isinstance(thoughts, str) else thoughts:
-                yield self._think("content", text_of(thought.get("text")))
-            if text := text_of(chunk.get("text")):
-                self._text.append(text)
-                yield Text(text)
         self._fields |= {name: delta[name] for name in _SEALED_FIELDS if delta.get(name)}
         for name in _BLOCK_FIELDS:
             for block in delta.get(name) or ():
                 self._fields.setdefault(name, []).append(block)
-        for piece in delta.get("tool_calls") or ():
-            self._add_to_call(piece)
+
+    def _chunks(self, chunks: list[Json]) -> Iterator[Piece]:
+        for chunk in chunks:
+            thoughts = chunk.get("thinking") or ()
+            for thought in [{"text": thoughts}] if isinstance(thoughts, str) else thoughts:
+                yield self._think("content", text_of(thought.get("text")))
+            if text := text_of(chunk.get("text")):
+                yield self._say(text)
+
+    def _say(self, text: str) -> Text:
+        self._text.append(text)
+        return Text(text)
 
     def _think(self, field: str, text: str) -> Reasoning:
         self._field = field
@@ -141,8 +158,9 @@ class ChatReply(Reply):
             if call.arguments == ["{}"]:  # A placeholder, from a gateway to Anthropic.
                 call.arguments.clear()
             call.arguments.append(arguments)
-        call.fields |= other_fields(piece, "index", "id", "type", "function")
-        call.function |= other_fields(function, "name", "arguments")
+        if not (_CALL_FIELDS.issuperset(piece) and _FUNCTION_FIELDS.issuperset(function)):
+            call.fields |= other_fields(piece, *_CALL_FIELDS)
+            call.function |= other_fields(function, *_FUNCTION_FIELDS)
 
     def whole(self) -> ModelMessage | None:
         if not self._finish:
