@@ -12,7 +12,7 @@ from harness.agent import questions, restarts
 from harness.agent.budget import Budget
 from harness.agent.model import Content, Model, Text
 from harness.agent.prices import require_price
-from harness.agent.run import Run, WhenBusy, exclusive_key
+from harness.agent.run import Run, WhenBusy, check_prompt, exclusive_key
 from harness.agent.toolbox import Toolbox, names_of
 from harness.define.context import Context
 from harness.define.definition import Definition, Limits
@@ -148,6 +148,7 @@ class Agent(Generic[T]):
             prompt = [Text(part) if isinstance(part, str) else part for part in parts]
             if not all(isinstance(part, Content) for part in prompt):
                 raise BadValue("a prompt is text, an Image, a Document, or a list of those")
+        check_prompt(prompt)
         return cast("Task[T]", self._run(prompt, conversation, when_busy))
 
     def chore(self, conversation: str, action: str, keep: int = 0) -> Task[None]:

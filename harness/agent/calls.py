@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 import msgspec
@@ -59,9 +58,9 @@ def mend(
         elif isinstance(part, Reasoning):
             parts.append(Reasoning(storable(part.text), part.data))
         elif reply.stop != "refusal":  # What a model wrote before it refused is not to be acted on.
-            id, numbers = part.id, count(len(taken) + len(arguments) + 1)
+            id, number = part.id, len(taken) + len(arguments)
             while id in taken or id in arguments or not _CALL_ID.fullmatch(id):
-                id = f"call_{next(numbers)}"
+                id = f"call_{(number := number + 1)}"
             text = _as_object(storable(part.arguments).strip())
             cut_off = reply.stop != "end" and part is reply.parts[-1]
             arguments[id] = found = _arguments(text, cut_off)
@@ -117,18 +116,19 @@ def result_of(
         parts = [Text(outcome.output)]
     else:
         parts = [Text(json_to_read(value))]
-    shown = tuple(
-        Text(storable(clip(part.text, chars_max))) if isinstance(part, Text) else part
-        for part in parts
-        if not isinstance(part, Text) or part.text.strip()
-    )
-    shown = shown or (Text("Done, with no output."),)
+    shown: list[Content] = []
+    for part in parts:
+        if not isinstance(part, Text):
+            shown.append(part)
+        elif part.text.strip():
+            shown.append(Text(storable(clip(part.text, chars_max))))
+    shown = shown or [Text("Done, with no output.")]
     if outcome.arguments is not None:
         given = clip(
             redact(json_to_read(_readable(outcome.arguments, definition))), _OUTPUT_CHARS_MAX
         )
-        shown = (Text(f"[Your arguments were changed. The call was made with {given}.]\n"), *shown)
-    return ToolResult(shown, call.id, call.name, outcome.code, outcome.id)
+        shown.insert(0, Text(f"[Your arguments were changed. The call was made with {given}.]\n"))
+    return ToolResult(tuple(shown), call.id, call.name, outcome.code, outcome.id)
 
 
 def _readable(arguments: dict[str, Any], definition: Definition | None) -> Any:

@@ -32,7 +32,7 @@ async def delete(h: Any, id: str) -> None:
     listings = _index_entries(reader, id, roots)
     # A run that begins before the erasure is durable must not read the old entries.
     logs.written.pop(id, None)
-    logs.loaded[id] = fresh = Log(id, logs)
+    logs.loaded[id] = fresh = Log(id, logs, h.bounds.value_bytes_max)
     try:
         await h.erase(work=sorted(roots), streams=[stream_of(id)], entries=listings)
     except HarnessError:

@@ -7,7 +7,9 @@ from msgspec import Struct
 
 from harness.agent.budget import Budget
 from harness.agent.model import Message, Usage
+from harness.define.codec.exactness import NESTING_MAX, nests_too_deeply
 from harness.define.errors import JournalError
+from harness.define.values import Packed
 from harness.rules.records import Event
 
 Why = Literal[
@@ -220,6 +222,7 @@ _OfHistory = Summary | SetAside | Shortened | Added | Taken
 _OfRuns = Began | Ended | Steering | Lost | Asked | Answered
 Entry = Message | _OfRuns | _OfRequests | _OfHistory | State | Settings
 _decode = msgspec.json.Decoder(Entry | Forked).decode
+_encode = msgspec.json.Encoder().encode
 
 # The stream that names each conversation, in the order of their first runs.
 INDEX = "chats"
@@ -233,6 +236,16 @@ def stream_of(conversation: str) -> str:
 def stream_of_tool(digest: str) -> str:
     """The name of the stream that holds a tool's description, once for all conversations."""
     return "chats/tool/" + digest
+
+
+def packed(entry: Entry, bytes_max: int) -> Packed | Entry:
+    """An entry's JSON, if that reads back equal. Any other is left for the journal to explain."""
+    try:
+        size = len(data := _encode(entry))
+        fits = size <= bytes_max and (size <= NESTING_MAX or not nests_too_deeply(data))
+        return Packed(data) if fits and _decode(data) == entry else entry
+    except Exception:  # A model's `data` can hold anything.
+        return entry
 
 
 class Item(Struct, frozen=True):

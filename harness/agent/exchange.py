@@ -57,4 +57,7 @@ def around_request(extension: Extension) -> Callable[[Hook], Hook]:
 
 def hooks_of(registry: Registry) -> list[RequestHook]:
     """The installed hooks, outermost first."""
-    return [hook for each in registry.extensions.values() for hook in each.local(_Hooks)]
+    hooks: list[RequestHook] = []
+    for extension in registry.extensions.values():
+        hooks += extension.local(_Hooks)
+    return hooks

@@ -13,6 +13,7 @@ from harness.agent.model import (
     Image,
     Message,
     ModelMessage,
+    Reasoning,
     Text,
     ToolCall,
     ToolResult,
@@ -21,6 +22,7 @@ from harness.agent.model import (
 
 CHARS_PER_TOKEN = 4
 FROM_HOST = ""
+_WORDS = (Text, Reasoning)
 _IMAGE_TOKENS = 1500
 _PAGE_TOKENS = 2500
 _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
@@ -48,11 +50,12 @@ def estimate(message: Message) -> int:
     """Roughly how many tokens a message takes."""
     tokens = 4
     for part in message.parts:
-        if isinstance(part, Image):
+        if isinstance(part, _WORDS):
+            tokens += len(part.text) // CHARS_PER_TOKEN
+        elif isinstance(part, ToolCall):
+            tokens += len(part.arguments) // CHARS_PER_TOKEN
+        elif isinstance(part, Image):
             tokens += _IMAGE_TOKENS
-        elif not isinstance(part, Document):
-            text = part.arguments if isinstance(part, ToolCall) else part.text
-            tokens += len(text) // CHARS_PER_TOKEN
         elif part.media_type.startswith("text/"):
             tokens += len(part.data) // CHARS_PER_TOKEN
         else:  # A PDF that compresses its list of pages counts as one, until it is measured.

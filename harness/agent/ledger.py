@@ -63,19 +63,18 @@ class Ledger:
 
     def __init__(self, ctx: Context, log: Log) -> None:
         self._ctx, self._log = ctx, log
-        above = log.began.above if log.began else ()
         self._payers: list[tuple[Log, str | None]] = [(log, None)]
-        self._payers += [(logs_of(ctx.harness).load(ctx.harness, id), tool) for id, tool in above]
+        for id, tool in log.began.above if log.began else ():
+            self._payers.append((logs_of(ctx.harness).load(ctx.harness, id), tool))
         self._held: dict[Unit, int] = {}
         self._woken: Any = None
 
     def _caps(self) -> list[tuple[int, Unit, Log]]:
-        return [
-            (left, unit, payer)
-            for payer, _ in self._payers
-            if (budget := payer.budget)
-            for unit, left in payer.account.left(budget).items()
-        ]
+        caps = []
+        for payer, _ in self._payers:
+            if budget := payer.budget:
+                caps += [(left, unit, payer) for unit, left in payer.account.left(budget).items()]
+        return caps
 
     def over_budget(self) -> Ended | None:
         """The stop that a budget calls for, if one does."""
@@ -90,7 +89,8 @@ class Ledger:
 
     def is_untouched(self) -> bool:
         """Whether nothing has been spent or reserved under any of the caps."""
-        return not any(p.account.spent[u] or p.account.reserved[u] for _, u, p in self._caps())
+        caps = self._caps()
+        return not (caps and any(p.account.spent[u] or p.account.reserved[u] for _, u, p in caps))
 
     async def reserve(
         self, model: Model, input_tokens: tuple[int, int], output_max: int | None, *, shares: bool

@@ -10,7 +10,7 @@ import msgspec
 
 from harness.agent.calls import ANSWER, clip
 from harness.agent.entries import Ended, Offer, Sent, Setback, SetbackKind, stream_of_tool
-from harness.agent.exchange import Exchange, Send, hooks_of
+from harness.agent.exchange import Exchange, RequestHook, Send, hooks_of
 from harness.agent.history import CHARS_PER_TOKEN, estimate
 from harness.agent.ledger import Ledger, Unanswered
 from harness.agent.log import Log, logs_of
@@ -25,6 +25,7 @@ from harness.agent.model import (
     Reasoning,
     Request,
     Text,
+    ToolCall,
     ToolSpec,
     Usage,
 )
@@ -40,6 +41,7 @@ _CLOSING_SECONDS = 0.2
 # How far off the estimate of instructions and tools may be before a provider has counted them.
 _ROUGH_TOKENS = 500
 _ADDED_CHARS_MAX = 20_000
+_NO_USAGE = Usage()
 
 
 class Line:
@@ -60,8 +62,12 @@ class Line:
         """Make one attempt with each model in turn, until one replies. `new` is for the hooks."""
         errors: list[ModelError] = []
         for model in self.agent.models:
+            exchange = Exchange(self.log.id, self.agent.name, model, request, _NO_USAGE)
+            self.model, self.reply, self.offered = model, None, request.tools
             try:
-                return await self._through_hooks(request, model, new)
+                if hooks := hooks_of(self.ctx.harness.registry):
+                    return await self._through_hooks(hooks, exchange, new)
+                return await self._send(exchange, request)
             except ModelError as error:
                 if not self.from_model(error):
                     self.log.requesting = True
@@ -79,13 +85,10 @@ class Line:
         return error is self._failure
 
     async def _through_hooks(
-        self, request: Request, model: Model, new: Sequence[Message]
+        self, hooks: list[RequestHook], exchange: Exchange, new: Sequence[Message]
     ) -> ModelMessage:
-        exchange = Exchange(self.log.id, self.agent.name, model, request)
+        request = exchange.request
         send: Send = functools.partial(self._send, exchange, request)
-        self.model, self.reply, self.offered = model, None, request.tools
-        if not (hooks := hooks_of(self.ctx.harness.registry)):
-            return await send()
         exchange.request = attrs.evolve(request, tools=list(request.tools))
         exchange.new = new
         for hook in reversed(hooks):
@@ -107,16 +110,18 @@ class Line:
 
     async def _send(self, exchange: Exchange, unhooked: Request) -> ModelMessage:
         log, request = self.log, exchange.request
-        self._deltas.retract()
-        self.close("cut_off", "a hook set its reply aside")
+        if log.requesting:
+            self._deltas.retract()
+            self.close("cut_off", "a hook set its reply aside")
         self.model, self.reply, self.offered = exchange.model, None, tuple(request.tools)
         if unhooked.turn is not None:
             log.history.unvetted = 0
         if request.force_tool == ANSWER and all(each.name != ANSWER for each in request.tools):
             request.force_tool = False  # A hook has hidden it.
         input_tokens = self.input_tokens(request)
-        own_max = getattr(self.model, "output_tokens_max", None)
-        output_max = min(filter(None, (own_max, request.output_tokens_max)), default=None)
+        output_max = getattr(self.model, "output_tokens_max", None)
+        if asked_max := request.output_tokens_max:
+            output_max = min(asked_max, output_max or asked_max)
         for shares in (True, False):
             async with nullcontext() if self._limited is None else self.ctx.limited(self._limited):
                 allowed, a_share = await self.ledger.reserve(
@@ -127,8 +132,7 @@ class Line:
                     reply = await self._respond(exchange, allowed)
                 finally:
                     self.ledger.release()
-            filled = reply.stop == "length" and log.usage.output_tokens >= (allowed or 0)
-            if not (a_share and filled):
+            if not a_share or reply.stop != "length" or log.usage.output_tokens < (allowed or 0):
                 break
             self._deltas.retract()
             self.close("cut_off", "its reply needs more than its share of the budget")
@@ -137,7 +141,9 @@ class Line:
 
     async def _note_sending(self, request: Request, unhooked: Request, input_tokens: int) -> None:
         if not (for_summary := unhooked.turn is None):
-            await self._store_specs(tools := self._describe(request))
+            if (tools := self._describe(request)) is not self.log.offered.described:
+                await self._store_specs(tools)
+                self.log.offered.described = tools
             self._note_offer(request, unhooked, tools)
         sent = Sent(
             self.agent.name, self.model.name, len(request.messages), input_tokens, for_summary
@@ -176,7 +182,8 @@ class Line:
 
     def _note_offer(self, request: Request, unhooked: Request, tools: Described) -> None:
         """Store what this request has that the last one didn't."""
-        ctx, before, changes = self.ctx, self.log.offered, dict[str, Any]()
+        ctx, before = self.ctx, self.log.offered
+        changes: dict[str, Any] = {}
         written = unhooked.instructions if callable(self.agent.instructions) else None
         if request.instructions != before.instructions or written not in (None, before.written):
             changes["instructions"] = storable(request.instructions)
@@ -197,26 +204,20 @@ class Line:
         self._output_chars = 0
         self._closing: Ended | None = None
         self._stop_after: Callable[[float], None] | None = None
-
-        async def capped(stop_after: Callable[[float], None]) -> ModelMessage:
-            self._stop_after = stop_after
-            limited = attrs.evolve(request, output_tokens_max=allowed)
-            return await self.model.respond(limited, self._emit)
-
         reply: ModelMessage | None
         try:
             try:
                 if allowed is None:
                     reply = await self.model.respond(request, self._emit)
                 else:
-                    reply = await stoppable(capped)
+                    reply = await stoppable(functools.partial(self._capped, request, allowed))
                 if reply is None and self._closing:
                     raise Unanswered(self._closing)
             finally:
                 self._deltas.flush()
             reply = _whole(reply)
             if not log.counted:
-                self._estimate(len(reply.text) + sum(len(call.arguments) for call in reply.calls))
+                self._estimate(_chars_written(reply))
             return reply
         except ModelError as error:
             self._report(exchange)
@@ -228,6 +229,13 @@ class Line:
         finally:
             if log.requesting:
                 self._report(exchange)
+
+    async def _capped(
+        self, request: Request, allowed: int, stop_after: Callable[[float], None]
+    ) -> ModelMessage:
+        self._stop_after = stop_after
+        limited = attrs.evolve(request, output_tokens_max=allowed)
+        return await self.model.respond(limited, self._emit)
 
     def _report(self, exchange: Exchange) -> None:
         exchange.usage = self.log.usage
@@ -276,6 +284,16 @@ def _whole(reply: object) -> ModelMessage:
     if not isinstance(reply, ModelMessage) or reply.stop == "cut_off":
         raise TypeError(f"a model or hook must return a whole ModelMessage, not {reply!r}")
     return reply
+
+
+def _chars_written(reply: ModelMessage) -> int:
+    chars = 0
+    for part in reply.parts:
+        if isinstance(part, ToolCall):
+            chars += len(part.arguments)
+        elif isinstance(part, Text):
+            chars += len(part.text)
+    return chars
 
 
 def _kind_of(error: ModelError) -> SetbackKind:

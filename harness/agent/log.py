@@ -4,7 +4,6 @@ A run keeps nothing in its own fields. It adds each entry here and to the next c
 decides what to do from this state alone, so a rerun picks up wherever the stored entries stop.
 """
 
-from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -31,6 +30,7 @@ from harness.agent.entries import (
     Summary,
     Taken,
     item_of,
+    packed,
     stream_of,
 )
 from harness.agent.history import History
@@ -49,10 +49,10 @@ _NO_USAGE = Usage()
 class Log:
     """One conversation."""
 
-    def __init__(self, id: str, logs: "Logs") -> None:
+    def __init__(self, id: str, logs: "Logs", bytes_max: int) -> None:
         self.id = id
         self.stream = stream_of(id)
-        self._logs = logs
+        self._logs, self._bytes_max = logs, bytes_max
         self.history = History()
         self.settings = Settings()
         self.states = States(self.stream)
@@ -68,7 +68,7 @@ class Log:
         self.began: Began | None = None
         self.last_unanswered: str | None = None  # The last run, if it ended without an answer.
         self.open: dict[str, ToolCall] = {}  # Calls with no result yet, by their keys.
-        self._calls: list[ToolCall] = []
+        self.calls: list[ToolCall] = []  # Those of the last whole reply.
         self.results: dict[str, ToolResult] = {}
         self._changes = 0
         self._reset_run(None)
@@ -108,7 +108,7 @@ class Log:
 
     def add(self, ctx: Context, entry: Entry, *, at_once: bool = True) -> None:
         """Store an entry from running code."""
-        ctx.append(self.stream, entry, at_once=at_once)
+        ctx.append(self.stream, packed(entry, self._bytes_max), at_once=at_once)
         self.apply(entry, ctx.id)
         self._logs.written[self.id] = self
 
@@ -193,7 +193,7 @@ class Log:
         self.account.add(line)
         if line.tool is None:
             self.requesting = self.counted = True
-            self.usage += line.usage
+            self.usage = line.usage if self.usage is _NO_USAGE else self.usage + line.usage
             self.cost += line.nanodollars or 0
             for_summary = self.sent is not None and self.sent.for_summary
             if line.usage.input_tokens and not line.estimated and not for_summary:
@@ -204,28 +204,30 @@ class Log:
             self.fragment = reply if reply.text.strip() else None
             self.streamed = []
             return
-        self.reply, self.fragment, self._calls, self.results = reply, None, reply.calls, {}
+        self.reply, self.fragment, self.calls, self.results = reply, None, reply.calls, {}
         before = self.history.tokens
-        if self._calls or reply.text:
+        if self.calls or reply.text:
             self.history.show(reply, self.run)
         if reply.stop != "refusal":
             self.history.accept(self.usage.output_tokens - (self.history.tokens - before))
-        for number, call in zip(count(len(self.call_ids) + 1), self._calls):
+        only_answers = True
+        for number, call in enumerate(self.calls, len(self.call_ids) + 1):
             self.open[f"call-{number}"] = call
             self.call_ids.add(call.id)
+            only_answers &= call.name == ANSWER
         self.offered.answered_at = self.offered.sent_at
         self.replies += 1
         self.turns += 1
-        self.misses = self.misses + 1 if all(c.name == ANSWER for c in self._calls) else 0
+        self.misses = self.misses + 1 if only_answers else 0
         self.errors = self.summaries = 0
         self.overflow = None
         self._reset_request()
 
     def _result(self, result: ToolResult) -> None:
         self.results[result.call_id] = result
-        if len(self.results) == len(self._calls):
+        if len(self.results) == len(self.calls):
             self.open = {}
-            for call in self._calls:
+            for call in self.calls:
                 self.history.show(self.results[call.id], self.run)
 
     def unanswered(self) -> dict[str, ToolCall]:
@@ -256,6 +258,7 @@ class Offered:
     def __init__(self) -> None:
         self.instructions = self.written = ""
         self.tools: dict[str, str] = {}
+        self.described: object = None  # The last tools whose descriptions were seen to be stored.
         self.added: set[str] = set()
         # The log's `revision` at the last request, and at the last one that had a reply.
         self.sent_at = self.answered_at = -1
@@ -311,7 +314,7 @@ class Logs:
     def load(self, h: Any, id: str) -> Log:
         log = self.loaded.get(id)
         if log is None:
-            log = Log(id, self)
+            log = Log(id, self, h.bounds.value_bytes_max)
             for item in items_of(h.journal, id):
                 log.apply(item.entry, item.task)
             self.loaded[id] = log

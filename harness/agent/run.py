@@ -31,6 +31,12 @@ def exclusive_key(run: "Run") -> str | None:
     return NoWait(key) if run.when_busy == "reject" else key
 
 
+def check_prompt(prompt: str | Sequence[Content] | None) -> None:
+    """Refuse input that has nothing in it."""
+    if prompt is not None and not user_message(prompt).parts:
+        raise BadValue("the prompt is blank, and no model takes that")
+
+
 def ended_of(outcome: Outcome[Any]) -> Ended:
     """How a run ended, in a conversation's terms."""
     if outcome.details is not None:
@@ -56,10 +62,6 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
     action: Literal["ask", "compact", "reset"] = "ask"
     keep: int = 0
 
-    def __post_init__(self) -> None:
-        if self.prompt is not None and not user_message(self.prompt).parts:
-            raise BadValue("the prompt is blank, and no model takes that")
-
     def _log(self, ctx: Context) -> Log:
         if Log not in ctx.scratch:
             id = self.conversation or "@" + ctx.id
@@ -69,6 +71,7 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
 
     @phase
     async def begin(self, ctx: Context) -> Step[Any]:
+        check_prompt(self.prompt)  # It may have been started by name.
         log = self._log(ctx)
         await logs_of(ctx.harness).trim(ctx)
         if self.when_busy == "steer" and self.conversation is not None:

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar, get_args
 
 from harness.agent.agent import Agent, Prompt
-from harness.agent.run import WhenBusy
+from harness.agent.run import WhenBusy, check_prompt
 from harness.define.errors import BadValue
 from harness.define.tool import Call, Work
 
@@ -40,5 +40,6 @@ def describe_submission(
         id = f"{conversation}#{id.replace('%', '%25').replace('#', '%23')}"
     given: dict[str, Any] = {"conversation": conversation, "when_busy": when_busy}
     if isinstance(agent, str):
+        check_prompt(prompt if isinstance(prompt, str) else None)
         return Call(agent, {"prompt": prompt, **given}), id
     return agent(prompt, **given), id

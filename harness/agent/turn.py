@@ -48,7 +48,9 @@ def take_news(ctx: Context, log: Log, *, losses: bool = True) -> None:
     """Let the model see what the host has added, and which background work a restart ended."""
     if log.untaken:
         log.add(ctx, Taken(tuple(log.untaken)))
-    for lost in [each for each in log.lost.values() if losses and not each.told]:
+    if not (losses and log.lost):
+        return
+    for lost in [each for each in log.lost.values() if not each.told]:
         given = f" Its arguments were {lost.arguments}." if lost.arguments not in "{}" else ""
         text = (
             f"[A restart ended the background work {lost.task} ({lost.name}), which {lost.model} "
@@ -71,14 +73,13 @@ class Turn:
         log = self.log
         if log.ending is not None:
             raise Unanswered(log.ending)
-        by_key = {outcome.id.rpartition("/")[2]: outcome for outcome in outcomes}
-        for key, call in log.unanswered().items():
-            if key in by_key:
+        for outcome in outcomes:
+            call = log.open.get(outcome.id.rpartition("/")[2])
+            if call is not None and call.id not in log.results:
                 tool = self.ctx.harness.registry.definitions.get(call.name)
-                result = calls.result_of(call, by_key[key], self.agent.result_chars_max, tool)
-                log.add(self.ctx, result)
+                log.add(self.ctx, calls.result_of(call, outcome, self.agent.result_chars_max, tool))
         while True:
-            if handles := await self._start_calls():
+            if log.open and (handles := await self._start_calls()):
                 return handles
             if (answer := await self._answer()) is not _NO_ANSWER:
                 return await self._finish(answer)
@@ -114,9 +115,7 @@ class Turn:
     async def _start_calls(self) -> list[Handle[Any]]:
         """Start the last reply's calls. A handoff or an answer waits for the others' results."""
         ctx, log, handles = self.ctx, self.log, []
-        if not (unanswered := log.unanswered()):
-            return []
-        for key, call in unanswered.items():
+        for key, call in (unanswered := log.unanswered()).items():
             if call.name == ANSWER:
                 continue
             if definition := ctx.harness.registry.definitions.get(call.name):
@@ -170,7 +169,7 @@ class Turn:
         log, reply = self.log, self.log.reply
         if reply is None:
             return _NO_ANSWER
-        if (made := reply.calls) and all(map(self._ends_run, made)):
+        if (made := log.calls) and all(map(self._ends_run, made)):
             return await self._result_of(next((c for c in made if c.name == ANSWER), made[0]))
         if not made and reply.stop == "length":
             cut_off = Ended("unanswered", "length", "the reply reached the model's limit on output")
@@ -273,7 +272,7 @@ class Turn:
         log.add(ctx, reply)
         if log.revision != revision:
             log.offered.answered_at = -1
-        for call in reply.calls:
+        for call in log.calls:
             if isinstance(why := arguments[call.id], str):
                 log.add(ctx, calls.refusal(call, "invalid_arguments", why))
             elif call.name not in allowed:

@@ -23,6 +23,12 @@ from harness.define.handle import Handle, Host
 from harness.define.schema import schema_of
 
 
+class Packed(msgspec.Struct, gc=False):
+    """A stream's entry as JSON that is known to come back, and so needs no codec."""
+
+    json: bytes
+
+
 class Codec:
     """Stores values of one declared type exactly, or refuses them. `subject` is for messages."""
 

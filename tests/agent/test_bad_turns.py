@@ -1,10 +1,12 @@
 """No one turn ruins a conversation, and the model is told the truth of each."""
 
+import functools
+
 import msgspec
 import pytest
 import trio
 
-from harness import Call, Context, Extension, Retry
+from harness import Bounds, Call, Context, Extension, Retry
 from harness.agent import (
     Agent,
     ContextOverflow,
@@ -266,3 +268,36 @@ async def test_each_model_is_the_fallback_for_those_before_it(opened, autojump_c
         assert chat.transcript()[-1].model == "second"
     assert [name for name, _ in log] == ["first", "second"] * 2
     assert log[0][1] == log[1][1] < log[2][1] == log[3][1]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        ModelMessage((Text("hi", {"seen": {1, 2}}),)),
+        ModelMessage((Text("hi", {"score": float("nan")}),)),
+        ModelMessage((Text("hi", {"client": object()}),)),
+        ModelMessage((Text("hi", {"deep": functools.reduce(lambda a, _: [a], range(250), 0)}),)),
+        ModelMessage((Text("hi"),), "because"),
+        ModelMessage((Text("x" * 5000),)),
+    ],
+    ids=["set", "nan", "object", "deep", "stop", "long"],
+)
+async def test_a_reply_that_would_not_come_back_is_never_stored(opened, ext, reply):
+    clerk = clerk_of(ext, lambda request: reply if len(request.messages) == 1 else "ok")
+    async with opened(ext, bounds=Bounds(value_bytes_max=4000)) as h:
+        answer = await answer_to(await conversation(h, "c", clerk), "a")
+        assert answer.reason == "error" and "BadValue" in answer.message
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", clerk)
+        assert await chat.ask("b") == "ok"
+        whole = [each for each in chat.transcript() if getattr(each, "stop", "") != "cut_off"]
+    assert texts(whole) == ["a", "b", "ok"]
+
+
+async def test_a_blank_prompt_reaches_no_model_even_by_name(opened, ext):
+    helper = clerk_of(ext, "never", name="helper")
+    blank = ModelMessage((ToolCall("1", "helper", '{"prompt": " "}'),))
+    clerk = clerk_of(ext, blank, echo, tools=[helper])
+    async with opened(ext) as h:
+        assert "the prompt is blank" in await h.call(clerk("go"))
+    assert helper.model.requests == []

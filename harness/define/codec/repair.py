@@ -15,6 +15,9 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
+_COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+_SHAPING = frozenset({"type", "const", "enum", "properties", "items", "prefixItems"})
+_NULL = {"type": "null"}
 _WORDS = {"True": "true", "False": "false"}
 
 
@@ -25,7 +28,39 @@ def repair(value: Any, schema: Schema) -> Any:
     """
     if value is None and schema.get("type") == "object":
         return {}
-    return _repair(value, [schema], schema)
+    return value if _fits(value, schema, schema) else _repair(value, [schema], schema)
+
+
+def _fits(value: Any, schema: Any, root: Schema) -> bool:
+    """Whether there is plainly nothing to mend, as is usual. If in doubt, it says no."""
+    if type(schema) is not dict:
+        return False
+    kind = _TYPES.get(type(value))
+    if kind == "integer" or kind == "boolean":
+        return True
+    if not _COMBINING.isdisjoint(schema):
+        if not _SHAPING.isdisjoint(schema) or len(combining := _COMBINING & schema.keys()) > 1:
+            return False
+        if "$ref" in combining:
+            target = _target(schema["$ref"], root)
+            return type(target) is dict and "type" in target and _fits(value, target, root)
+        choices = schema.get("anyOf")
+        if type(choices) is not list or len(choices) != 2 or choices[1] != _NULL:
+            return False
+        return value is None or _fits(value, choices[0], root)
+    if kind is None or schema.get("type") != kind:
+        return False
+    if kind == "object":
+        properties = _mapping(schema, "properties")
+        for key, item in value.items():
+            if not _fits(item, properties.get(key), root):
+                return False
+    elif kind == "array":
+        items = None if "prefixItems" in schema else schema.get("items")
+        for item in value:
+            if not _fits(item, items, root):
+                return False
+    return True
 
 
 def _repair(value: Any, schemas: list[Any], root: Schema) -> Any:

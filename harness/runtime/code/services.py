@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from harness.define.policies import Bounds
 from harness.define.registry import Registry
-from harness.define.values import codec_of
+from harness.define.values import Packed, codec_of
 from harness.rules import keys
 from harness.runtime.code.handles import Handles
 from harness.runtime.core.agenda import Agenda
@@ -54,4 +54,4 @@ class Services:
     def pack_entry(self, stream: str, entry: Any) -> str:
         """An entry as a stream holds it, once the stream's name is known to be sound."""
         keys.check_stream(stream, self.bounds.key_chars_max)
-        return bytes(self.pack(entry)).decode()
+        return (entry.json if type(entry) is Packed else bytes(self.pack(entry))).decode()
