@@ -227,7 +227,7 @@ def facts(reader: Reader, record: Record, root: Record, limit: int | None) -> Fa
     """What is stored of a record, with five events for each unit of `limit`."""
     return Facts(
         plain(record.input),
-        plain(record.state),
+        plain(record.whole_state),
         plain(root.metadata),
         plain(record.ending.value if record.ending and not record.ending.code else record.found),
         record.ending.traceback if record.ending else "",

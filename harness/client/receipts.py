@@ -111,7 +111,7 @@ class Remote:
         if found.uid and definition is not None:
             record = msgspec.structs.replace(record, kind=definition.kind)
         if definition is None and (found.uid or record.kind == "task"):
-            return msgspec.json.decode(record.input if record.state == NULL else record.state)
+            return msgspec.json.decode(record.input if record.state == NULL else record.whole_state)
         return loading.fields_of(record, definition, self)
 
     def idempotency_key_of(self, id: str) -> str:

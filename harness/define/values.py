@@ -218,6 +218,13 @@ class Codec:
             raise self._refusal(f"checking it raised {type(error).__name__}: {error}") from None
         raise self._refusal(found) if found else refusals[0]
 
+    def runs_no_checks(self, value: Any) -> bool:
+        """Whether a value is sure to come back, whatever text its `str` and `bytes` hold."""
+        guard = self._guard or self._make_guard()
+        with contextlib.suppress(AttributeError, KeyError, RecursionError):
+            return not guard.limited and guard.accepts(value)
+        return False
+
     def _compare(self, value: Any, way: int, bytes_max: int, host: Host | None) -> tuple[Raw, Any]:
         data = self._write(value, way, bytes_max, True)
         read = self.decode(data, host)

@@ -81,7 +81,7 @@ def _contents(source: Reader) -> Iterator[Batch]:
     records = source.records()
     while page := list(itertools.islice(records, _RECORDS_AT_ONCE)):
         # They come newest first. Stored in that order, they would leave each page half empty.
-        yield Batch({record.id: record for record in reversed(page)})
+        yield Batch({record.id: replace(record, apart=None) for record in reversed(page)})
     cursor = 0
     while events := source.events(cursor):
         yield Batch(events=events)

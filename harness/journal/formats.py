@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from harness.define.errors import JournalError
+from harness.journal.apart import rejoined
 from harness.rules.invariants import decode_record
 from harness.rules.records import Record, encode_record
 from harness.rules.upgrades import upgrade_record
@@ -34,7 +35,8 @@ def read_records(name: str, format: int, rows: Iterable[tuple[int, str, str]]) -
     decode, records = _DECODERS[format], []
     for seq, id, data in rows:
         try:
-            records.append(record := decode(data))
+            record = decode(data)
+            records.append(rejoined(record) if record.apart else record)
         except _UNREADABLE as error:
             raise damaged(name, f"the record of {id!r} can't be read: {error}") from error
         if record.seq != seq or record.id != id:

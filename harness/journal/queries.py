@@ -75,10 +75,18 @@ class Queries:
     """A task, two more that are themselves left out, limit"""
 
 
-_RECORDS = f"SELECT {Queries.RECORD} FROM tasks"
+_LARGE = "FROM large_values WHERE large_values.seq = tasks.seq"
+# Such a record ends in `"apart":{"input":null}}`, and of two equal keys the later one holds.
+_WITH_LARGE = f"""substr(record, 1, length(record) - 2)
+    || (SELECT group_concat(',' || json_quote(field) || ':' || value, '') {_LARGE}) || '}}}}'"""
+_RECORDS = f"SELECT seq, id, iif(EXISTS (SELECT 1 {_LARGE}), {_WITH_LARGE}, record) FROM tasks"
+NO_LARGE_VALUES = "WITH large_values (seq, field, value) AS (SELECT 0, '', '' WHERE false) "
+"""What lets a query run on format 1."""
 _EVENTS = f"SELECT {Queries.EVENT} FROM events"
 _SIGNALS = f"SELECT {Queries.SIGNAL} FROM signals"
-_RECORD_OUTLINES = f"SELECT {Queries.RECORD_OUTLINE} FROM tasks"
+_RECORD_OUTLINES = f"""SELECT seq, id,
+    octet_length(record) + (SELECT coalesce(sum(octet_length(value)), 0) {_LARGE}),
+    status = 'unfinished', 0, NULL FROM tasks"""
 _EVENT_OUTLINES = f"SELECT {Queries.EVENT_OUTLINE} FROM events"
 _SIGNAL_OUTLINES = f"SELECT {Queries.SIGNAL_OUTLINE} FROM signals"
 _DORMANT = "SELECT dormant_until_ms, seq, id FROM tasks WHERE name = ?1"

@@ -12,6 +12,7 @@ import apsw
 
 from harness.define.errors import JournalBusy, JournalError
 from harness.journal import locking, sqlite_file, sqlite_tables, turns
+from harness.journal.apart import Apart
 from harness.journal.bell import Bell
 from harness.journal.formats import FORMAT
 from harness.journal.inbox import SqliteInbox
@@ -38,6 +39,7 @@ class SqliteStore(Store):
         self.name = str(path)
         self._rescue = beside(path, time.strftime("rescued-%Y%m%d-%H%M%S"))
         self._inbox: SqliteInbox | None = None
+        self._apart = Apart()
         # Added to commands' numbers, so that one from a lost inbox drops nothing from the next.
         self._first_number = 0
         with explained(path), ExitStack() as self._opened:
@@ -177,7 +179,8 @@ class SqliteStore(Store):
             if not self._writer.in_transaction:
                 self._write.execute("BEGIN IMMEDIATE")
                 self._is_news = False
-            sqlite_tables.write_batch(self._write, batch)
+                self._apart.begin_commit()
+            sqlite_tables.write_batch(self._write, batch, self._apart)
         except FAILURES as error:
             raise explain(error, self.path) from error
         # Only what clients mostly wait for is worth waking them: entries, and the ends of roots.

@@ -12,6 +12,7 @@ import apsw
 
 from harness.define.errors import JournalBusy, JournalError
 from harness.journal import locking, sqlite_tables, turns
+from harness.journal.apart import Apart
 from harness.journal.reader import Move
 from harness.journal.sqlite_file import IN_WAL_MODE, beside, check_place, explained
 from harness.journal.store import Batch
@@ -89,7 +90,7 @@ class _FileDraft:
 
     def add(self, batch: Batch) -> None:
         with explained(self._path), turns.without_forks():
-            sqlite_tables.write_batch(self._connection.cursor(), batch)
+            sqlite_tables.write_batch(self._connection.cursor(), batch, Apart())
 
     def publish(self, commands: Iterable[str], move: Move | None) -> None:
         with explained(self._path):

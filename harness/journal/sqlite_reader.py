@@ -12,6 +12,7 @@ import apsw
 from harness.define.errors import JournalError
 from harness.journal import bell, locking, sqlite_file, turns
 from harness.journal.lingering import Lingering
+from harness.journal.queries import NO_LARGE_VALUES
 from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.sqlite_file import beside, explained, retry_soon
 from harness.journal.sqlite_tables import ALL_COMMANDS, read_move
@@ -160,10 +161,11 @@ class SqliteReader(Reader):
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         def fetch() -> list[tuple[Any, ...]]:
-            connection, _ = self._snapshots[threading.get_ident()]
+            connection, format = self._snapshots[threading.get_ident()]
+            query = NO_LARGE_VALUES + sql if format == 1 and "large_values" in sql else sql
             try:
                 with turns.without_forks():
-                    return connection.execute(sql, parameters).fetchall()
+                    return connection.execute(query, parameters).fetchall()
             except sqlite_file.FAILURES as error:
                 raise sqlite_file.explain(error, self.path) from error
 

@@ -1,18 +1,19 @@
 """The tables of a journal file: making them, migrating them, and writing a batch to them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import apsw
 import msgspec
 from msgspec.structs import astuple
 
+from harness.journal.apart import Apart
 from harness.journal.formats import FORMAT, damaged, upgraded_rows
 from harness.journal.queries import Queries
 from harness.journal.reader import Move, Reader
 from harness.journal.sqlite_file import APPLICATION_ID
 from harness.journal.store import Batch
-from harness.rules.records import Record, encode_record
+from harness.rules.records import Record
 
 ALL_COMMANDS = "SELECT command FROM commands ORDER BY number"
 # A commit writes and checksums whole pages, and most change a few hundred bytes of each.
@@ -53,6 +54,12 @@ DROP INDEX tasks_not_completed;
 CREATE INDEX tasks_not_completed ON tasks (status, dormant_until_ms IS NULL)
     WHERE status != 'completed';
 CREATE INDEX tasks_dormant ON tasks (name, dormant_until_ms) WHERE dormant_until_ms IS NOT NULL;
+CREATE TABLE large_values (
+    seq INTEGER NOT NULL, field TEXT NOT NULL, value TEXT NOT NULL, UNIQUE (seq, field)
+);
+CREATE TRIGGER tasks_deleted AFTER DELETE ON tasks BEGIN
+    DELETE FROM large_values WHERE seq = old.seq;
+END;
 """,
 }
 
@@ -93,7 +100,7 @@ def write_move(connection: apsw.Connection, move: Move) -> None:
     connection.execute("UPDATE place SET move = ?", (msgspec.json.encode(move).decode(),))
 
 
-def write_batch(cursor: apsw.Cursor, batch: Batch) -> None:
+def write_batch(cursor: apsw.Cursor, batch: Batch, apart: Apart) -> None:
     """Make a batch's changes, inside a transaction."""
     many = cursor.executemany
     if batch.forgotten or batch.erased:
@@ -106,9 +113,15 @@ def write_batch(cursor: apsw.Cursor, batch: Batch) -> None:
         many("DELETE FROM signals WHERE seq = ?", seqs)
     if batch.inserted:
         sql = "INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, CAST(? AS TEXT), ?)"
-        many(sql, batch.inserted_rows())
+        many(sql, batch.inserted_rows(apart.encode))
     if batch.updated:
-        _update(cursor, batch.updated.values())
+        _update(cursor, batch.updated.values(), apart.encode)
+    if apart.gone:
+        many("DELETE FROM large_values WHERE seq = ? AND field = ?", apart.gone)
+        apart.gone.clear()
+    if apart.written:
+        many("INSERT OR REPLACE INTO large_values VALUES (?, ?, CAST(? AS TEXT))", apart.written)
+        apart.written.clear()
     if batch.events:
         many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, batch.events))
     if batch.signals:
@@ -117,16 +130,18 @@ def write_batch(cursor: apsw.Cursor, batch: Batch) -> None:
         many("UPDATE signals SET pending = 0 WHERE seq = ?", [(n,) for n in batch.consumed])
 
 
-def _update(cursor: apsw.Cursor, records: Iterable[Record]) -> None:
+def _update(
+    cursor: apsw.Cursor, records: Iterable[Record], encode: Callable[[Record], bytes]
+) -> None:
     """To set a column is to rewrite its indexes, so a plain checkpoint sets only `record`."""
     moved, turned = [], []
     for record in records:
         until_ms = record.wait and record.dormant_until_ms
         if record.ended_ms is None and not record.round and until_ms is None:
-            moved.append((encode_record(record), record.seq))
+            moved.append((encode(record), record.seq))
         else:  # It has ended, is dormant, or has been reopened, perhaps as other work.
             status = "unfinished" if record.ended_ms is None else record.status
-            turned.append((encode_record(record), status, record.name, until_ms, record.seq))
+            turned.append((encode(record), status, record.name, until_ms, record.seq))
     if moved:
         changes = cursor.connection.total_changes
         before = changes()

@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -58,7 +58,9 @@ class Batch:
             yield Batch(signals=self.signals[at : at + rows])
         yield Batch(consumed=self.consumed)
 
-    def inserted_rows(self) -> list[tuple[Any, ...]]:
+    def inserted_rows(
+        self, encode: Callable[[Record], bytes] = encode_record
+    ) -> list[tuple[Any, ...]]:
         """(seq, id, depth, name, status, created_ms, record, dormant_until_ms) for each new one."""
         return [
             (
@@ -68,7 +70,7 @@ class Batch:
                 r.name,
                 "unfinished" if r.ended_ms is None else r.status,
                 r.created_ms,
-                encode_record(r),
+                encode(r),
                 r.wait and r.dormant_until_ms,
             )
             for r in self.inserted.values()

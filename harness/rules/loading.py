@@ -58,7 +58,7 @@ def state_of(record: Record, definition: Definition, host: Host | None) -> Any:
     """A task's latest fields, or a call's arguments after hooks."""
     if record.state == NULL:
         return upgrade(record.input, record.input_version, definition, host)
-    return upgrade(record.state, record.version, definition, host)
+    return upgrade(record.whole_state, record.version, definition, host)
 
 
 def upgrade(data: Raw, version: int, definition: Definition, host: Host | None) -> Any:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from harness.define.definition import Replay
+from harness.define.large import Large, joined
 from harness.define.outcome import Code, FinalStatus, Reason
 from harness.define.steps import JoinPolicy
 
@@ -135,6 +136,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     holds: tuple[tuple[str, str], ...] = ()  # Its places under limits on unfinished work.
     version: int = 1
     state: Raw = NULL  # What has replaced `input`: a task's fields, or arguments after hooks.
+    large: Large | None = None  # A task's large fields, which `state` lacks.
     phase: str | None = None
     wait: Wait | None = None  # It is kept through a failure, for a retry.
     delivery: Raw = NULL  # What ended its last wait: a signal, or the ids of other work.
@@ -188,6 +190,13 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     retry_of: str | None = None
     retried_as: str | None = None
     place: str = ""
+    # The values that a store has written outside its row. A query adds to it, so it comes last.
+    apart: Large | None = None
+
+    @property
+    def whole_state(self) -> Raw:
+        """`state`, with the large fields."""
+        return joined(self.state, self.large) if self.large else self.state
 
     @property
     def parent(self) -> str | None:

@@ -256,11 +256,11 @@ _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
     *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
-    *("background", "accounting", "published", "retry_of", "place", "forgot"),
+    *("background", "accounting", "published", "retry_of", "place", "forgot", "apart"),
 )
 _CHECKPOINT = (
     *("version", "state", "phase", "delivery", "delivered", "delivered_key", "joined"),
-    *("position", "exclusive", "holds"),
+    *("large", "position", "exclusive", "holds"),
 )
 
 
@@ -279,6 +279,7 @@ def supersede(old: Record, new: Record) -> Record:
         visit=old.visit + 1,
         era=old.visit + 1,
         round=old.round + 1,
+        apart=old.apart,
     )
 
 

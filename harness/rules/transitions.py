@@ -7,6 +7,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from harness.define.definition import Definition
+from harness.define.large import Large
 from harness.define.outcome import Code, Reason
 from harness.define.task import TaskDefinition
 from harness.rules.records import NULL, Blocker, Effect, Ending, Record, Wait
@@ -115,6 +116,11 @@ def lose_waits(record: Record, ids: tuple[str, ...]) -> Record:
 def count_crashes(record: Record, crashes: int) -> Record:
     """Set how many crashes in a row have cut it off."""
     return replace(record, crashes=crashes)
+
+
+def keep_large(record: Record, large: Large | None) -> Record:
+    """Set the fields that the next checkpoint's `state` will lack."""
+    return replace(record, large=large or None)
 
 
 def checkpoint(

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from harness.define import large
 from harness.define.errors import BadValue, HarnessError
 from harness.define.policies import Retry, until_ms_of
 from harness.define.steps import Done, Next
@@ -67,6 +68,7 @@ class PhaseBody(Body):
     """One attempt of one phase."""
 
     definition: TaskDefinition
+    _texts: large.Texts  # Its large texts as they were stored, if it has large fields.
 
     def __init__(self, services: Services, node: Node, definition: TaskDefinition) -> None:
         RunningContext.__init__(self, services, node, definition)
@@ -80,6 +82,9 @@ class PhaseBody(Body):
 
     def code(self) -> Awaitable[Any]:
         node, phase = self.node, self._phase
+        if node.record.large:
+            migrated = node.record.version != self.definition.version
+            self._texts = [] if migrated else large.texts_of(self.value, node.record.large)
         if not phase.receives:
             return phase.fn(self.value, self)
         record, services = node.record, self.services
@@ -121,7 +126,14 @@ class PhaseBody(Body):
             phase = node.record.phase or ""
             then, wait = waits.wait_of(step, definition, phase, services.now_ms())
         bytes_max = services.bounds.value_bytes_max
-        state, task = definition.input.seal(self.value, bytes_max, services.handles)
+        before, codec, apart = node.record.large, definition.input, None
+        if before:
+            sealed = large.seal(codec, self.value, self._texts, before, bytes_max, services.handles)
+            state, apart, task = sealed
+        else:
+            state, task = codec.seal(self.value, bytes_max, services.handles)
+            if len(state) >= large.LARGE_BYTES:
+                state, apart = large.split(state, {})
         record, position = node.record, self.position
         if node.restarted or record.attempt > 1 or record.rerun:
             # An earlier run of this phase may have got further, and its keys are taken.
@@ -134,9 +146,8 @@ class PhaseBody(Body):
         if record.blocked_by == "signal":
             services.table.unblock(node, "signal")
         node.value = task if node.definition is definition else None
-        record = transitions.checkpoint(
-            node.record, state, definition.version, then, wait, position
-        )
+        record = transitions.keep_large(node.record, apart) if apart or before else node.record
+        record = transitions.checkpoint(record, state, definition.version, then, wait, position)
         services.table.save(node, record, "phase" if wait is None else "waiting", then)
         if self._replies:
             self.commit_replies()
