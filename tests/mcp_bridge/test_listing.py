@@ -108,6 +108,22 @@ async def test_a_call_reaches_the_tool_that_it_names_or_none(offering, path, lis
         assert all(server.call(name).name in installed(h) for name in listed)
 
 
+@pytest.mark.parametrize(
+    ("first", "later"), [(TWINS[0], TWINS[:2]), (TWINS[0], TWINS[2:3]), (TWINS[1], TWINS[:1])]
+)
+async def test_a_stored_call_never_reaches_a_tool_that_came_later(offering, path, first, later):
+    async with open_harness(path, server := offering(tool(first), approval=True)) as h:
+        await h.start(server.call(first), id="q")
+        await h.idle()
+    async with open_harness(path, server := offering(*map(tool, later))) as h:
+        await h.idle()
+        assert h.record("q").blocked
+        for name in later:
+            assert await h.call(server.call(name)) == name + " {}"
+    async with open_harness(path, offering(tool(first))) as h:
+        assert await (await h.handle("q")).result() == first + " {}"
+
+
 async def test_a_model_finds_one_tool_among_hundreds_and_reaches_no_others(offering, path):
     app = Extension("app")
 

@@ -90,7 +90,18 @@ class McpServer(Extension):
         asking = {msgspec.json.decode(each.detail) for each in h.journal.entries(stream)}
         listed: list[types.Tool] = []
 
-        def install(tools: list[types.Tool]) -> None:
+        names_stream, named = f"harness_ext.mcp.names {self.name}", dict[str, str]()
+        for event in h.journal.entries(names_stream):
+            self._names.recall(given := msgspec.json.decode(event.detail))
+            named |= given
+
+        async def install(tools: list[types.Tool]) -> None:
+            self._names.learn(tool.name for tool in tools)
+            names = {self._names.of(tool.name): tool.name for tool in tools if self._takes(tool)}
+            # Durable first, or a stored call could reach another tool that takes its name later.
+            if new := {name: tool for name, tool in names.items() if name not in named}:
+                await h.append(names_stream, new)
+                named.update(new)
             self._install(h, tools, asking, remote)
             listed[:] = tools
 
@@ -98,7 +109,7 @@ class McpServer(Extension):
             if tool not in asking:
                 await h.append(stream, tool)  # The next open must install it in the same way.
                 asking.add(tool)
-                install(listed)
+                self._install(h, listed, asking, remote)
 
         def remote(tool: types.Tool, name: str) -> RemoteTool:
             on_question = None if tool.name in asking else lambda: note_question(tool.name)
@@ -139,9 +150,7 @@ class McpServer(Extension):
         extension.definitions = dict(self.definitions)
         taken = h.registry.definitions.keys() - before.keys()
         self._names.learn(tool.name for tool in listed)
-        for tool in listed:
-            if self._only is not None and tool.name not in self._only:
-                continue
+        for tool in filter(self._takes, listed):
             if (name := self._names.of(tool.name)) in extension.definitions:
                 log.warning("left out the tool %r of %s: its name is taken", tool.name, self.name)
             elif name in taken:
@@ -156,6 +165,9 @@ class McpServer(Extension):
                 if new.round:
                     extension.add(new.round)
         h.registry.install(extension)
+
+    def _takes(self, tool: types.Tool) -> bool:
+        return self._only is None or tool.name in self._only
 
     def _check_names(self, offered: set[str]) -> None:
         # A misspelt name in `approval` would let its tool run unasked.

@@ -55,7 +55,7 @@ class Connection:
         name: str,
         transport: Transport,
         start_seconds: float,
-        on_tools: Callable[[list[types.Tool]], None],
+        on_tools: Callable[[list[types.Tool]], Awaitable[None]],
     ) -> None:
         self.name, self._transport, self._start_seconds = name, transport, start_seconds
         self._on_tools = on_tools
@@ -102,7 +102,7 @@ class Connection:
                     # The effect has happened by then, and a failure would invite a repeat.
                     validate_tool_results=False,
                 ) as client:
-                    self._on_tools(await list_tools(client))
+                    await self._on_tools(await list_tools(client))
                     if self._ended:
                         raise ConnectionError("it ended as soon as it had listed its tools")
                     life.deadline = math.inf
@@ -146,7 +146,7 @@ class Connection:
                 await self._changed.wait()
                 self._changed = anyio.Event()
                 try:
-                    self._on_tools(await list_tools(client))
+                    await self._on_tools(await list_tools(client))
                 except (MCPError, HarnessError, ValueError) as error:
                     cause = _cause_of(error)
                     log.warning("kept the old tools of the MCP server %s: %r", self.name, cause)

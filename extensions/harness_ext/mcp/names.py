@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _NAME_CHARS_MAX = 64  # What every provider of models accepts.
 
@@ -28,6 +28,12 @@ class Names:
         self._prefix = prefix
         self._listed: dict[str, set[str]] = {}
         self._given: dict[str, str | None] = dict.fromkeys(reserved)
+
+    def recall(self, given: Mapping[str, str]) -> None:
+        """Keep names for the tools that had them before. One that two have had is nobody's."""
+        for name, tool in given.items():
+            if self._given.setdefault(name, tool) != tool:
+                self._given[name] = None
 
     def learn(self, tools: Iterable[str]) -> None:
         """Take note of all that the server lists, installed or not."""
