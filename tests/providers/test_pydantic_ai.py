@@ -8,7 +8,9 @@ import zlib
 import anyio
 import pytest
 import trio
+from pydantic_ai.models import infer_model
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.providers import infer_provider_class
 
 from harness import DefinitionError, Extension, open_harness
 from harness.agent import (
@@ -334,3 +336,27 @@ def test_a_name_gives_the_price_and_a_wrong_one_is_refused():
     for name, words in [("gemini", "a name such as"), ("nobody:m", "Unknown provider")]:
         with pytest.raises(DefinitionError, match=words):
             PydanticAI(name)
+
+
+@pytest.mark.parametrize("maker", ["OpenAI", "Anthropic", "Google"])
+def test_the_environments_key_goes_to_no_other_server_unasked(monkeypatch, maker):
+    from pydantic_ai.models.fallback import FallbackModel
+    from pydantic_ai.models.wrapper import WrapperModel
+
+    def model(**options):
+        provider = infer_provider_class(maker.lower())(**options)
+        return infer_model(f"{maker.lower()}:some-model", lambda _: provider)
+
+    url, variable = "http://127.0.0.1:1", f"{maker.upper()}_API_KEY"
+    monkeypatch.setenv(variable, KEY)
+    stray = model(base_url=url)
+    for each in (stray, WrapperModel(stray), FallbackModel(model(), stray)):
+        with pytest.raises(DefinitionError, match=f"{variable} to 127.0.0.1:1: ") as refusal:
+            PydanticAI(each)
+        assert KEY not in str(refusal.value)
+    assert PydanticAI(stray, share_key=True).host == "127.0.0.1:1"
+    assert PydanticAI(model(base_url=url, api_key="own")).host == "127.0.0.1:1"
+    assert PydanticAI(model()).provider == maker.lower()
+    if maker != "Google":
+        monkeypatch.setenv(f"{maker.upper()}_BASE_URL", url)
+        assert PydanticAI(model()).host == "127.0.0.1:1"

@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, cast
-from urllib.parse import urlsplit
 
 import anyio
 import anyio.to_thread
@@ -25,7 +24,7 @@ from harness_ext._models.kept import Kept
 from harness_ext._models.plans import Quirk
 from harness_ext.pydantic_ai._asyncio_thread import on_asyncio
 from harness_ext.pydantic_ai._messages import history_of, parts_of
-from harness_ext.pydantic_ai._sdks import ASYNCIO_ONLY, keys_of, one_attempt
+from harness_ext.pydantic_ai._sdks import ASYNCIO_ONLY, host_of, keys_of, one_attempt, stray_key
 from harness_ext.pydantic_ai._stream import Listener, as_failure, ending_of
 
 _TIER_SETTINGS = {
@@ -47,7 +46,8 @@ class PydanticAI(Adapter[_Call]):
     """Any model of Pydantic AI's: one of its `Model`s, or a name such as `google:gemini-2.5-pro`.
 
     `settings` are its `ModelSettings`. A named model is made at the first request, and reads its
-    key from the environment then.
+    key from the environment then. A model that would send the environment's key to another server
+    is refused, unless `share_key` is set.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class PydanticAI(Adapter[_Call]):
         provider: str | None = None,
         price: Price | None = None,
         context_tokens: int | None = None,
+        share_key: bool = False,
     ) -> None:
         self._given = model
         self._made: models.Model | None = None
@@ -66,10 +67,15 @@ class PydanticAI(Adapter[_Call]):
         url = None
         if isinstance(model, models.Model):
             self.name, system, url = model.model_name, model.system, model.base_url
+            if not share_key and (stray := stray_key(model)):
+                raise DefinitionError(
+                    f"{self!r} would send the key in {stray[0]} to {stray[1]}: give its provider "
+                    "that server's own `api_key=`, or pass `share_key=True` to send this one"
+                )
             settings = (model.settings or ModelSettings()) | (settings or ModelSettings())
         else:
             system, self.name = self._parsed(model)
-        self.host = urlsplit(url or "").netloc.rpartition("@")[2] or system
+        self.host = host_of(url) or system
         self._origin = f"pydantic-ai {self.host} {self.name}"
         system = system.removeprefix("gateway/")
         self.provider = provider or usage.provider_at(url or "") or usage.provider_named(system)

@@ -2,11 +2,16 @@
 
 import contextvars
 import operator
+import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import anyio
+from pydantic_ai.exceptions import UserError
+
+from harness_ext._models import usage
 
 # These call asyncio: Google's does to refresh a token, and xAI's through gRPC.
 ASYNCIO_ONLY = ("cohere", "google", "huggingface", "mistral", "xai")
@@ -22,6 +27,37 @@ def keys_of(model: Any) -> Iterator[object]:
     for path in _KEYS:
         with suppress(AttributeError):
             yield operator.attrgetter(f"provider.client.{path}")(model)
+
+
+def stray_key(model: Any) -> tuple[str, str] | None:
+    """A variable whose key this model would send to a server that isn't that key's, and the server.
+
+    Pydantic AI takes a provider's key from the environment even if it is given another `base_url`.
+    """
+    if inner := getattr(model, "models", None) or [
+        *filter(None, [getattr(model, "wrapped", None)])
+    ]:
+        return next(filter(None, map(stray_key, inner)), None)
+    provider, keys = getattr(model, "provider", None), [*filter(None, keys_of(model))]
+    for variable in getattr(provider, "credential_env_vars", ()):
+        if os.environ.get(variable) in keys and not _is_its_own(type(provider), model):
+            return variable, host_of(model.base_url)
+    return None
+
+
+def _is_its_own(provider: Any, model: Any) -> bool:
+    """Whether a model's server is its provider's, or the one that the environment names."""
+    if usage.provider_at(model.base_url or "") == usage.provider_named(model.system):
+        return True
+    try:
+        return host_of(provider().base_url) == host_of(model.base_url)
+    except (TypeError, UserError):  # It has no server of its own.
+        return True
+
+
+def host_of(url: str | None) -> str:
+    """The host and port of a URL, without its password."""
+    return urlsplit(url or "").netloc.rpartition("@")[2]
 
 
 @asynccontextmanager
