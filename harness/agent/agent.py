@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, over
 
 import msgspec
 
-from harness.agent import questions, restarts
+from harness.agent import offer, questions, restarts
 from harness.agent.budget import Budget
 from harness.agent.model import Content, Model, Text
 from harness.agent.prices import require_price
@@ -102,6 +102,7 @@ class Agent(Generic[T]):
             limit=options.get("limit"),
         )
         self._definition.keeps_own_record = self._definition.limits_itself = True
+        self._definition.after_approval = offer.check_still_allowed
         self._definition.description = self.description or f"Give a task to {name}."
         self._definition.result = Codec(answer | None, f"the answer of {name}")
 
@@ -165,8 +166,8 @@ class Agent(Generic[T]):
             self._toolboxes[names, answer] = found
             if found.missing:
                 logging.getLogger("harness").warning(
-                    "%s lists tools that aren't installed, so its model isn't offered them: %s",
-                    *(self.name, ", ".join(found.missing)),
+                    "%s lists tools that aren't installed, so its model isn't offered them: %s.%s",
+                    *(self.name, ", ".join(found.missing), found.guesses()),
                 )
         return found
 

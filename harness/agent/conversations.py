@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping
 from contextlib import aclosing
-from difflib import get_close_matches
 from typing import Any, Generic, Literal, TypeVar
 
 import attrs
@@ -196,9 +195,10 @@ class Conversation(Generic[T]):
     def _installed(self, tools: Iterable[Any]) -> tuple[str, ...]:
         names, definitions = names_of(tools, self.id), self._h.registry.definitions
         toolbox = Toolbox(names, definitions, None, handoffs=True)
-        for name in toolbox.missing:
-            near = "".join(f" Is it {each}?" for each in get_close_matches(name, definitions, 1))
-            raise DefinitionError(f"{self.id} can't be given {name}, which isn't installed.{near}")
+        if missing := ", ".join(toolbox.missing):
+            raise DefinitionError(
+                f"{self.id} can't be given {missing}, which isn't installed.{toolbox.guesses()}"
+            )
         return names_of([toolbox.definitions.get(name, name) for name in names], self.id)
 
     async def set_budget(self, budget: Budget | None) -> None:

@@ -1,16 +1,16 @@
 """Whose turn it is in a conversation, and the instructions and tools that its model is given."""
 
 import logging
-from collections.abc import Iterable
 from inspect import isawaitable
 from typing import Any
 
 import msgspec
 
-from harness.agent.log import Log
+from harness.agent.log import Log, logs_of
 from harness.agent.toolbox import agent_of, names_of
+from harness.agent.transcript import conversation_of
 from harness.define.context import Context
-from harness.define.errors import DefinitionError
+from harness.define.errors import Blocked, DefinitionError
 from harness.define.handle import Handle
 from harness.define.values import storable
 from harness.rules.records import Record
@@ -93,16 +93,33 @@ async def withdraw_calls(h: Any, log: Log, *, reruns: bool) -> None:
         if call.began_ms is None or (reruns and call.kind == "tool")
     ]
     run = h.journal.record(log.run) if calls else None
-    if run is None or not (agent := agent_of(h.registry.definitions.get(run.name))):
-        return
-    allowed: Iterable[str]
+    if run is not None and (allowed := await _allowed_while_parked(h, log, run)) is not None:
+        for call in calls:
+            if call.name not in allowed:
+                await h.abort(Handle(call.id, h))
+
+
+async def check_still_allowed(ctx: Any) -> None:
+    """Block an approved call if its tool has been taken away while it waited for the person."""
+    h = ctx.harness
+    run = h.journal.record(ctx.caller.id)
+    if run is not None and (id := conversation_of(run)):
+        log = logs_of(h).load(h, id)
+        # A hook around a request can make calls too, and those aren't of the offer.
+        if ctx.id.rpartition("/")[2] in log.open:
+            allowed = await _allowed_while_parked(h, log, run)
+            if allowed is not None and ctx.name not in allowed:
+                raise Blocked(f"{ctx.name} is no longer offered")
+
+
+async def _allowed_while_parked(h: Any, log: Log, run: Record) -> tuple[str, ...] | None:
+    """The tools that a run may use now, or None if only its own code could tell."""
+    if not (agent := agent_of(h.registry.definitions.get(run.name))):
+        return None
     try:
-        allowed = await tool_names(_Parked(h, run), log, speaker_of(h, log, agent))
+        return await tool_names(_Parked(h, run), log, speaker_of(h, log, agent))
     except _NotRunning:  # The function does durable work, so its last choice stands.
-        return
+        return None
     except Exception:
         logging.getLogger("harness").exception("can't tell which tools %s may use", run.id)
-        allowed = ()
-    for call in calls:
-        if call.name not in allowed:
-            await h.abort(Handle(call.id, h))
+        return ()

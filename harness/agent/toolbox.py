@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from hashlib import sha256
 from typing import Any
 
@@ -113,6 +114,12 @@ class Toolbox:
             about = "Give your answer. This ends the run, and is the only way to. Call it alone."
             self.specs.append(ToolSpec(ANSWER, about, schema_of(answer.annotation)))
         self.names = {spec.name for spec in self.specs}
+
+    def guesses(self) -> str:
+        """Sentences that ask whether the missing names are misspellings of unlisted ones."""
+        unlisted = [name for name in self.source if name not in self.names]
+        near = (each for name in self.missing for each in get_close_matches(name, unlisted, 1))
+        return "".join(f" Is it {each}?" for each in near)
 
     @functools.cached_property
     def described(self) -> "Described":

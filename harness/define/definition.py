@@ -1,6 +1,6 @@
 """What tasks and tools have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Raw
@@ -41,6 +41,8 @@ class Definition:
     """
     limits_itself = False
     """Whether its limits apply inside `ctx.limited`, and not to whole phases."""
+    after_approval: "Callable[[Any], Awaitable[None]] | None" = None
+    """Gets the context of its model's call once a person has granted it, and may block it."""
 
     def __init__(self, name: str, replay: Replay, limit: Limits, exclusive: Exclusive) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():

@@ -178,6 +178,16 @@ async def test_an_uninstalled_tool_leaves_the_offer(opened, ext, caplog):
     assert "isn't offered them: extra" in caplog.text
 
 
+async def test_the_warning_of_a_misspelt_tool_has_the_likely_name(opened, ext, caplog):
+    @ext.tool
+    async def price() -> None: ...
+
+    clerk = clerk_of(ext, "ok", tools=["prise"])
+    async with opened(ext) as h:
+        await h.call(clerk("go"))
+    assert "offered them: prise. Is it price?" in caplog.text
+
+
 async def test_an_empty_reply_is_not_an_answer(opened, ext):
     slow, mute = clerk_of(ext, " ", "Hello."), clerk_of(ext, lambda _: "", name="mute")
     async with opened(ext) as h:

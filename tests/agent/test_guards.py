@@ -4,7 +4,7 @@ import attrs
 import pytest
 import trio
 
-from harness import Blocked, Call, Context, Extension
+from harness import Approval, Blocked, Call, Context, Extension
 from harness.agent import (
     Agent,
     Delta,
@@ -83,6 +83,30 @@ async def test_withdrawing_a_tool_closes_its_approval(opened, ext, log):
         assert "The call was not run" in await submission.result()
         assert await h.answer(question.id, True) == "cancelled"
     assert log == []
+
+
+@pytest.mark.parametrize("role", ["payer", "viewer", "unknown"])
+@pytest.mark.parametrize("answer", [True, Approval(True, arguments={"cents": 2})])
+async def test_a_granted_call_runs_only_if_its_tool_is_still_offered(
+    opened, ext, log, role, answer
+):
+    @ext.tool(approval=True)
+    async def pay(cents: int) -> None:
+        log.append("paid")
+
+    def for_user(ctx):
+        return {"payer": [pay], "viewer": []}[roles[ctx.metadata["user"]]]
+
+    roles, clerk = {"ann": "payer"}, clerk_of(ext, pay(1), echo, tools=for_user)
+    async with opened(ext) as h:
+        run = await h.start(clerk("go"), metadata={"user": "ann"})
+        await h.idle()
+        (question,) = h.questions()
+        roles["ann"] = role
+        await h.answer(question.id, answer)
+        await run.outcome()
+        assert h.record(f"{run.id}/call-1").ending.code == (None if role == "payer" else "blocked")
+    assert log == ["paid"] * (role == "payer")
 
 
 @pytest.mark.parametrize("listed_by", ["a list", "a function"])

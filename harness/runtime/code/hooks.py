@@ -97,6 +97,9 @@ class BeforeHooks(_Hooks):
         approval = answer if isinstance(answer, Approval) else Approval(answer)
         if not approval.granted:
             raise Blocked("the approval was refused" + (approval.reason and f": {approval.reason}"))
+        caller = self.services.registry.definitions.get(self.node.caller_name)
+        if self.node.record.by_model and caller and caller.after_approval:
+            await caller.after_approval(self)
         return approval.arguments
 
     def settle(self, result: Any, error: BaseException | None) -> None:
