@@ -14,6 +14,7 @@ from harness.define.registry import Registry
 from harness.define.schema import schema_of
 from harness.define.tool import Work
 from harness.define.values import Codec, codec_of, storable
+from harness.rules.cycles import Search
 from harness.rules.keys import escape
 from harness.rules.records import Asked, Record
 from harness.rules.recovery import Decision, Recovery
@@ -31,6 +32,7 @@ __all__ = [
     "Keys",
     "Recovery",
     "Registry",
+    "Search",
     "StepOptions",
     "Work",
     "ask_approval",

@@ -5,6 +5,7 @@ from harness.journal.formats import FORMAT, check_format, upgraded_rows
 from harness.journal.locations import Location, open_inbox, open_reader, open_store
 from harness.journal.queries import Queries
 from harness.journal.reader import Move, NoJournal, Reader
+from harness.journal.sharing import Ask, News, Place, SharedLimits, Stall, Stalls
 from harness.journal.store import Backend, Batch, Draft, Inbox, Store, Sync
 from harness.journal.withdrawing import withdraw_command
 from harness.rules.commands import Start, decode_command, names_needed
@@ -15,6 +16,7 @@ __all__ = [
     "BACKUP",
     "FORMAT",
     "RESTORED",
+    "Ask",
     "Backend",
     "Batch",
     "Draft",
@@ -22,11 +24,16 @@ __all__ = [
     "Inbox",
     "Location",
     "Move",
+    "News",
     "NoJournal",
+    "Place",
     "Queries",
     "Queued",
     "Reader",
     "Record",
+    "SharedLimits",
+    "Stall",
+    "Stalls",
     "Start",
     "Store",
     "Sync",

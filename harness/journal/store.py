@@ -11,6 +11,7 @@ import attrs
 from harness.define.errors import JournalError
 from harness.journal.formats import FORMAT, read_records
 from harness.journal.reader import Move, Reader
+from harness.journal.sharing import SharedLimits
 from harness.rules.records import NEVER_MS, Event, Queued, Record, encode_record
 
 Sync = Literal["full", "normal"]
@@ -87,6 +88,8 @@ class Store(Reader):
     """Whether a commit waits on a network, and so never runs on the event loop."""
     doorbell: int | None = None
     """A descriptor that becomes readable when a command comes. Without one, the runner polls."""
+    limits: SharedLimits | None = None
+    """Where slots and exclusive keys come from, if other runners share them."""
     COMMANDS_AT_ONCE = 500
     COMMAND_BYTES_AT_ONCE = 16 * 2**20
     """`commands` stops at the one that reaches either bound, so any backlog fits in memory."""

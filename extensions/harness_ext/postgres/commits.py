@@ -15,7 +15,9 @@ PART_BYTES_MAX = 32 * 2**20
 _MESSAGE_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
 _ROW_BYTES = 150  # About what a row takes without its long texts.
 _BYTES_STORED_EACH_SECOND = 2**21  # By a slow server.
-_COMMIT = f"SELECT harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) FROM {DURABLE}"
+_IF_STORED = "SELECT CASE WHEN harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
+_COMMIT = f"{_IF_STORED} THEN '' END FROM {DURABLE}"
+_EXCHANGE = f"{_IF_STORED} THEN harness.exchange($13, $1, $2, $3, $14)::text END FROM {DURABLE}"
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -72,17 +74,22 @@ def _runs(rows: list[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
     yield rows[start:]
 
 
-def send(connection: Connection, part: Part, *fence: Any) -> bool:
-    """Store a part, given (journal, epoch, number, lease, sync). False if it is fenced off."""
+def send(
+    connection: Connection, part: Part, *fence: Any, exchange: tuple[Any, ...] = ()
+) -> str | None:
+    """Store a part, given (journal, epoch, number, lease, sync). None if it is fenced off.
+
+    With `exchange`, as (whole, told), it gives the reply of `harness.exchange`.
+    """
     encoded = [msgspec.json.encode(each) if each else b"" for each in part]
     if (size := sum(map(len, encoded))) > _MESSAGE_BYTES_MAX:
         raise JournalError("PostgreSQL can't store a row of 1 GB: lower `Bounds.value_bytes_max`")
     given = *fence, *(_spell_nuls(each.decode()) or None for each in encoded)
     usual = connection.silence_seconds
     connection.silence_seconds += size / _BYTES_STORED_EACH_SECOND
-    stored = connection.call(_COMMIT, given) == [(True,)]
+    [(reply,)] = connection.call(_EXCHANGE if exchange else _COMMIT, (*given, *exchange))
     connection.silence_seconds = usual
-    return stored
+    return reply  # type: ignore[no-any-return]
 
 
 def _spell_nuls(json: str) -> str:

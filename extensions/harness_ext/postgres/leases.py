@@ -4,7 +4,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 import attrs
@@ -33,6 +33,7 @@ SELECT id, id IN (SELECT id FROM renewed),
 FROM mine
 """
 _POLL = f"SELECT id FROM unnest({{0}}::bigint[]) AS mine (id) WHERE {_HAS_COMMANDS}"
+_ANSWERED = "SELECT DISTINCT journal FROM harness.limit_asks WHERE queue IS NULL"
 
 
 def uptime_seconds() -> float:
@@ -90,6 +91,8 @@ class Lease:
     """Whether it may have commands, or another owner."""
     pulse: Pulse | None = None
     committing_since: float | None = None
+    on_grant: Callable[[], None] | None = None
+    """Called when another partition has answered an ask of this one's."""
 
     def take_news(self) -> bool:
         """Whether the journal is worth a look. If so, look after this call."""
@@ -195,6 +198,9 @@ class Keeper:
         while not self._stopped.wait(_POLL_SECONDS) and time.monotonic() < until:
             for (id,) in connection.read(_POLL, ids) if (ids := self.ids()) else ():
                 self._ring(id)
+            shares = any(lease.on_grant for lease in list(self._leases.values()))
+            for (id,) in connection.read(_ANSWERED) if shares else ():
+                self._tell_of_grant(id)
 
     def _listen(self, connection: Connection, until: float) -> None:
         readable = select.poll()
@@ -204,11 +210,17 @@ class Keeper:
             for note in connection.notifies(timeout=0):
                 if note.payload.isdecimal():
                     self._ring(int(note.payload))
+                elif note.payload[:1] == "g" and note.payload[1:].isdecimal():
+                    self._tell_of_grant(int(note.payload[1:]))
                 else:
                     with self._lock:
                         for bell in self._vacancies:
                             bell.ring()
             readable.poll(left * 1000)
+
+    def _tell_of_grant(self, id: int) -> None:
+        if (lease := self._leases.get(id)) and lease.on_grant:
+            lease.on_grant()
 
     def _ring(self, id: int) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from harness_ext.postgres import commits, schema
 from harness_ext.postgres.connection import Connection, Rows
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.leases import Lease, uptime_seconds
+from harness_ext.postgres.limits import PostgresLimits
 from harness_ext.postgres.reader import PostgresReader
 
 _MINE = "id = {0} AND epoch = {1}"
@@ -43,6 +44,7 @@ class PostgresStore(PostgresReader, Store):
     """A journal that this process has claimed. Call `migrate` before anything else."""
 
     remote = True
+    limits: PostgresLimits | None = None
 
     def __init__(
         self, database: Database, journal: str, lease: Lease, format: int, was_passed: bool
@@ -61,9 +63,15 @@ class PostgresStore(PostgresReader, Store):
         self._writes = True
         self._seconds = database.server.lease_seconds
         self._staged: list[commits.Part] = []
+        self._told: str | None = None
         self._release_once = threading.Lock()
         self._pid = os.getpid()
         database.keeper.keep(lease)
+
+    def share_limits(self, whole_id: int) -> None:
+        """Keep limits together with the other partitions of a journal. Call it before a runner."""
+        self.limits = PostgresLimits(whole_id, self.id)
+        self.lease.on_grant = self.limits.ring
 
     def migrate(self) -> None:
         """Bring the journal's records to today's format."""
@@ -81,14 +89,22 @@ class PostgresStore(PostgresReader, Store):
         return rows
 
     def stage(self, batch: Batch) -> None:
+        if self.limits and not self._staged:  # What it is told later belongs to the next commit.
+            self._told = self.limits.stage()
         self._staged += commits.split(batch)
 
     def commit(self) -> None:
-        parts, self._staged = self._staged, []
+        parts, self._staged, told = self._staged, [], self._told
+        if told and len(parts) > 1:  # Other partitions mustn't wait for a long transaction.
+            self._commit(parts, None)
+            parts = [commits.Part()]
+        self._commit(parts, told)
+
+    def _commit(self, parts: list[commits.Part], told: str | None) -> None:
         lease, sure_until = self.lease, uptime_seconds() + self._seconds
         lease.committing_since = time.monotonic()
         try:
-            if not self._database.run(lambda connection: self._send(connection, parts)):
+            if not self._database.run(lambda connection: self._send(connection, parts, told)):
                 raise self._lost()
         finally:
             lease.committing_since = None
@@ -96,10 +112,15 @@ class PostgresStore(PostgresReader, Store):
         lease.sure_until = sure_until
         self.confirm()  # Its reply may have been held up for longer than the lease.
 
-    def _send(self, connection: Connection, parts: list[commits.Part]) -> bool:
+    def _send(self, connection: Connection, parts: list[commits.Part], told: str | None) -> bool:
         def send(number: int, part: commits.Part) -> bool:
             fence = self.id, self.lease.epoch, number, self._seconds, self.sync == "full"
-            return commits.send(connection, part, *fence)
+            if told is None or self.limits is None:
+                return commits.send(connection, part, *fence) is not None
+            reply = commits.send(connection, part, *fence, exchange=(self.limits.whole_id, told))
+            if reply is not None:
+                self.limits.hear(reply)
+            return reply is not None
 
         if len(parts) == 1:
             return send(self.commits + 1, parts[0])

@@ -26,6 +26,9 @@ class Admission:
     def admit(self, node: Node, definition: Definition) -> bool:
         """Whether work may go on now. If not, it has failed, or is advanced again when it may."""
         record, then = node.record, functools.partial(self._agenda.advance, node)
+        if (ticket := node.queued) and ticket.refusal:
+            self._endings.end(node, failures.failure("blocked", ticket.refusal))
+            return False
         try:
             if node.claim is None and record.replay is None:
                 places, taken = self._claim_of(node, definition)
@@ -60,12 +63,12 @@ class Admission:
             why = f"the exclusive key {text!r} is held by {holder.record.id}"
             why += ", which owns this work, so the wait would never end" if above else ""
             return [], failures.failure("blocked", why)
-        return [(EXCLUSIVE, text), *places], None
+        return [(EXCLUSIVE, NoWait(text) if isinstance(key, NoWait) else text), *places], None
 
     def claimed(self, node: Node) -> tuple[str | None, tuple[tuple[str, str], ...]]:
         """The exclusive key and the other places of its claim, as its record holds them."""
         places = node.claim.places if node.claim else []
-        keys = (key for where, key in places if where == EXCLUSIVE)
+        keys = (str(key) for where, key in places if where == EXCLUSIVE)
         return next(keys, None), tuple(place for place in places if place[0] != EXCLUSIVE)
 
     def restore(self, node: Node) -> None:

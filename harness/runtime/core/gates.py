@@ -117,6 +117,9 @@ class Gates:
                     hold.slot.holds.append(hold)
                 lenders[id] = hold.slot
 
+    def stop(self, step_aside: Callable[[Node], None]) -> None:
+        """At the close, give back what other runners could use. Here there are none."""
+
     def try_again(self, ticket: Ticket) -> bool:
         """Look at a queued ticket afresh, and tell its work if it is granted."""
         if granted := self._try(ticket):

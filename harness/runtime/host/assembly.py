@@ -22,6 +22,7 @@ from harness.runtime.core.questions import Questions
 from harness.runtime.core.restoration import Restoration
 from harness.runtime.core.scheduler import Scheduler
 from harness.runtime.core.sending import Sending
+from harness.runtime.core.shared_gates import SharedGates
 from harness.runtime.core.starter import Starter
 from harness.runtime.core.supervisor import Supervisor
 from harness.runtime.core.suspects import Suspects
@@ -69,8 +70,11 @@ class Runner:
         host = self.handles = Handles(
             loop, life, writer, barrier, registry, table, endings, waiters
         )
-        gates = self.gates = Gates(store, writer, loop, now_ms, registry, table, waiters)
+        parts = store, writer, loop, now_ms, registry, table, waiters
+        gates = self.gates = SharedGates(store.limits, *parts) if store.limits else Gates(*parts)
         deadlocks = self.deadlocks = Deadlocks(loop, life, table, gates, waiters, endings)
+        if isinstance(gates, SharedGates):
+            gates.ways = deadlocks.ways
         admission = self.admission = Admission(gates, agenda, endings)
         mail = self.mail = Mail(store, writer, table, agenda, registry, host)
         questions = Questions(table, writer, endings, registry, bounds, host, harness)

@@ -194,6 +194,7 @@ class Lifecycle:
             await lifespan.gone.wait()
         if self._opened_seq:
             self._cancel_doomed_questions()
+            runner.gates.stop(runner.admission.step_aside)
             runner.writer.entry(RUNS, CLOSED)
         with suppress(JournalError):  # `halt` has the cause.
             await runner.barrier.durable()
