@@ -1,7 +1,7 @@
-"""Run Harness, pi-durable, DBOS and LangGraph side by side, and print the ratios."""
+"""Run Harness, Restate, DBOS, LangGraph and pi-durable side by side, and print the ratios."""
 
 import argparse
-import dataclasses
+import fnmatch
 import json
 import os
 import platform
@@ -14,28 +14,33 @@ import apsw
 from benchmarks.compare import launch
 from benchmarks.compare.chart import chart
 from benchmarks.compare.race import Race, race
-from benchmarks.compare.report import print_report
-from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.compare.report import report
+from benchmarks.compare.workloads import WORKLOADS, workload
 from benchmarks.measure import HERE, Stopwatch, parser_of
+
+PAGE, PAGE_CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/images/speed.svg"
+_BEGIN, _END = "<!-- The race begins. -->", "<!-- The race ends. -->"
 
 
 def parse() -> argparse.Namespace:
-    parser = parser_of(__doc__)
-    add, levels, runs = parser.add_argument, ["full", "normal"], HERE / ".runs"
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser = parser_of(__doc__, repeats=3)
+    add, runs = parser.add_argument, HERE / ".runs"
+    add("--workloads", nargs="+", default=["*"], metavar="NAME", help="such as steps, or 'orders*'")
     add("--peers", nargs="*", choices=launch.PEERS, default=list(launch.PEERS), help="or none")
-    add("--sync", nargs="+", choices=levels, default=levels)
     add("--thorough", action="store_true", help="give slow peers every run, at the full size")
     add("--json", type=Path, default=runs / "results.json", help="where every run's figures go")
     add("--chart", type=Path, default=runs / "chart.svg", help="where the chart goes")
-    add("--load", type=Path, metavar="JSON", help="show stored results, and run nothing")
+    add("--load", nargs="+", type=Path, metavar="JSON", help="show stored results, and run nothing")
+    add("--publish", action="store_true", help="put the tables and the chart into docs/")
     options = parser.parse_args()
     if not options.load and sys.platform != "linux":
         parser.error("the drivers read memory from /proc, so they need Linux")
-    if not any(
-        sync in WORKLOADS[name].targets for name in options.workloads for sync in options.sync
-    ):
-        parser.error("these workloads are run only with --sync full")
+    names = [*dict.fromkeys(each.name for each in WORKLOADS)]
+    patterns, options.workloads = options.workloads, []
+    for pattern in patterns:
+        if not (found := fnmatch.filter(names, pattern)):
+            parser.error(f"no workload is called {pattern}: choose from {', '.join(names)}")
+        options.workloads += found
     return options
 
 
@@ -54,12 +59,12 @@ def measure(options: argparse.Namespace) -> None:
     results = {"machine": describe_machine(), "repeats": options.repeats, "races": []}
     effort = {"scale": options.scale, "repeats": options.repeats, "thorough": options.thorough}
     with Stopwatch() as watch:
-        for workload in (WORKLOADS[name] for name in options.workloads):
-            for sync in (sync for sync in workload.targets if sync in options.sync):
-                done = race(workload, sync, options.peers, **effort)
-                results["races"].append(dataclasses.asdict(done))
-                # Written as it goes, so that a run that is stopped still leaves its figures.
-                options.json.write_text(json.dumps(results, indent=1) + "\n")
+        for each in (each for each in WORKLOADS if each.name in options.workloads):
+            done = race(each, options.peers, **effort)
+            fields = {"name": each.name, "sync": each.sync, "n": done.n, "runs": done.runs}
+            results["races"].append(fields)
+            # Written as it goes, so that a run that is stopped still leaves its figures.
+            options.json.write_text(json.dumps(results, indent=1) + "\n")
     print(f"That took {watch.seconds:.0f} s. The figures are in {options.json}", file=sys.stderr)
 
 
@@ -69,12 +74,17 @@ def main() -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
     if not options.load:
         measure(options)
-    results = json.loads((options.load or options.json).read_text())
-    races = [Race(**fields) for fields in results["races"]]
-    print(f"\nMedians of {results['repeats']} on {results['machine']}.")
-    print_report(races)
-    options.chart.write_text(chart(races))
-    print(f"\nThe chart is in {options.chart}", file=sys.stderr)
+    files = [json.loads(path.read_text()) for path in options.load or [options.json]]
+    # A workload that was run again counts as it is in the last file.
+    latest = {(each["name"], each["sync"]): each for file in files for each in file["races"]}
+    races = [Race(workload(*key), each["n"], each["runs"]) for key, each in latest.items()]
+    text = f"Medians of {files[0]['repeats']} runs on {files[0]['machine']}.\n\n{report(races)}"
+    print(f"\n{text}")
+    if options.publish:
+        before, rest = PAGE.read_text().split(_BEGIN)
+        PAGE.write_text(f"{before}{_BEGIN}\n\n{text}\n\n{_END}{rest.split(_END)[1]}")
+    (drawing := PAGE_CHART if options.publish else options.chart).write_text(chart(races))
+    print(f"\nThe chart is in {drawing}", file=sys.stderr)
 
 
 if __name__ == "__main__":

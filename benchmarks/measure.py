@@ -86,15 +86,18 @@ def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def print_table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print Markdown that also reads well as it is."""
+def table(title: str, head: Sequence[object], rows: Sequence[Sequence[object]]) -> str:
+    """Markdown that also reads well as it is."""
     cells = [[str(cell) for cell in row] for row in (head, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    print(f"\n{title}\n")
-    for first, *rest in cells:
-        padded = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
-        print(f"| {' | '.join(padded)} |", flush=True)
+    padded = ([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])] for first, *rest in cells)
+    return "\n".join([title, "", *(f"| {' | '.join(row)} |" for row in padded)])
+
+
+def print_table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a table after an empty line."""
+    print(f"\n{table(title, head, rows)}", flush=True)
 
 
 def run_each(package: str, description: str | None) -> None:

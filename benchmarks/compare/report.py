@@ -1,65 +1,101 @@
-"""The tables that `python -m benchmarks` prints."""
+"""The tables that `python -m benchmarks` prints, in Markdown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from benchmarks.compare.launch import PEERS
 from benchmarks.compare.race import Race
-from benchmarks.compare.workloads import BRIDGES, SHARE_OF_SQLITE
-from benchmarks.measure import number, print_table, verdict
+from benchmarks.compare.workloads import CLIENTS, SHARE_OF_SQLITE
+from benchmarks.measure import number, table, verdict
 
 NAMES = {"harness": "Harness", **PEERS}
+_WORDS = {
+    "1": "1 caller",
+    "64": "64 callers",
+    "def": "`def` tools",
+    "dataclass": "dataclasses",
+    "struct": "Structs",
+    "100kb": "100 KB",
+    "connect": "through `connect`",
+    "connect_async": "through `connect_async`",
+    "normal": "at `normal`",
+}
 
 
-def print_report(races: Sequence[Race], *, footprint: bool = True) -> None:
-    """Print each table that these races have rows for."""
-    drivers = [driver for driver in NAMES if any(driver in race.runs for race in races)]
-    head = ["workload", "n", "sync", *(NAMES[driver] for driver in drivers)]
+def report(races: Sequence[Race]) -> str:
+    """Each table that these races have rows for."""
+    orders = [race for race in races if race.workload.name.startswith("orders")]
 
-    def cells(race: Race, figure: str, unit: float = 1) -> list[str]:
-        figures = [number(race.median(each, figure) / unit) + _mark(race, each) for each in drivers]
-        return [*_label(race), *figures]
+    def others(figure: str) -> list[Race]:
+        return [race for race in races if race not in orders and race.workload.figure == figure]
 
-    def table(title: str, more: list[str], rows: list[list[str]]) -> None:
-        if rows:
-            print_table(title, head + more, rows)
-
-    rates = [race for race in races if race.workload not in ("reopen", "startup", "parked")]
-    times = [race for race in races if race.workload in ("reopen", "startup")]
-    parked = [race for race in races if race.workload == "parked"]
-    judged = ["ratio", "target", ""]
-    table("A second:", judged, [cells(race, "per_second") + _judge(race) for race in rates])
-    table("Milliseconds:", judged, [cells(race, "seconds", 1e-3) + _judge(race) for race in times])
-    table("KB of memory for each parked task:", [], [cells(each, "kb_per_task") for each in parked])
-    sized = [race for race in races if footprint and race.sync == races[0].sync]
-    table("Peak memory of the process, MB:", [], [cells(race, "peak_rss_mb") for race in sized])
-    table("Size of the file, MB:", [], [cells(race, "db_bytes", 2**20) for race in sized])
-    _print_beside(races)
-    if any(_mark(race, driver) for race in races for driver in drivers):
-        print("\n* One run: the peer was well behind the fastest.")
-        print("~ One run at a tenth of the size: the peer was stopped, well behind the fastest.")
+    parts = [
+        *_figures("Orders a second:", orders),
+        *_latencies([race for race in orders if race.workload.name.count("-") == 1]),
+        *_figures("The other workloads, in units of work a second:", others("per_second")),
+        *_figures("Milliseconds:", others("seconds"), unit=1e-3),
+        *_figures("KB of memory for each parked task:", others("kb_per_task")),
+    ]
+    if any(_mark(race, driver) for race in races for driver in race.runs):
+        parts.append(
+            "`*` marks one run of a peer that was well behind the fastest, and `~` one such run at "
+            "a tenth of the size."
+        )
+    return "\n\n".join(parts)
 
 
-def _print_beside(races: Sequence[Race]) -> None:
-    names = {"sqlite": "bare SQLite", **{bridge: f"harness.{bridge}" for bridge in BRIDGES}}
+def label(race: Race, driver: str = "harness") -> str:
+    """What a row is called."""
+    name, *words = race.workload.name.split("-")
+    words = [*words[::-1], race.workload.sync, driver]
+    words = [_WORDS.get(word, word) for word in words if word not in ("full", "harness")]
+    return ", ".join([f"`{name}`", *words])
+
+
+def entrants(race: Race) -> list[str]:
+    """The drivers of Harness, each of which has a row."""
+    return [driver for driver in race.workload.targets if driver != "sqlite"]
+
+
+def _figures(title: str, races: Sequence[Race], unit: float = 1) -> Iterator[str]:
+    peers = [peer for peer in PEERS if any(peer in race.runs for race in races)]
+
+    def cell(race: Race, driver: str) -> str:
+        if driver not in race.runs:
+            return ""
+        return number(race.median(driver, race.workload.figure) / unit) + _mark(race, driver)
+
+    def row(race: Race, driver: str) -> list[str]:
+        # A client has a rival of its own.
+        rival = race.rival(driver)
+        shown = [peer if driver not in CLIENTS or peer == rival else "" for peer in peers]
+        cells = [cell(race, each) for each in (driver, *shown)]
+        return [label(race, driver), *cells, *(_judge(race, driver) if is_judged else [])]
+
+    if races:
+        is_judged = races[0].workload.figure != "kb_per_task"
+        head = ["", "Harness", *map(PEERS.get, peers), *["Ratio", "Target", ""] * is_judged]
+        yield table(title, head, [row(race, each) for race in races for each in entrants(race)])
+
+
+def _latencies(races: Sequence[Race]) -> Iterator[str]:
+    peers = [peer for peer in PEERS if any(peer in race.runs for race in races)]
+
+    def cell(race: Race, driver: str) -> str:
+        both = (number(race.median(driver, figure)) for figure in ("p50_ms", "p99_ms"))
+        return " / ".join(both) + _mark(race, driver)
+
     rows = [
         [
-            *_label(race),
-            name,
-            number(race.median(driver)),
-            f"{race.median(driver) / race.median('harness'):.0%}",
-            _times(race.ratio(driver)),
+            label(race, driver),
+            cell(race, driver),
+            *(cell(race, peer) if driver == "harness" else "" for peer in peers),
         ]
         for race in races
-        for driver, name in names.items()
-        if driver in race.runs
+        for driver in entrants(race)
     ]
     if rows:
-        head = ["workload", "n", "sync", "on", "a second", "of Harness on trio", "ratio"]
-        print_table("Other hosts, and SQLite's own limit:", head, rows)
-
-
-def _label(race: Race) -> list[str]:
-    return [race.workload, f"{race.n:,}", race.sync]
+        head = ["", "Harness", *map(PEERS.get, peers)]
+        yield table("Milliseconds for one order, as p50 / p99:", head, rows)
 
 
 def _mark(race: Race, driver: str) -> str:
@@ -68,18 +104,17 @@ def _mark(race: Race, driver: str) -> str:
     return "*" if len(race.runs[driver]) < len(race.runs["harness"]) else ""
 
 
-def _times(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.2f}x"
-
-
-def _judge(race: Race) -> list[str]:
-    ratio = race.ratio()
-    if ratio is None or race.target is None:
-        return [_times(ratio), "", ""]
-    shown, target, met = _times(ratio), f"{race.target:g}x", ratio >= race.target
-    if "sqlite" in race.runs and race.sync == "full":
-        share = race.median("harness") / race.median("sqlite")
+def _judge(race: Race, driver: str) -> list[str]:
+    ratio, rival, wanted = race.ratio(driver), race.rival(driver), race.workload.targets[driver]
+    if ratio is None or rival is None or wanted is None:
+        return ["" if ratio is None else f"{ratio:.2f}x", "", ""]
+    shown, target, met = f"{ratio:.2f}x", f"{wanted:g}x", ratio >= wanted
+    if "sqlite" in race.runs:
+        share = race.median(driver) / race.median("sqlite")
         shown += f", {share:.0%}"
         target += f" or {SHARE_OF_SQLITE:.0%} of SQLite"
         met = met or share >= SHARE_OF_SQLITE
+    if race.workload.wants_lower_p99 and driver == "harness":
+        target += " and a lower p99"
+        met = met and race.median(driver, "p99_ms") < race.median(rival, "p99_ms")
     return [shown, target, verdict(met)]

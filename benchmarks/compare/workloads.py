@@ -2,37 +2,62 @@
 
 from dataclasses import dataclass
 
-PI_FIRST = ("pi-durable", "langgraph", "dbos")
-GRAPH_FIRST = ("langgraph", "dbos", "pi-durable")
-DBOS_FIRST = ("dbos", "langgraph", "pi-durable")
-BRIDGES = ("aio", "blocking")
-SHARE_OF_SQLITE = 0.85  # At sync="full", this also meets the target of `steps`.
+PYTHON_PEERS = ("restate", "dbos", "langgraph")
+ALL_PEERS = (*PYTHON_PEERS, "pi-durable")
+CLIENTS = ("connect_async", "connect")
+SHARE_OF_SQLITE = 0.9  # This also meets the target of `steps`.
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A row of the table. `targets` has the ratio to reach at each sync level that is run."""
+    """One race. `targets` has each of Harness's drivers, with the ratio that it should reach."""
 
     name: str
     n: int
     targets: dict[str, float | None]
-    # The likely winner goes first, so that the others can be cut short. It changes no figure.
-    order: tuple[str, ...] = PI_FIRST
-    beside: tuple[str, ...] = ()
-    # Whether a run is mostly the timed work, so that a long run proves a peer slow.
-    is_rate: bool = True
-    repeats_max: int | None = None
+    sync: str = "full"
+    peers: tuple[str, ...] = ALL_PEERS
+    slow: tuple[str, ...] = ()
+    """Peers that are first tried at a tenth of the size. It changes no ratio."""
+    figure: str = "per_second"
+    """What its table shows: that, "seconds" or "kb_per_task"."""
+    wants_lower_p99: bool = False
 
 
-WORKLOADS = {
-    "steps": Workload("steps", 5000, {"full": 2, "normal": 5}, beside=("sqlite",)),
-    "tasks": Workload("tasks", 2000, {"full": 8, "normal": 8}, beside=BRIDGES),
-    "fanout": Workload("fanout", 2000, {"full": 4, "normal": 5}),
-    "nested": Workload("nested", 1000, {"full": 3, "normal": 8}, GRAPH_FIRST, beside=BRIDGES),
-    "turns": Workload("turns", 200, {"full": 4, "normal": 8}, GRAPH_FIRST),
-    "turns-long": Workload("turns", 2000, {"full": 4, "normal": 8}, DBOS_FIRST),
-    "chats": Workload("chats", 200, {"full": 10, "normal": 10}, GRAPH_FIRST),
-    "reopen": Workload("reopen", 500, {"full": 2}, is_rate=False),
-    "startup": Workload("startup", 1, {"full": 2}, is_rate=False),
-    "parked": Workload("parked", 5000, {"full": None}, is_rate=False, repeats_max=1),
-}
+def _orders(shape: str, n_alone: int, n_together: int, peers: tuple[str, ...]) -> list[Workload]:
+    return [
+        Workload(f"orders-{shape}-64", n_together, {"harness": 2}, peers=peers, slow=_THREADED),
+        Workload(f"orders-{shape}-1", n_alone, {"harness": 2}, peers=peers),
+    ]
+
+
+_THREADED = ("dbos", "langgraph")
+_BY_CLIENTS = dict.fromkeys(CLIENTS, 2)
+_NESTED = {"harness": 4, "asyncio": None, "default tools": 2}
+WORKLOADS = [
+    Workload(
+        "orders-64", 2000, {"harness": 2, **_BY_CLIENTS}, slow=_THREADED, wants_lower_p99=True
+    ),
+    Workload("orders-1", 300, {"harness": 3, **_BY_CLIENTS}),
+    *_orders("def", 150, 1000, PYTHON_PEERS),
+    *_orders("dataclass", 150, 1000, PYTHON_PEERS),
+    *_orders("struct", 150, 1000, ("restate", "dbos")),  # LangGraph can't store a Struct.
+    *_orders("100kb", 40, 192, ALL_PEERS),
+    Workload("steps", 4000, {"harness": 2.4, "sqlite": None}, slow=PYTHON_PEERS),
+    Workload("tasks", 2000, {"harness": 12, "asyncio": None}, slow=_THREADED),
+    Workload("fanout", 2000, {"harness": 12}, slow=("dbos",)),
+    Workload("nested", 1000, _NESTED, slow=("dbos", "pi-durable")),
+    Workload("turns", 200, {"harness": 8}),
+    Workload("chats", 200, {"harness": 15}, slow=(*_THREADED, "pi-durable")),
+    Workload("nested", 1000, {"harness": 10}, "normal", slow=("dbos", "pi-durable")),
+    Workload("turns", 200, {"harness": 10}, "normal"),
+    Workload("reopen", 200, {"harness": 2}, figure="seconds"),
+    Workload("startup", 1, {"harness": 2}, peers=PYTHON_PEERS, figure="seconds"),
+    # Restate's memory is that of its storage engine's caches.
+    Workload("parked", 2000, {"harness": None}, peers=ALL_PEERS[1:], figure="kb_per_task"),
+]
+
+
+def workload(name: str, sync: str = "full") -> Workload:
+    """The race with this name."""
+    return next(each for each in WORKLOADS if (each.name, each.sync) == (name, sync))

@@ -82,7 +82,7 @@ def main(workload: str, size: str, sync: Sync, folder: str, way: str = "host") -
                 figures = shop.time_threads(lambda order: c.call(fulfil(order), id=order.id), n)
         case _:
             sys.exit(__doc__)
-    print(json.dumps(figures | more))
+    print(json.dumps(figures | more | {"db_bytes": path.stat().st_size}))
 
 
 if __name__ == "__main__":

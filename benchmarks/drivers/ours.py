@@ -1,6 +1,6 @@
 """Benchmark driver for Harness. Usage: python -m benchmarks.drivers.ours WORKLOAD N SYNC DIR [HOST]
 
-HOST is trio (the default), or aio or blocking for `tasks` and `nested`.
+HOST is trio (the default), or aio for `tasks` and `nested`.
 """
 
 import gc
@@ -62,19 +62,6 @@ def on_asyncio(workload: str, n: int, sync: Sync, path: Path) -> Figures:
     return {"seconds": asyncio.run(run())}
 
 
-def with_no_loop(workload: str, n: int, sync: Sync, path: Path) -> Figures:
-    from harness import blocking
-
-    with blocking.open_harness(path, work.bench, sync=sync) as h, Stopwatch() as watch:
-        if workload == "tasks":
-            handles = h.start_all([work.Counter(3) for _ in range(n)])
-            assert [handle.result() for handle in handles] == [3] * n
-        else:
-            assert h.call(work.outer(n)) == sum(range(n))
-    work.Bodies.expect({"tasks": 3 * n, "nested": n}[workload])
-    return {"seconds": watch.seconds}
-
-
 def main(workload: str, size: str, sync: Sync, folder: str, host: str = "trio") -> None:
     n, path = int(size), Path(folder, "journal.sqlite").resolve()
     assert not path.exists(), "DIR already holds a journal"
@@ -82,7 +69,7 @@ def main(workload: str, size: str, sync: Sync, folder: str, host: str = "trio") 
     if host == "trio":
         figures = trio.run(on_trio, workload, n, sync, path)
     else:
-        figures = {"aio": on_asyncio, "blocking": with_no_loop}[host](workload, n, sync, path)
+        figures = on_asyncio(workload, n, sync, path)
 
     with closing(apsw.Connection(str(path))) as connection:
         db_bytes = connection.pragma("page_count") * connection.pragma("page_size")

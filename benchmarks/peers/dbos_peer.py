@@ -1,4 +1,4 @@
-"""Benchmark driver for DBOS. Usage: python dbos_peer.py WORKLOAD N SYNC DIR"""
+"""Benchmark driver for DBOS. Usage: python -m benchmarks.peers.dbos_peer WORKLOAD N SYNC DIR"""
 
 import asyncio
 import gc
@@ -139,6 +139,29 @@ class Bench:
         assert self.scalar("SELECT count(*) FROM workflow_status WHERE status != 'SUCCESS'") == 0
         return {"seconds": seconds}
 
+    def orders(self, workload: str) -> Figures:
+        """On threads, since on asyncio DBOS hands each query to a thread."""
+        from benchmarks.orders import STEPS, Shop
+
+        shop = Shop(workload)
+
+        @DBOS.step()
+        def stamp(order: Any, note: str) -> Any:
+            return shop.stamp(order, note)
+
+        @DBOS.workflow()
+        def fulfil(order: Any) -> Any:
+            for note in STEPS:
+                order = stamp(order, note)
+            return order
+
+        def call(order: Any) -> Any:
+            with SetWorkflowID(order.id):
+                return fulfil(order)
+
+        self.open()
+        return shop.time_threads(call, self.n)
+
     def build(self) -> Figures:
         """The first half of `reopen`: this process dies with ten workflows in their second step."""
         global stall
@@ -204,6 +227,7 @@ def main(workload: str, size: str, sync: str, folder: str) -> None:
     assert not bench.path.exists(), "DIR already holds a journal"
     bench.path.parent.mkdir(parents=True, exist_ok=True)
     workloads: dict[str, Callable[[], Figures]] = {
+        "orders": lambda: bench.orders(workload),
         "steps": lambda: bench.run(counter, 1, n, n, n),
         "tasks": lambda: bench.run(counter, n, 3, 3, 3 * n),
         "fanout": lambda: bench.run(parent, 1, n, sum(range(n)), n),
@@ -215,7 +239,7 @@ def main(workload: str, size: str, sync: str, folder: str) -> None:
         "parked": bench.parked,
         "startup": bench.startup,
     }
-    figures = workloads[workload]()
+    figures = workloads[workload.partition("-")[0]]()
 
     assert connections
     for connection in connections:

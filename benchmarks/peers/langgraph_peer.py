@@ -1,4 +1,4 @@
-"""Benchmark driver for LangGraph. Usage: python langgraph_peer.py WORKLOAD N SYNC DIR"""
+"""LangGraph's driver. Usage: python -m benchmarks.peers.langgraph_peer WORKLOAD N SYNC DIR"""
 
 import gc
 import json
@@ -50,6 +50,10 @@ class Count(TypedDict):
 class Fanout(TypedDict):
     n: int
     total: Annotated[int, operator.add]
+
+
+class Sale(TypedDict):
+    order: Any
 
 
 class Chat(TypedDict):
@@ -125,11 +129,11 @@ def waiter(saver: SqliteSaver) -> Graph:
     return run
 
 
-def config(thread: int) -> dict[str, Any]:
+def config(thread: int | str) -> dict[str, Any]:
     return {"configurable": {"thread_id": str(thread)}, "recursion_limit": 10**9}
 
 
-def invoke(graph: Graph, thread: int, value: Any) -> Any:
+def invoke(graph: Graph, thread: int | str, value: Any) -> Any:
     return graph.invoke(value, config(thread), durability="sync")
 
 
@@ -182,6 +186,20 @@ class Bench:
         assert len(executed) == copies * turns
         return {"seconds": seconds}
 
+    def orders(self, workload: str) -> Figures:
+        from benchmarks.orders import STEPS, Shop
+
+        shop = Shop(workload)
+
+        def step(note: str) -> Callable[[Sale], Sale]:
+            return lambda sale: Sale(order=shop.stamp(sale["order"], note))
+
+        chain = StateGraph(Sale).add_sequence([(note, step(note)) for note in STEPS])
+        graph = self.open(chain.add_edge(START, STEPS[0]).compile)
+        return shop.time_threads(
+            lambda order: invoke(graph, order.id, Sale(order=order))["order"], self.n
+        )
+
     def build(self) -> Figures:
         """The first half of `reopen`: this process dies with ten runs in their second step."""
         global stall
@@ -231,6 +249,7 @@ def main(workload: str, size: str, sync: str, folder: str) -> None:
     assert not bench.path.exists(), "DIR already holds a journal"
     bench.path.parent.mkdir(parents=True, exist_ok=True)
     workloads: dict[str, Callable[[], Figures]] = {
+        "orders": lambda: bench.orders(workload),
         "steps": lambda: bench.count(1, n),
         "tasks": lambda: bench.count(n, 3),
         "fanout": lambda: bench.run(parent, [{"n": n}], Fanout(n=n, total=sum(range(n))), n),
@@ -242,7 +261,7 @@ def main(workload: str, size: str, sync: str, folder: str) -> None:
         "parked": bench.parked,
         "startup": bench.startup,
     }
-    figures = workloads[workload]()
+    figures = workloads[workload.partition("-")[0]]()
 
     assert (bench.pragma("journal_mode"), bench.pragma("synchronous")) == ("wal", level)
     figures = {

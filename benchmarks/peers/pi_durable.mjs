@@ -22,11 +22,13 @@ const importSeconds = now() - importStarted;
 
 const SYNC_LEVELS = { normal: 1, full: 2 };
 const PAYLOAD = "x".repeat(200);
+const STEPS = ["reserved", "charged", "shipped"];
 const UNFINISHED = 10;
 const AGENT = { model: { provider: "faux", modelId: "faux-1" } };
 const ROOT_TASK = { ownership: { kind: "conversation" } };
 
 const [workload, size, sync, dir] = process.argv.slice(2);
+const [kind, ...shape] = workload.split("-");
 const n = Number(size);
 let executed = 0; // Step, child and tool bodies run by this process.
 let stall; // When set, a Counter calls it in place of its second step.
@@ -68,6 +70,16 @@ const Parent = task("parent", { phase: "spawn" }, {
   async collect({ state }, run, c) {
     const outcomes = await run.outcomes(state.checkpoint.on, c);
     await run.commit(() => completed(sum(outcomes.map((outcome) => outcome.result))), c);
+  },
+});
+
+// The last step's commit is also the task's end.
+const Fulfil = task("fulfil", { phase: "step" }, {
+  step({ input, state }, run, c) {
+    const { notes, ...rest } = state.checkpoint.order ?? input;
+    const order = { ...rest, notes: [...notes, STEPS[notes.length]] };
+    const next = { status: "running", checkpoint: { phase: "step", order } };
+    return run.commit(() => (order.notes.length === STEPS.length ? completed(order) : next), c);
   },
 });
 
@@ -125,7 +137,7 @@ async function open(provider) {
   const models = createModels();
   if (provider) models.setProvider(provider);
   const registry = createRegistry();
-  registry.install(defineExtension({ name: "bench", tasks: [Counter, Child, Parent, Sleeper], tools }));
+  registry.install(defineExtension({ name: "bench", tasks: [Counter, Child, Parent, Fulfil, Sleeper], tools }));
   const settings = { compaction: { enabled: false } };
   harness = await Harness.open(await SqliteStorage.open(database), { models, registry, settings }, ctx);
   root = await harness.root(ctx, { agent: AGENT });
@@ -169,7 +181,34 @@ async function runChats(chats, turns, toolName, expectedOutput, bodies) {
   return { seconds };
 }
 
+// As in orders.py, on plain objects.
+async function runOrders(callers, lineCount) {
+  const title = "A tin of loose black tea, 250 g";
+  async function fulfilEach(first, end) {
+    const latencies = [];
+    let next = first;
+    await Promise.all(range(callers).map(async () => {
+      while (next < end) {
+        const [i, began] = [next++, now()];
+        const lines = range(lineCount).map((k) => ({ sku: `sku-${i}-${k}`, title, count: k + 1, cents: 450 + k }));
+        const [order] = await results(await start(Fulfil, [{ id: `o-${i}`, customer: `c-${i % 97}`, lines, notes: [] }]));
+        assert.deepEqual([order.id, order.notes, order.lines.length], [`o-${i}`, STEPS, lineCount]);
+        latencies.push(1000 * (now() - began));
+      }
+    }));
+    return latencies;
+  }
+  await open();
+  await fulfilEach(n, n + 1 + Math.floor(n / 10));
+  const started = now();
+  const latencies = await fulfilEach(0, n);
+  const seconds = now() - started;
+  latencies.sort((a, b) => a - b);
+  return { seconds, p50_ms: latencies[Math.floor(n / 2)], p99_ms: latencies[Math.floor((n * 99) / 100)] };
+}
+
 const workloads = {
+  orders: () => runOrders(Number(shape.at(-1)), shape.includes("100kb") ? 1150 : 20),
   steps: () => runTasks(Counter, [n], [n], n),
   tasks: () => runTasks(Counter, Array(n).fill(3), Array(n).fill(3), 3 * n),
   fanout: () => runTasks(Parent, [n], [sum(range(n))], n),
@@ -229,9 +268,9 @@ const workloads = {
   },
 };
 
-assert(Object.hasOwn(workloads, workload) && n > 0 && sync in SYNC_LEVELS && dir, "usage: WORKLOAD N normal|full DIR");
+assert(Object.hasOwn(workloads, kind) && n > 0 && sync in SYNC_LEVELS && dir, "usage: WORKLOAD N normal|full DIR");
 assert(!existsSync(join(dir, "journal.sqlite")), "DIR already holds a journal");
-const figures = await workloads[workload]();
+const figures = await workloads[kind]();
 
 const pragma = async (name) => Object.values(await database.get(`PRAGMA ${name}`))[0];
 assert.deepEqual([await pragma("journal_mode"), await pragma("synchronous")], ["wal", SYNC_LEVELS[sync]]);

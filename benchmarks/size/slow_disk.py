@@ -15,13 +15,14 @@ import trio
 
 from benchmarks.compare import launch
 from benchmarks.compare.race import race
-from benchmarks.compare.report import print_report
-from benchmarks.compare.workloads import PI_FIRST, WORKLOADS
+from benchmarks.compare.report import report
+from benchmarks.compare.workloads import workload as named
 from benchmarks.drivers import talk, work
 from benchmarks.measure import in_new_process, number, parser_of, print_table, scaled, scratch
 from harness import open_harness
 
 SYNC_MS = 10
+_PEERS = ("dbos", "langgraph", "pi-durable")  # Restate's server is static, and takes no shim.
 _STALL_SIZES = {"steps": 200, "tasks": 2000, "chats": 200}
 
 
@@ -70,7 +71,7 @@ def stalls(workload: str, n: int) -> list[str]:
     return [number(statistics.median(late)), number(max(late))]
 
 
-def main(scale: float, repeats: int, peers: Collection[str] = tuple(launch.PEERS)) -> None:
+def main(scale: float, repeats: int, peers: Collection[str] = _PEERS) -> None:
     launch.install(peers)
     sizes = {workload: scaled(n, scale) for workload, n in _STALL_SIZES.items()}
     fast = {workload: in_new_process(stalls, workload, n) for workload, n in sizes.items()}
@@ -80,11 +81,10 @@ def main(scale: float, repeats: int, peers: Collection[str] = tuple(launch.PEERS
             seconds = launch.run(driver, "steps", 20, "full")["seconds"]
             assert seconds >= 20 * SYNC_MS / 1000, f"the syncs of {driver} were not slowed"
         slow = {workload: in_new_process(stalls, workload, n) for workload, n in sizes.items()}
-        changes = {"targets": {"full": 1}, "order": PI_FIRST, "beside": ()}
-        workloads = [dataclasses.replace(WORKLOADS[name], **changes) for name in ("tasks", "chats")]
-        races = [race(each, "full", peers, scale=scale, repeats=repeats) for each in workloads]
-    print(f"\n{__doc__}")
-    print_report(races, footprint=False)
+        changes = {"targets": {"harness": 1}, "slow": ("dbos", "langgraph")}
+        workloads = [dataclasses.replace(named(name), **changes) for name in ("tasks", "chats")]
+        races = [race(each, peers, scale=scale, repeats=repeats) for each in workloads]
+    print(f"\n{__doc__}\n\n{report(races)}")
     head = ["workload", "n", "this disk: median", "longest", "slow disk: median", "longest"]
     rows = [[name, f"{n:,}", *fast[name], *slow[name]] for name, n in sizes.items()]
     print_table("Stalls of the event loop, ms:", head, rows)
@@ -92,5 +92,5 @@ def main(scale: float, repeats: int, peers: Collection[str] = tuple(launch.PEERS
 
 if __name__ == "__main__":
     parser = parser_of(__doc__, repeats=3)
-    parser.add_argument("--peers", nargs="*", choices=launch.PEERS, default=list(launch.PEERS))
+    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS)
     main(**vars(parser.parse_args()))

@@ -3,13 +3,15 @@
 import statistics
 
 from benchmarks.compare import launch
-from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.compare.workloads import workload as named
 from benchmarks.measure import number, parser_of, print_table, scaled, verdict
 
 
 def main(scale: float, repeats: int) -> None:
     rows = []
-    for workload in (each for each in WORKLOADS.values() if each.is_rate):
+    for workload in map(
+        named, ("orders-64", "steps", "tasks", "fanout", "nested", "turns", "chats")
+    ):
         n = scaled(workload.n, scale)
         rounds = [
             [launch.run("harness", workload.name, size, "full") for size in (n, 10 * n)]
