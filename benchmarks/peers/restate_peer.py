@@ -13,6 +13,7 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 import tomllib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -143,17 +144,17 @@ class Bench:
             await asyncio.gather(*(self.call("counter", 1) for _ in range(self.n)))
             await asyncio.gather(*(self.call("counter/send", 3, key) for key in keys))
             await until(all_are_held)
-        with Stopwatch() as watch:
-            async with self.running():
-                values = await asyncio.gather(*(self.call("counter", 3, key) for key in keys))
-                assert values == [3] * UNFINISHED and await self.call("bodies", 0) == 2 * UNFINISHED
-        return {"seconds": watch.seconds, "per_second": UNFINISHED / watch.seconds}
+        began = time.perf_counter()
+        async with self.running():
+            values = await asyncio.gather(*(self.call("counter", 3, key) for key in keys))
+            seconds = time.perf_counter() - began
+            assert values == [3] * UNFINISHED and await self.call("bodies", 0) == 2 * UNFINISHED
+        return {"seconds": seconds, "per_second": UNFINISHED / seconds}
 
     async def startup(self) -> Figures:
-        with Stopwatch() as watch:
-            async with self.running():
-                pass
-        return {"seconds": watch.seconds}
+        began = time.perf_counter()
+        async with self.running():
+            return {"seconds": time.perf_counter() - began}
 
 
 def main(workload: str, size: str, sync: str, folder: str) -> None:
