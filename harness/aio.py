@@ -76,6 +76,7 @@ def _anyio_deadline() -> float:
 
 
 class _AsyncioLoop(Loop):
+    name = "asyncio"
     sees_deadlines = False
 
     def __init__(self) -> None:

@@ -16,7 +16,8 @@ from harness.cli.work import SCAN_RECORDS_MAX
 from harness.define.errors import HarnessError
 from harness.journal import Reader, Record
 from harness.rules import keys
-from harness.rules.doubt import RECONCILE_FAILED
+from harness.rules.doubt import RECONCILE_FAILED, is_of_restore
+from harness.rules.failures import WRONG_LOOP
 from harness.rules.records import Asked, Blocker
 from harness.rules.retries import Consent, plan_retry
 
@@ -73,6 +74,9 @@ def for_doubt(reader: Reader, record: Record) -> list[Step]:
     ]
     if record.blocked_by == "doubt" and record.doubt and record.doubt.tries:
         steps.append(Step(_LOOK_AGAIN, command("retry", journal, id)))
+    if record.doubt and is_of_restore(record.doubt):
+        when = f"or, only if the original made none of the calls that are ahead of {root.id}"
+        steps.append(Step(when, command("retry", journal, root.id, "--ignore-restore")))
     return steps
 
 
@@ -84,6 +88,8 @@ def for_block(reader: Reader, record: Record, blocker: Blocker) -> list[Step]:
         case "code":
             check = command("inspect", journal, id, "--app", "MODULE")
             return [Step("deploy the code that it needs, and check that first", check), give_up]
+        case "rerun" if (record.blocked or "").startswith(WRONG_LOOP):
+            return [Step("start the runner again on its earlier event loop"), give_up]
         case "rerun":
             calls = command("inspect", journal, id)
             return [Step("deploy code that makes the calls that are stored", calls), give_up]

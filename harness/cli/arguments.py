@@ -74,7 +74,11 @@ def when(ctx: click.Context, option: click.Parameter, text: str | None) -> float
 def runner_options(command: F) -> F:
     """Add the options that every command which runs work has, named as in Python."""
     for option in (
-        click.option("--asyncio", is_flag=True, help="Run the code on asyncio, not trio."),
+        click.option(
+            "--asyncio/--trio",
+            default=None,
+            help="The event loop. By default it is that of the journal's last runner, or trio.",
+        ),
         click.option("--deps", metavar="MODULE:NAME", help="The object that is `ctx.deps`."),
         click.option(
             "--sync",

@@ -31,17 +31,22 @@ from harness.runtime.host.opening import open_harness
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.02
+_CLOSE_SECONDS_MAX = 3
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Runner:
     """Runs a journal on either event loop. One signal drains it, and a second closes it."""
 
-    def __init__(self, grace: float, asyncio: bool, deps: str | None, **options: Any) -> None:
+    def __init__(
+        self, grace: float, asyncio: bool | None, deps: str | None, **options: Any
+    ) -> None:
         self._grace_seconds, self._on_asyncio = grace, asyncio
         self._options: dict[str, Any] = options | {"deps": load_object(deps) if deps else None}
         self.sleep: Callable[[float], Awaitable[None]] = trio.sleep
         self.signals: list[int] = []
+        self._last_resort = threading.Timer(_CLOSE_SECONDS_MAX, self._exit)
+        self._hurried = threading.Lock()
 
     def run(
         self, journal: str, extensions: Sequence[Extension], body: Callable[[Harness], Awaitable[T]]
@@ -55,6 +60,8 @@ class _Runner:
                 return result
 
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        if self._on_asyncio is None:
+            self._on_asyncio = _ran_on_asyncio(journal)
         with self._catching_signals():
             if not self._on_asyncio:
                 return trio.run(main)
@@ -71,7 +78,8 @@ class _Runner:
 
         def note(number: int, frame: object) -> None:
             self.signals.append(number)
-            if len(self.signals) > 1:  # A thread can hold up the close, so a third one kills.
+            if len(self.signals) > 1:  # A third one kills.
+                self._hurry()
                 for each in _STOP_SIGNALS:
                     signal.signal(each, signal.SIG_DFL)
 
@@ -90,8 +98,20 @@ class _Runner:
         try:
             yield
         finally:
+            self._last_resort.cancel()
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    def _hurry(self) -> None:
+        """Bound the close, which code that can't be cancelled would hold up for ever."""
+        if self._hurried.acquire(blocking=False):
+            self._last_resort.start()
+
+    def _exit(self) -> None:
+        # The journal has all that was acknowledged, so this is just a crash.
+        with suppress(OSError):
+            os.write(2, b"exiting without a close, since some code won't stop\n")
+        os._exit(128 + self.signals[0] if self.signals else 1)
 
     async def is_idle(self, h: Harness) -> bool:
         """Whether no code is running, after a short wait for that."""
@@ -119,8 +139,16 @@ class _Runner:
             )
         while not await h.drain(_POLL_SECONDS):
             if len(self.signals) > 1 or time.monotonic() >= give_up:
+                self._hurry()
                 say("stopped with code running: see `harness inspect --if-restarted`", aside=True)
                 return
+
+
+def _ran_on_asyncio(journal: str) -> bool:
+    # If it is new or can't be read, opening it makes it or says why not.
+    with suppress(HarnessError), open_reader(journal) as reader:
+        return reader.loops()[-1:] == ["asyncio"]
+    return False
 
 
 @contextmanager

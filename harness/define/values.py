@@ -163,6 +163,12 @@ class Codec:
         """The JSON of `value`, checked as by `pack`."""
         return self.seal(value, bytes_max, host)[0]
 
+    def in_full(self, value: Any) -> bytes:
+        """A value's stored JSON, with the defaults that are left out of that."""
+        with contextlib.suppress(Exception):  # An excluded field may hold a live object.
+            return encode(self._form.write(value, 2))
+        return self.show(value)
+
     def show(self, value: Any) -> bytes:
         """A value's JSON for outsiders, as `schema_of(..., shown=True)` describes it."""
         return encode(self._form.write(value, SHOWN))

@@ -12,7 +12,17 @@ from harness.define.outcome import FinalStatus
 from harness.journal.formats import FORMAT, damaged, read_records
 from harness.journal.queries import SQLITE, Queries
 from harness.rules import keys
-from harness.rules.records import BACKUP, OPENED, RESTORED, RUNS, Event, EventKind, Queued, Record
+from harness.rules.records import (
+    BACKUP,
+    LOOPS,
+    OPENED,
+    RESTORED,
+    RUNS,
+    Event,
+    EventKind,
+    Queued,
+    Record,
+)
 
 T = TypeVar("T")
 FINAL_STATUSES: tuple[str, ...] = get_args(FinalStatus)
@@ -252,6 +262,10 @@ class Reader(abc.ABC):
     def left_open(self) -> bool:
         """Whether the last runner hasn't closed the journal: it is still there, or it crashed."""
         return any(event.detail == OPENED for event in self.latest(stream=RUNS))
+
+    def loops(self) -> list[str]:
+        """The event loops that runners have used, with that of the last runner last."""
+        return [entry.detail.strip('"') for entry in self.latest(2, stream=LOOPS)]
 
     def awaits_restore(self) -> bool:
         """Whether this is a backup that no operator has let run yet."""

@@ -114,7 +114,8 @@ def next_action(record: Record, facts: Facts, conditions: Conditions) -> Action:
         return "run"
     if isinstance(definition, Tool):
         hooked = definition.approval or (conditions.has_hooks and not record.unhooked)
-        if hooked and facts.vetted is None and record.unbegun:
+        # Other code may have put it to a person, whose answer this code must still hear.
+        if (hooked or record.in_hooks) and facts.vetted is None and record.unbegun:
             return "vet"
         if record.vouched < conditions.restored_seq and definition.has_effect:
             return "suspect"
@@ -152,7 +153,7 @@ def _in_doubt(record: Record, pending: Doubt, tool: Tool[..., object]) -> Action
             return "delay"
         return "reconcile" if record.wait is None else "wait"
     # With no reconciler, the code is older than what began the call, and mustn't fail it.
-    holds = tool.on_doubt == "hold" or pending.by_hand or reconciler is None
+    holds = tool.on_doubt == "hold" or reconciler is None or doubt.is_suspicion(pending)
     if holds and not record.stopping:
         return "rest" if record.blocked_by == "doubt" else "hold"
     return "give_up"

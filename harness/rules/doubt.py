@@ -1,5 +1,7 @@
 """What becomes of an unsafe call that began and didn't complete."""
 
+import re
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Raw
@@ -15,6 +17,7 @@ INTERRUPTED = failure(
     "interrupted",
     "a restart cut it off after it had begun, so its effect may or may not have happened",
 )
+WRONG_LOOP = failure("interrupted", "it had begun, and was cut off by the wrong event loop")
 _RESTORED = failure(
     "interrupted",
     "this journal is a restored backup, and the original may have gone on to make this call",
@@ -23,6 +26,7 @@ _RETRIED = failure(
     "interrupted",
     "its run is a retry that Harness 0.1 began, and the run before it may have made this call",
 )
+_POSITION = re.compile(r"[/.]\d+$")
 _TIMEOUTS_MAX = 3
 RECONCILE_FAILED = "(and `reconcile` failed with"
 _NO_MORE_TRIES = 2**30
@@ -51,14 +55,43 @@ def suspect(record: Record, definition: Definition, now_ms: int, restored_seq: i
     record = vouch(transitions.begin(record, definition, now_ms), restored_seq)
     if retried:  # Its idempotency key may be a new one, so `reconcile` can't tell.
         return replace(arise(record, _RETRIED), doubt=Doubt(_RETRIED, by_hand=True))
-    if definition.settles:
+    # A failure would have its caller take another branch, or a handler undo sound work.
+    if definition.settles or record.parent is not None or record.handler:
         return arise(record, _RESTORED)
     return transitions.conclude(record, _RESTORED)
 
 
 def is_suspicion(doubt: Doubt) -> bool:
     """Whether `suspect` raised this doubt."""
-    return doubt.ending.message in (_RESTORED.message, _RETRIED.message)
+    return is_of_restore(doubt) or doubt.ending.message == _RETRIED.message
+
+
+def is_of_restore(doubt: Doubt) -> bool:
+    """Whether the call hasn't been made here, and may have been by the original of this backup."""
+    return doubt.ending.message.startswith(_RESTORED.message)
+
+
+def is_known_by_key(line: Iterable[Record], restored_seq: int) -> bool:
+    """Whether what the original did under a call's key was this call, given it and those above.
+
+    A position that was taken since the restore may have gone to other work in the original.
+    """
+    return not any(
+        each.seq > restored_seq and each.parent and _POSITION.search(each.id) for each in line
+    )
+
+
+def hand_over(record: Record, found: str | None) -> Record:
+    """Leave it to a person, with what `reconcile` found of the original's call, if anything."""
+    why = (
+        "`reconcile` found no effect, but the original may have failed here, and then have done "
+        "the same under another key"
+        if found is None
+        else f"`reconcile` found {found}, but the call has no `key=` all the way up, so that may "
+        "be the result of another call in the same position"
+    )
+    ending = replace(_RESTORED, message=f"{_RESTORED.message}; {why}")
+    return replace(record, doubt=Doubt(ending, by_hand=True), wait=None, crashes=0)
 
 
 def vouch(record: Record, restored_seq: int) -> Record:

@@ -22,16 +22,21 @@ _TRACEBACK_BYTES_MAX = 16_384
 _LEAVES_DESCRIBED_MAX = 50
 _CUT = "\n[... output cut here ...]\n"
 
-_USE_ASYNCIO = "this is asyncio code, and the harness runs on trio: use `harness.aio.open_harness`"
-_USE_TRIO = "this is trio code, and the harness runs on asyncio: use `harness.open_harness`"
+_REMEDIES = {
+    "asyncio": "this is asyncio code, and the harness runs on trio: use `harness.aio.open_harness`"
+    ", or `--asyncio`",
+    "trio": "this is trio code, and the harness runs on asyncio: use `harness.open_harness`"
+    ", or `--trio`",
+}
 # What each library says when it is awaited under the other.
 _WRONG_LIBRARY = {
-    "no running event loop": _USE_ASYNCIO,
-    "There is no current event loop": _USE_ASYNCIO,
-    "received unrecognized yield message": _USE_ASYNCIO,
-    "must be called from async context": _USE_TRIO,
-    "Task got bad yield": _USE_TRIO,
+    "no running event loop": "asyncio",
+    "There is no current event loop": "asyncio",
+    "received unrecognized yield message": "asyncio",
+    "must be called from async context": "trio",
+    "Task got bad yield": "trio",
 }
+WRONG_LOOP = "it needs the event loop that this journal ran on before"
 
 
 def clip(text: str, bytes_max: int) -> str:
@@ -73,14 +78,33 @@ def describe(error: BaseException) -> str:
     return _fit(text, _MESSAGE_BYTES_MAX)
 
 
-def _line(error: BaseException) -> str:
+def _text(error: BaseException) -> str:
     try:
-        text = str.__str__(str(error))
+        return str.__str__(str(error))
     except BaseException:
-        text = "(it can't be printed)"
-    if issubclass(type(error), RuntimeError | TypeError):
-        text += "".join(f" ({remedy})" for sign, remedy in _WRONG_LIBRARY.items() if sign in text)
+        return "(it can't be printed)"
+
+
+def _line(error: BaseException) -> str:
+    text = _text(error)
+    if (loop := _loop_named(error)) is not None:
+        text += f" ({_REMEDIES[loop]})"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _loop_named(error: BaseException) -> str | None:
+    text = _text(error) if issubclass(type(error), RuntimeError | TypeError) else ""
+    return next((loop for sign, loop in _WRONG_LIBRARY.items() if sign in text), None)
+
+
+def loop_needed(error: BaseException) -> str | None:
+    """The event loop that code was written for, if it raised this for want of it."""
+    return next(filter(None, map(_loop_named, leaves(error, chained=True))), None)
+
+
+def why_wrong_loop(loop: str) -> str:
+    """What such code is blocked with."""
+    return f"{WRONG_LOOP}, since {_REMEDIES[loop]}"
 
 
 def _fit(text: str, bytes_max: int) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from harness.define.codec.fresh import differs_by_chance
 from harness.define.definition import Definition
 from harness.define.errors import BadValue, KeyConflict
 from harness.define.handle import Host
@@ -37,6 +38,7 @@ class Order:
     ending: Ending | None = None
     by_model: bool = False
     wait: Wait | None = None
+    work: Call[Any] | Task[Any] | None = None  # As its caller wrote it.
 
 
 @attrs.frozen
@@ -76,7 +78,7 @@ def describe(
         raise BadValue(f"{work!r} is not work: call the tool, or make an instance of the task")
     installed = definitions.get(name)
     definition = installed if isinstance(work, Call) and installed else own
-    order = Order("tool", name, NULL, 0, definition)
+    order = Order("tool", name, NULL, 0, definition, work=work)
     if definition is not None:
         order.kind, order.version = definition.kind, definition.version
         try:
@@ -196,6 +198,27 @@ def is_same(record: Record, order: Order, host: Host | None) -> bool:
     # Without code that reads both, the stored one may have had its defaults filled in.
     stored, given = msgspec.json.decode(record.input), msgspec.json.decode(order.input)
     return isinstance(stored, dict) and isinstance(given, dict) and (stored | given) == stored
+
+
+def is_same_request(record: Record, order: Order, host: Host | None) -> bool:
+    """As `is_same`, apart from defaults that are made afresh each time, such as a new UUID.
+
+    It is for hosts only. Code that reruns would go on with a value that its call never had.
+    """
+    if is_same(record, order, host):
+        return True
+    definition, work = order.definition, order.work
+    if definition is None or work is None or (record.name, record.inline) != (order.name, False):
+        return False
+    try:
+        stored = loading.upgrade(record.input, record.input_version, definition, host)
+        given, again = (
+            definition.input.convert(dict(work.args), host) if isinstance(work, Call) else work
+            for _ in range(2)
+        )
+    except BadValue:
+        return False
+    return differs_by_chance(stored, given, again)
 
 
 def conflict(record: Record, order: Order) -> KeyConflict:

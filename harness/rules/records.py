@@ -325,6 +325,8 @@ class Queued(Struct, frozen=True, gc=False):
 RUNS = "@runs"
 OPENED = '"opened"'
 CLOSED = '"closed"'
+# An entry, "trio" or "asyncio", each time that a runner has another event loop than the last.
+LOOPS = "@loops"
 # The start of each stream that has an entry for every beginning under a rate limit.
 RATES = "@rate/"
 # The stream that says that a journal is a backup, and then that an operator has let it run.

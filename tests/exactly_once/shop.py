@@ -73,7 +73,7 @@ def release(number, **options):
 
         async def pay_postage(self, ctx: Context):
             what = f"{self.name}: postage"
-            self.receipts[what] = await ctx.call(Call("charge", {"what": what}))
+            self.receipts[what] = await ctx.call(Call("charge", {"what": what}), key="postage")
 
     if number == 1:
 

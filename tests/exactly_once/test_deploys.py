@@ -73,6 +73,8 @@ async def test_a_restored_backup_finds_the_charges_that_its_original_went_on_to_
     async with running(journal, 2, bank) as h:
         for id in ids:
             await h.send(id, Packed())
+        await h.idle()
+        await h.retry("did not", ignore_restore=True)
         audit(bank, {id: await (await h.handle(id)).result() for id in ids})
 
 

@@ -160,7 +160,7 @@ async def test_a_restored_backup_repeats_nothing_that_its_original_went_on_to_do
 
         @phase
         async def bill(self, ctx):
-            await ctx.call(charge(self.month))
+            await ctx.call(charge(self.month), key=f"month-{self.month}")
             self.month += 1
             return Sleep(100, then=self.bill) if self.month < 4 else Done()
 
@@ -180,9 +180,12 @@ async def test_a_restored_backup_repeats_nothing_that_its_original_went_on_to_do
     async with open_harness(backup, ext) as h:
         await h.call(charge(-1))  # New work is not the original's.
         if not reconciles:
-            assert await status_of(h, "o/2") == "blocked"
-            await h.settle("o/2", result=None)
-        await result_of(h)  # Nor is what follows a sleep that ends after the restore.
+            assert await status_of(h, "o/month-1") == "blocked"
+            await h.settle("o/month-1", result=None)
+        await anyio.sleep(150)
+        assert h.record("o/month-2").blocked_by == "doubt"
+        await h.retry("o", ignore_restore=True)
+        await result_of(h)
     assert sorted(charges.values()) == [[-1], [0], [1], [2], [3]]
 
 

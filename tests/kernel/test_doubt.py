@@ -449,7 +449,7 @@ async def test_only_its_own_option_lifts_the_suspicion_of_a_restore(
     @ext.tool(replay="safe")
     async def order(ctx: Context) -> str:
         assert "mended" in log
-        return await ctx.call(bank.work)
+        return await ctx.call(bank.work, key="charge")
 
     async with opened(ext) as h:
         await (await h.start(order(), id="o")).outcome()

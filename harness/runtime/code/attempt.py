@@ -11,7 +11,7 @@ from msgspec import Raw
 from harness.define.context import Context
 from harness.define.definition import Definition
 from harness.define.errors import DefinitionError, HarnessError, JournalError, KeyConflict
-from harness.rules import failures, transitions
+from harness.rules import doubt, failures, transitions
 from harness.rules.records import Record, Space
 from harness.runtime.code.handles import Handles, current
 from harness.runtime.code.services import Services
@@ -112,17 +112,39 @@ class Attempt(Job):
             if not self.stopped:
                 services.endings.conclude(node, failures.ending_of(flaw))
 
+    @property
+    def is_rerun(self) -> bool:
+        """Whether this code has run before, perhaps as an earlier release had it."""
+        return self.node.restarted or self.node.record.rerun or self.node.record.attempt > 1
+
     def _is_blocked(self, error: BaseException | None) -> bool:
         """Block code that no longer fits what is stored. Failing would undo work that is sound."""
-        conflict, node = self.conflict, self.node
-        if conflict is None and error is not None and (node.restarted or node.record.rerun):
+        conflict = self.conflict
+        if error is not None and not self.stopped and self._awaits_its_loop(error):
+            return True
+        if conflict is None and error is not None and self.is_rerun:
             conflict = next((e for e in failures.leaves(error) if type(e) is KeyConflict), None)
         if conflict is None or not self.blocks or self.stopped:
             return False
-        node.restarted = True
-        self.services.starter.question_below(node)
-        self.services.table.block(node, "rerun", failures.describe(conflict))
+        self._block(failures.describe(conflict))
         return True
+
+    def _awaits_its_loop(self, error: BaseException) -> bool:
+        """Block code that was written for the event loop of an earlier runner."""
+        services, record, loop = self.services, self.node.record, failures.loop_needed(error)
+        if loop in (None, services.loop.name) or loop not in services.harness().journal.loops():
+            return False
+        if self.space == "body" and record.kind == "tool" and record.replay == "unsafe":
+            services.endings.doubt(self.node, doubt.WRONG_LOOP)
+        elif not self.blocks and self.space != "reconcile":
+            return False
+        self._block(failures.why_wrong_loop(loop or ""))
+        return True
+
+    def _block(self, why: str) -> None:
+        self.node.restarted = True
+        self.services.starter.question_below(self.node)
+        self.services.table.block(self.node, "rerun", why)
 
     def mismatch(self, error: KeyConflict, by_model: bool) -> KeyConflict:
         """Note that this code doesn't fit what an earlier run stored, so that it can't go on.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 import msgspec
 from msgspec import Raw
 
-from harness.define.errors import BadValue, Blocked, DefinitionError
+from harness.define.errors import BadValue, Blocked, DefinitionError, KeyConflict
 from harness.define.outcome import Code, FinalStatus, Outcome
 from harness.define.questions import Approval
 from harness.define.tool import Call, Tool
@@ -46,28 +46,44 @@ class BeforeHooks(_Hooks):
     async def code(self) -> tuple[Raw, Any]:
         tool, node = self.definition, self.node
         data, arguments = node.record.input, self.value
-        granted = None
+        granted, asked = None, self._asked_before() if node.restarted else []
         for edits in itertools.count():
             # A person's changes go through the hooks too. If those alter them, it asks again.
-            data, arguments = await self._hooked(data, arguments, f"before{edits or ''}")
-            call = tool.call_of(arguments)
+            data, arguments = await self._hooked(data, arguments, f"before{edits or ''}", asked)
+            space = keys.key_space(f"approval{edits or ''}", node.record.round)
+            # Once a person has been asked, only their yes lets it run, whatever the rule is now.
             if data == granted or not (
-                tool.approval is True or (tool.approval and tool.approval(call))
+                tool.approval is True
+                or any(space in part for part in asked)
+                or (tool.approval and tool.approval(tool.call_of(arguments)))
             ):
                 break
-            if not (changes := await self._approve(data, edits)):
+            if not (changes := await self._approve(tool.input.in_full(arguments), space)):
                 break
             data, arguments = self._pack(Call(tool.name, msgspec.json.decode(data) | changes))
             granted = data
         return data, arguments
 
+    def _asked_before(self) -> list[str]:
+        """The keys of the questions, open or answered, that were put before a restart."""
+        id = self.node.record.id
+        return [
+            each.id.rpartition("/")[2]
+            for each in self.services.harness().journal.below(id)
+            if each.kind == "question" and each.parent == id and each.space == "hook"
+        ]
+
     def _pack(self, call: Call[Any]) -> tuple[Raw, Any]:
         services = self.services
         return self.definition.pack_call(call, services.bounds.value_bytes_max, services.handles)
 
-    async def _hooked(self, data: Raw, arguments: Any, when: str) -> tuple[Raw, Any]:
-        tool = self.definition
+    async def _hooked(
+        self, data: Raw, arguments: Any, when: str, asked: list[str]
+    ) -> tuple[Raw, Any]:
+        tool, space = self.definition, keys.key_space(when, self.node.record.round)
+        unheard = asked and [part for part in asked if space in part]
         for hook in self.each(self.services.registry.before_hooks, when):
+            unheard = unheard and [part for part in unheard if self.prefix not in part]
             changed = await hook(self, call := tool.call_of(arguments))
             if changed is not None and not (
                 isinstance(changed, Call) and changed.name == tool.name
@@ -78,20 +94,23 @@ class BeforeHooks(_Hooks):
                 )
             # Packed even if the hook returned nothing, since it may have changed them in place.
             data, arguments = self._pack(changed or call)
+        if unheard:
+            why = f"{self.id}/{unheard[0]} was asked by a `before_tool` hook that is gone"
+            error = KeyConflict(f"{why}, so nothing would heed its answer: restore the hook")
+            raise self.mismatch(error, False)
         return data, arguments
 
-    async def _approve(self, data: Raw, edits: int) -> dict[str, Any] | None:
+    async def _approve(self, data: bytes, space: str) -> dict[str, Any] | None:
         """The arguments that a person has changed, if they grant the call."""
         # The key is made from the arguments, so a yes can never pass for other ones.
         canonical = msgspec.json.encode(msgspec.json.decode(data), order="sorted")
-        space = keys.key_space(f"approval{edits or ''}", self.node.record.round)
         part = space + hashlib.sha256(canonical).hexdigest()[:16]
         for id in list(self.node.children or ()):
             last = id.rpartition("/")[2]
             stale = space in last and not last.endswith(part) and self.services.table.live(id)
             if stale:
                 self.services.endings.abort(stale, "leftover")
-        prompt = f"Approve {self.name}({bytes(data).decode()})?"
+        prompt = f"Approve {self.name}({data.decode()})?"
         asked = Asked(prompt, _YES_OR_NO, tool=self.name, arguments=msgspec.json.decode(data))
         answer = await self.ask_at(part, codec_of(bool | Approval), asked, None)
         approval = answer if isinstance(answer, Approval) else Approval(answer)

@@ -134,5 +134,5 @@ class Keyed(Attempt):
                 "result may be stale: put a counter in the key, or read it with `ctx.child`"
             )
         error = orders.conflict(existing, order)
-        reruns = (node.restarted or node.record.rerun) and not stale
+        reruns = self.is_rerun and not stale
         raise self.mismatch(error, order.by_model) if reruns else error

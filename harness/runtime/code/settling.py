@@ -15,6 +15,8 @@ from harness.runtime.code.hooks import end_call
 from harness.runtime.code.services import Services
 from harness.runtime.core.node import Node
 
+_SHOWN_BYTES_MAX = 300
+
 
 class Reconciliation(Body):
     """One try of a tool's `reconcile`."""
@@ -45,12 +47,14 @@ class Reconciliation(Body):
             except BadValue as refusal:
                 error = refusal
             else:
-                self._note()
-                took_effect(services, node, ending.value, tool)
+                if not self._hands_over(ending.value):
+                    self._note()
+                    took_effect(services, node, ending.value, tool)
                 return
         if self.said_no_effect(error):
-            self._note()
-            had_no_effect(services, node, tool)
+            if not self._hands_over(None):
+                self._note()
+                had_no_effect(services, node, tool)
             return
         retry, tries = self._reconciler.retry, self._doubt.tries + 1
         hopeful = not retry.on or error is None or failures.deserves_retry(error, retry)
@@ -59,6 +63,18 @@ class Reconciliation(Body):
         problem = self.failure(error).message
         record = doubt.tried(node.record, self._doubt, problem, until_ms if again else None, again)
         services.table.save(node, record, "retry", f"reconcile: {problem}")
+
+    def _hands_over(self, found: Raw | None) -> bool:
+        """After a restore, leave a call to a person if this answer doesn't settle it."""
+        record, table = self.node.record, self.services.table
+        if not doubt.is_of_restore(self._doubt) or record.parent is None:
+            return False
+        line = table.records([record.id, *keys.above(record.id)]).values()
+        if record.stopping if found is None else doubt.is_known_by_key(line, record.vouched):
+            return False
+        shown = None if found is None else failures.clip(bytes(found).decode(), _SHOWN_BYTES_MAX)
+        table.save(self.node, doubt.hand_over(record, shown))
+        return True
 
     def _note(self) -> None:
         self.services.table.save(self.node, doubt.tried(self.node.record, self._doubt))

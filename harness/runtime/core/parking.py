@@ -61,7 +61,7 @@ class Parking:
         if wait.policy == "first":
             self._waiters.stop_gathering(node)
             node.gathering = node.gathering if woken is ended else None
-        if self._restoration.is_outwaited(recipient.record, wait):
+        if self._restoration.is_outwaited(recipient.record, node.record, wait):
             self._vouch(node, recipient)
         record = waits.wake(node.record, wait, woken)
         (self._table.save if record.ending is None else self._endings.stop)(node, record)

@@ -55,8 +55,14 @@ class Restoration:
         """The `vouched` of a root that is started now, by the host or by a command."""
         return 0 if uid in self._commands else self.seq
 
-    def is_outwaited(self, record: Record, wait: Wait) -> bool:
-        """Whether the original was still in this wait when it stopped, whatever it was sent."""
+    def is_outwaited(self, record: Record, waiter: Record, wait: Wait) -> bool:
+        """Whether the original was still in this wait when it stopped, whatever it was sent.
+
+        Only a wait that was in the backup tells. A later one counts from the copy's own time.
+        """
         return (
-            0 <= record.vouched < self.seq and wait.is_pause and (wait.until_ms or 0) > self.at_ms
+            0 <= record.vouched < self.seq
+            and waiter.last_event < self.seq
+            and wait.is_pause
+            and (wait.until_ms or 0) > self.at_ms
         )

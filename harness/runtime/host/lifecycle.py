@@ -9,7 +9,7 @@ import attrs
 
 from harness.define.errors import JournalError
 from harness.rules import transitions
-from harness.rules.records import CLOSED, NULL, OPENED, RUNS, Ending, Record
+from harness.rules.records import CLOSED, LOOPS, NULL, OPENED, RUNS, Ending, Record
 from harness.rules.recovery import Recovery, plan_recovery
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.listener import Listener
@@ -68,6 +68,8 @@ class Lifecycle:
         runner.restoration.check()
         self.preview().carry_out()
         self._life.move("starting")
+        if runner.store.loops()[-1:] != [runner.loop.name]:
+            runner.writer.entry(LOOPS, f'"{runner.loop.name}"')
         self._opened_seq = runner.writer.entry(RUNS, OPENED)
         await self._pruning.eraser.catch_up()  # No code may find half of what was deleted.
         self._schedules.load()

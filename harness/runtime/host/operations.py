@@ -58,7 +58,7 @@ class Operations:
         for id, work in zip(ids, works, strict=True):
             if id not in existing:
                 orders.check_startable(work.order, id)
-            elif not orders.is_same(existing[id], work.order, runner.handles):
+            elif not orders.is_same_request(existing[id], work.order, runner.handles):
                 raise orders.conflict(existing[id], work.order)
         return [
             Handle(id, runner.handles, work.order.definition)
@@ -242,10 +242,13 @@ class Operations:
             changed = doubt.vouch(changed, restored_seq)
         if changed != record:
             table.amend(changed)
-        if told.ignore_unaccounted and record.ended_ms is None:
-            if record.id in runner.accounts.open:
-                runner.accounts.ignore_effects(record.id)
-            if record.doubt and record.doubt.by_hand and changed.vouched >= restored_seq:
+        if told.ignore_unaccounted and record.id in runner.accounts.open:
+            runner.accounts.ignore_effects(record.id)
+        if (pending := record.doubt) is not None and doubt.is_suspicion(pending):
+            lifted = (
+                told.ignore_restore if doubt.is_of_restore(pending) else told.ignore_unaccounted
+            )
+            if lifted:
                 self._settle_unfinished(changed, None)
 
     def existing(self, target: Target) -> Record:

@@ -89,6 +89,7 @@ class Loop(abc.ABC):
 
     virtual = False
     """Whether time is a test's. Then nothing depends on the real clock, so runs repeat."""
+    name = "trio"
     sees_deadlines = True
     """Whether `under_deadline` can always tell."""
     wall_seconds: Callable[[], float] = time.time
