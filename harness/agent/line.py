@@ -49,12 +49,12 @@ class Line:
 
     def __init__(self, ctx: Context, log: Log, agent: Any, limited: Any = None) -> None:
         self._limited = limited  # The run, if its agent has limits.
-        self.ctx, self.log, self.agent = ctx, log, agent
+        self.ctx, self.h, self.log, self.agent = ctx, ctx.harness, log, agent
         self.toolbox: Toolbox | None = None
         self.model: Model = agent.model  # That of the last request.
         self.offered: Sequence[ToolSpec] = ()  # The tools of the last request, after the hooks.
         self.reply: ModelMessage | None = None  # The model's own reply to it, if that was whole.
-        self.ledger, self._deltas = Ledger(ctx, log), Deltas(ctx, log)
+        self.ledger, self._deltas = Ledger(ctx, log), Deltas(ctx, log, self.h.now_ms)
         self._failure: ModelError | None = None
         self._output_chars = 0
 
@@ -65,7 +65,7 @@ class Line:
             exchange = Exchange(self.log.id, self.agent.name, model, request, _NO_USAGE)
             self.model, self.reply, self.offered = model, None, request.tools
             try:
-                if hooks := hooks_of(self.ctx.harness.registry):
+                if hooks := hooks_of(self.h.registry):
                     return await self._through_hooks(hooks, exchange, new)
                 return await self._send(exchange, request)
             except ModelError as error:
@@ -154,7 +154,7 @@ class Line:
 
     async def _store_specs(self, tools: Described) -> None:
         """As the host's entries, since they outlast this run and must not hold its id."""
-        h = self.ctx.harness
+        h = self.h
         stored = logs_of(h).tools_stored
         for digest, text in tools.texts.items():
             if digest not in stored:

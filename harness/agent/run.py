@@ -63,10 +63,10 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
     keep: int = 0
 
     def _log(self, ctx: Context) -> Log:
-        if Log not in ctx.scratch:
+        log: Log | None = ctx.scratch.get(Log)
+        if log is None:
             id = self.conversation or "@" + ctx.id
-            ctx.scratch[Log] = logs_of(ctx.harness).load(ctx.harness, id)
-        log: Log = ctx.scratch[Log]
+            log = ctx.scratch[Log] = logs_of(ctx.harness).load(ctx.harness, id)
         return log
 
     @phase

@@ -1,5 +1,7 @@
 """Stores a reply's text as it streams."""
 
+from collections.abc import Callable
+
 from harness.agent.entries import Delta, Retracted
 from harness.agent.log import Log
 from harness.agent.model import Reasoning, Text
@@ -14,8 +16,8 @@ _BEFORE_A_PAUSE = tuple(".:!?\n。：！？")  # noqa: RUF001
 class Deltas:
     """The text of a run's open request."""
 
-    def __init__(self, ctx: Context, log: Log) -> None:
-        self._ctx, self._log = ctx, log
+    def __init__(self, ctx: Context, log: Log, now_ms: Callable[[], int]) -> None:
+        self._ctx, self._log, self._now_ms = ctx, log, now_ms
         self._held: list[str] = []
         self._held_is_reasoning = False
         self._stored_ms = 0
@@ -26,7 +28,7 @@ class Deltas:
             self.flush()
             self._held_is_reasoning = isinstance(piece, Reasoning)
         self._held.append(piece.text)
-        waited_ms = abs(self._ctx.harness.now_ms() - self._stored_ms)
+        waited_ms = abs(self._now_ms() - self._stored_ms)
         if waited_ms >= _DELTA_MS or piece.text.endswith(_BEFORE_A_PAUSE):
             self.flush()
 
@@ -35,7 +37,7 @@ class Deltas:
         if self._held:
             text, self._held = storable("".join(self._held)), []
             self._log.add(self._ctx, Delta(text, self._held_is_reasoning, self._log.requests))
-            self._stored_ms = self._ctx.harness.now_ms()
+            self._stored_ms = self._now_ms()
 
     def retract(self) -> None:
         """Take back what has streamed."""

@@ -66,6 +66,7 @@ class Turn:
     def __init__(self, ctx: Context, log: Log, run: Any, *, may_have_asked: bool) -> None:
         self.ctx, self.log, self.agent = ctx, log, run.agent
         self.line = Line(ctx, log, run.agent, run if run.agent.limited else None)
+        self.h = self.line.h
         self._may_have_asked = may_have_asked
 
     async def take(self, outcomes: Sequence[Outcome[Any]]) -> Done[Any] | list[Handle[Any]] | float:
@@ -76,7 +77,7 @@ class Turn:
         for outcome in outcomes:
             call = log.open.get(outcome.id.rpartition("/")[2])
             if call is not None and call.id not in log.results:
-                tool = self.ctx.harness.registry.definitions.get(call.name)
+                tool = self.h.registry.definitions.get(call.name)
                 log.add(self.ctx, calls.result_of(call, outcome, self.agent.result_chars_max, tool))
         while True:
             if log.open and (handles := await self._start_calls()):
@@ -103,7 +104,7 @@ class Turn:
         if run.action == "reset":
             log.add(self.ctx, Summary("", len(messages)))
         elif not log.summaries and (cut := compaction.cut_keeping(log.history, run.keep)):
-            self.line.agent = offer.speaker_of(self.ctx.harness, log, self.agent)
+            self.line.agent = offer.speaker_of(self.h, log, self.agent)
             self._note_lost_request(Request("", messages[:cut], turn=None))
             try:
                 if not await compaction.compact(self.line, cut):
@@ -118,7 +119,7 @@ class Turn:
         for key, call in (unanswered := log.unanswered()).items():
             if call.name == ANSWER:
                 continue
-            if definition := ctx.harness.registry.definitions.get(call.name):
+            if definition := self.h.registry.definitions.get(call.name):
                 handles.append(ctx.start(work_of(definition, call.arguments), key=key))
             elif ctx.restarted and (begun := await ctx.child(key)):  # Its code has gone since.
                 handles.append(begun)
@@ -129,7 +130,7 @@ class Turn:
         return handles
 
     async def _hand_off(self, call: ToolCall) -> ToolResult:
-        log, target = self.log, handoff_to(call.name, self.ctx.harness.registry.definitions)
+        log, target = self.log, handoff_to(call.name, self.h.registry.definitions)
         handed = (r for r in log.results.values() if r.task is None and r.error is None)
         if any(result.name != ANSWER for result in handed):
             return calls.refusal(call, "blocked", "another of these calls handed off first")
@@ -149,7 +150,7 @@ class Turn:
         """Whether a call asks for the run to end, and hasn't failed."""
         if (result := self.log.results.get(call.id)) and result.error is not None:
             return False
-        definition = self.ctx.harness.registry.definitions.get(call.name)
+        definition = self.h.registry.definitions.get(call.name)
         return call.name == ANSWER or getattr(definition, "ends_run", False)
 
     def _check_answer(self, call: ToolCall) -> ToolResult:
@@ -190,7 +191,7 @@ class Turn:
     async def _result_of(self, call: ToolCall) -> Any:
         if call.name == ANSWER:
             return self._typed_answer(call)
-        outcome = await (await self.ctx.harness.handle(self.log.results[call.id].task)).outcome()
+        outcome = await (await self.h.handle(self.log.results[call.id].task)).outcome()
         if self.agent.answer is not str:
             return outcome.value
         # What the model would be told of changed arguments is no part of the answer.
@@ -208,7 +209,7 @@ class Turn:
         ctx, log = self.ctx, self.log
         take_news(ctx, log)
         for submission in list(log.steering):
-            record = ctx.harness.journal.record(submission)
+            record = self.h.journal.record(submission)
             # Somebody else's input waits for a run of its own, or it would act with these rights.
             if record is not None and not record.stopping and self._has_same_metadata(submission):
                 log.add(ctx, input_of(record))
@@ -217,33 +218,31 @@ class Turn:
             log.add(ctx, note("[Go on.]"))
 
     def _has_same_metadata(self, submission: str) -> bool:
-        both = self.ctx.metadata, offer.metadata_of(self.ctx.harness, submission)
+        both = self.ctx.metadata, offer.metadata_of(self.h, submission)
         return len({msgspec.json.encode(each, order="sorted") for each in both}) == 1
 
     def _note_lost_request(self, request: Request) -> None:
         """A request may have been sent ahead of its record, and then a rerun assumes it was."""
-        log, line = self.log, self.line
         if self._may_have_asked:
+            log, line, self._may_have_asked = self.log, self.line, False
             if not (log.requesting or log.records_first or line.ledger.over_budget()):
                 size = len(request.messages), line.input_tokens(request)[0], request.turn is None
                 log.add(self.ctx, Sent(line.agent.name, line.agent.model.name, *size))
             line.close("cut_off", "a restart cut the request off")
-        self._may_have_asked = False
 
-    async def _toolbox(self) -> Toolbox:
+    async def _toolbox(self, speaker: Any = None) -> Toolbox:
         """The tools that are allowed now, of the agent whose turn it is now."""
-        h = self.ctx.harness
-        speaker = offer.speaker_of(h, self.log, self.agent)
+        speaker = speaker or offer.speaker_of(self.h, self.log, self.agent)
         names = await offer.tool_names(self.ctx, self.log, speaker)
-        return speaker.toolbox(names, h.registry, self.agent.answer_codec)  # type: ignore[no-any-return]
+        return speaker.toolbox(names, self.h.registry, self.agent.answer_codec)  # type: ignore[no-any-return]
 
     async def _request(self) -> Request:
         ctx, log, line = self.ctx, self.log, self.line
         settings = None
         while settings is not log.settings:  # They can change while a function is awaited.
             settings = log.settings
-            line.agent = offer.speaker_of(ctx.harness, log, self.agent)
-            line.toolbox = toolbox = await self._toolbox()
+            line.agent = offer.speaker_of(self.h, log, self.agent)
+            line.toolbox = toolbox = await self._toolbox(line.agent)
             instructions = await offer.instructions_of(ctx, log, line.agent)
         request = Request(instructions, log.history.messages, toolbox.specs, turn=log.replies)
         if self.agent.answer_codec and (log.misses or len(toolbox.specs) == 1):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
+import msgspec
 from msgspec.structs import replace
 
 from harness.agent import Message, ModelMessage, ToolCall, ToolResult, ToolSpec
@@ -26,7 +27,7 @@ class Offer:
         self._aliases: dict[str, dict[str, str]] = {}
         for tool in tools:
             if (refused := refusals.get(tool.name, 0)) < LEFT_OUT_AT_REFUSALS:
-                schema = acceptable(json.dumps(tool.schema, default=str), bool(refused))
+                schema = acceptable(_text_of(tool.schema), bool(refused))
                 about = tool.description[: _PLAIN_DESCRIPTION_CHARS_MAX if refused else None]
                 self.specs.append(ToolSpec(tool.name, about, self._aliased(tool.name, schema)))
 
@@ -94,6 +95,13 @@ def with_ids(messages: Sequence[Message], model: str, *, short: bool) -> Iterato
         elif isinstance(message, ToolResult) and message.call_id in ids:
             message = replace(message, call_id=ids[message.call_id])
         yield message
+
+
+def _text_of(schema: Json) -> str:
+    try:
+        return msgspec.json.encode(schema, enc_hook=str).decode()
+    except UnicodeError:  # A lone surrogate.
+        return json.dumps(schema, default=str)
 
 
 def _digest(text: str) -> str:

@@ -18,6 +18,7 @@ from harness.define.errors import DefinitionError, HarnessError
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.policies import Duration
+from harness.define.values import Packed
 from harness.rules import keys, transitions
 from harness.rules.orders import Order, Terms, terms_of
 from harness.runtime.code.publishing import Published
@@ -32,6 +33,7 @@ class RunningContext(WaitingContext):
     """The facts about running code, the work that it starts, and what it reports."""
 
     _mapped = 0
+    _last_stream: object = object()  # Its name has been checked.
     _published: dict[str, Published | None] | None = None  # By earlier runs of this code.
     _earlier: tuple[int, int] | None = None  # The span of `seq` in which they did.
 
@@ -224,10 +226,13 @@ class RunningContext(WaitingContext):
         if threading.get_ident() != services.loop.thread:
             self.on_loop(functools.partial(self.append, stream, entry, live=live, at_once=at_once))
             return
-        data, record = services.pack_entry(stream, entry), node.record
+        if is_new := stream is not self._last_stream:
+            keys.check_stream(stream, services.bounds.key_chars_max)
+        data = (entry.json if type(entry) is Packed else bytes(services.pack(entry))).decode()
         if self.over:
             self.check_active()
-        if stream not in record.streams and stream.endswith("/@" + record.id):
+        record, self._last_stream = node.record, stream
+        if is_new and stream.endswith("/@" + record.id) and stream not in record.streams:
             services.table.save(node, transitions.own_stream(record, stream))
         if live:
             self._publish(stream, data)

@@ -8,8 +8,7 @@ from msgspec import Raw
 
 from harness.define.policies import Bounds
 from harness.define.registry import Registry
-from harness.define.values import Packed, codec_of
-from harness.rules import keys
+from harness.define.values import codec_of
 from harness.runtime.code.handles import Handles
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.endings import Endings
@@ -50,8 +49,3 @@ class Services:
     def pack(self, value: Any) -> Raw:
         """The JSON of a value that has no declared type but its own class."""
         return codec_of(type(value)).dump(value, self.bounds.value_bytes_max, self.handles)
-
-    def pack_entry(self, stream: str, entry: Any) -> str:
-        """An entry as a stream holds it, once the stream's name is known to be sound."""
-        keys.check_stream(stream, self.bounds.key_chars_max)
-        return (entry.json if type(entry) is Packed else bytes(self.pack(entry))).decode()
