@@ -118,6 +118,8 @@ def items_of(reader: Reader, id: str) -> Iterator[Item]:
         if not isinstance(fork := item_of(first[0]).entry, Forked):
             break
         lineage.append((fork.source, min(fork.at, lineage[-1][1])))
+    if not first and len(lineage) == 1:
+        return
     for source, at in reversed(lineage[1:]):
         events = reader.entries(stream_of(source))
         for event in takewhile(lambda event, at=at: event.seq <= at, events):  # type: ignore[misc]

@@ -276,7 +276,8 @@ class Reader(abc.ABC):
         return read_records(self.name, format, rows)
 
     def _events(self, sql: str, *given: Any) -> list[Event]:
-        return [Event(*row) for row in self.typed(self.rows(sql, given), _EVENT_ROWS)]
+        rows = self.rows(sql, given)  # Checking them costs more than a query that finds none.
+        return [Event(*row) for row in self.typed(rows, _EVENT_ROWS)] if rows else []
 
     def _signals(self, sql: str, *given: Any) -> list[Queued]:
         rows = self.typed(self.rows(sql, given), _SIGNAL_ROWS)
