@@ -89,7 +89,7 @@ class Line:
     ) -> ModelMessage:
         request = exchange.request
         send: Send = functools.partial(self._send, exchange, request)
-        exchange.request = attrs.evolve(request, tools=list(request.tools))
+        exchange.request = request.replace(messages=[*request.messages], tools=[*request.tools])
         exchange.new = new
         for hook in reversed(hooks):
             send = functools.partial(hook, self.ctx, exchange, send)
@@ -190,7 +190,7 @@ class Line:
             changes["written"] = None if written == request.instructions else written
         if tools.digests != before.tools:
             changes["tools"] = tools.digests
-        if request.messages is not unhooked.messages:
+        if request.messages != unhooked.messages:
             own = set(map(id, unhooked.messages))
             texts = (_clipped(each) for each in request.messages if id(each) not in own)
             if added := tuple(text for text in texts if text and text not in before.added):

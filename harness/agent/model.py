@@ -147,7 +147,7 @@ class ToolSpec:
 
 @attrs.define
 class Request:
-    """One request. `messages` is the agent's own list: don't change it, and copy it to keep it.
+    """One request. A hook gets a copy, and a model the agent's own `messages`, which go on growing.
 
     It starts with a `UserMessage`, doesn't end with a `ModelMessage`, and has no empty message.
     Each call's one result follows its message, in order. Two messages in a row may be of one kind.

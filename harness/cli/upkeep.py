@@ -6,8 +6,15 @@ import click
 import trio
 
 from harness.cli.text import say
-from harness.define.errors import HarnessError
-from harness.journal import copy_journal, move_journal, open_reader, withdraw_command
+from harness.define.errors import HarnessError, JournalError
+from harness.journal import (
+    NoJournal,
+    copy_journal,
+    move_journal,
+    open_reader,
+    open_store,
+    withdraw_command,
+)
 from harness.journal.withdrawing import headings
 from harness.runtime.host.opening import open_harness
 
@@ -34,8 +41,13 @@ def restore(journal: str) -> None:
         async with open_harness(journal, paused=True) as h:
             return await h.restore()
 
-    with open_reader(journal) as reader:
-        name, is_backup = reader.name, reader.awaits_restore()
+    try:
+        with open_reader(journal) as reader:
+            name, is_backup = reader.name, reader.awaits_restore()
+    except JournalError as error:
+        if not isinstance(error, NoJournal):
+            open_store(journal).close()  # It can tell damage from another journal's WAL.
+        raise
     if not (is_backup and trio.run(confirm)):
         raise HarnessError(f"{name} is not a backup, or has been restored: it can run as it is")
     say(f"restored {name}: a runner can now start")

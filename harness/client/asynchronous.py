@@ -264,7 +264,8 @@ class AsyncClient(Scheduling):
                 f"{record.id} asks for a secret, which must never be stored: answer it with "
                 "`h.answer`, in the runner's own process"
             )
-        return await self._put(commands.Answer(**about, value=self._pack.value(value, type(value))))
+        packed = self._pack.value(value, type(value))
+        return await self._put(commands.Answer(**about, value=packed, sent_ms=now_ms()))
 
     async def settle(
         self, id: Target, *, result: Any = NOT_GIVEN, no_effect: bool = False

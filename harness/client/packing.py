@@ -116,6 +116,7 @@ class Packing:
             value=value,
             key=None if key is None else self.text(key, "a key"),
             checked=isinstance(signal, Signal),
+            sent_ms=now_ms(),
         )
         if start is None or command.exact:
             return command

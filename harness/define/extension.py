@@ -157,7 +157,7 @@ class Extension(Locals):
     def lifespan(self, fn: Callable[[Any], AsyncIterator[None]]) -> None:
         """Run an async generator `fn(h)` to its `yield` before any work runs, and on at the close.
 
-        Recovery has been recorded by then. Until the `yield`, it must not wait for a result.
+        Recovery has been recorded by then. Until the `yield`, a wait for a result is refused.
         """
         self.lifespans.append(fn)
 

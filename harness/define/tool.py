@@ -118,6 +118,11 @@ class Tool(Definition, Generic[P, T_co]):
                 "that mean nothing happened, as in `Retry(3, on=NoEffect)`, or mark it "
                 "`replay='safe'`"
             )
+        if self.replay == "unsafe" and self.result.may_hold_secret:
+            raise DefinitionError(
+                f"the result of {self.name} can hold a secret, which would be refused only after "
+                "the call's effect: put the secret in a store of your own, and return its name"
+            )
         if self.on_doubt not in ("fail", "hold"):
             raise DefinitionError(f"`on_doubt` of {self.name} must be 'fail' or 'hold'")
         if self.settles:

@@ -97,6 +97,11 @@ class Codec:
         return next(filter(None, (self._obstacle(each, seen) for each in inner)), None)
 
     @functools.cached_property
+    def may_hold_secret(self) -> bool:
+        """Whether it has a part, optional or not, whose value pydantic would mask."""
+        return any(model.is_defined and model.may_mask() for model in self._models)
+
+    @functools.cached_property
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of the input that `convert` takes."""
         return schema_of(self.annotation)

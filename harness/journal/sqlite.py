@@ -62,6 +62,7 @@ class SqliteStore(Store):
             sqlite_file.create_private(path)
             self._descriptor = opened.enter_context(locking.sole_writer(path))
             _check_nothing_left_behind(path)
+            _check_wal_is_its_own(path)
             self._wait_unless_in_wal_mode()
             self._writer = self._connect(vfs)
             self._writer.wal_autocheckpoint(0)
@@ -303,6 +304,29 @@ def _empty_wal(connection: apsw.Connection) -> bool:
     finally:
         connection.set_busy_timeout(sqlite_file.BUSY_MS)
     return True
+
+
+def _check_wal_is_its_own(path: Path) -> None:
+    """Refuse a backup under the WAL of the journal that it replaced, which would corrupt it.
+
+    A copy has no path in `place` until it has run, and its own WAL begins with that one change.
+    """
+    if not (wal := beside(path, "wal")).exists():
+        return
+    with closing(sqlite_file.connect_read_only(path, "immutable=1")) as connection:
+        try:
+            place_page = connection.execute(
+                "SELECT rootpage FROM sqlite_schema, place WHERE name = 'place' AND path IS NULL"
+            ).get
+        except apsw.Error:
+            return  # As in `_check_nothing_left_behind`.
+    with wal.open("rb") as file:
+        first_page = int.from_bytes(file.read(36)[32:])  # The first frame follows the header.
+    if place_page and first_page not in (0, place_page):
+        raise JournalError(
+            f"{path} is a copy, and {wal} is left from the journal that had its name: move that "
+            "away, with the -shm and -inbox files"
+        )
 
 
 def _check_nothing_left_behind(path: Path) -> None:

@@ -64,6 +64,7 @@ class Send(About, frozen=True):
     checked: bool = False
     start: Start | None = None
     request: bool = False
+    sent_ms: int = 0
 
 
 class Discard(About, frozen=True):
@@ -74,6 +75,7 @@ class Answer(About, frozen=True):
     """Answer a question that isn't secret."""
 
     value: Raw
+    sent_ms: int = 0
 
 
 class Abort(About, frozen=True):

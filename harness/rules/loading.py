@@ -133,7 +133,13 @@ def outcome_of(
 
 def unfit_result(record: Record, error: BadValue) -> KeyConflict:
     """The error for a stored result that today's type refuses."""
-    return KeyConflict(f"what {record.id} returned no longer fits {error}: restore its type")
+    remedy = "restore its type" + ", or `settle` it with a result that fits" * record.inline
+    return KeyConflict(f"what {record.id} returned no longer fits {error}: {remedy}")
+
+
+def is_blocked_by_result(owner: Record, child: Record) -> bool:
+    """Whether some work is blocked with the `unfit_result` of this child."""
+    return owner.blocked_by == "rerun" and f"what {child.id} returned" in (owner.blocked or "")
 
 
 def asked_by(record: Record) -> Asked:

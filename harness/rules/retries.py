@@ -18,10 +18,13 @@ from msgspec.structs import replace
 
 from harness.define.definition import Definition
 from harness.define.errors import HarnessError
-from harness.rules import transitions
+from harness.rules import keys, transitions
 from harness.rules.doubt import INTERRUPTED
 from harness.rules.loading import definition_of
 from harness.rules.records import NULL, Doubt, Ending, Record, Wait
+
+Twin = tuple[str | None, int, str, bytes] | None
+"""A call by its parent, that one's visit, its name and its arguments, whatever its key."""
 
 
 @attrs.frozen
@@ -227,7 +230,7 @@ def reopen(record: Record, now_ms: int) -> Record:
     """Make a marked record unfinished again, where it had got to."""
     span_ms, wait = record.timeout_ms, record.wait if record.attempt == 1 else None
     if wait is not None and wait.span_ms and record.abort_reason is None:  # It had run out.
-        wait = replace(wait, until_ms=now_ms + wait.span_ms)
+        wait = replace(wait, until_ms=now_ms + wait.span_ms, late_from=0)
     if record.joined is not None and not set(record.reopens).isdisjoint(_joined_ids(record)):
         wait = Wait(ids=_joined_ids(record), policy=record.joined)
     kept = {name: getattr(record, name) for name in _KEPT}
@@ -286,6 +289,30 @@ def supersede(old: Record, new: Record) -> Record:
 def reopened_below(record: Record) -> Record:
     """Its `reopens` have been reopened."""
     return replace(record, reopens=())
+
+
+def twin_of(call: Record) -> Twin:
+    """What a new call would be in `nested_effects`. One that is only run again is in none."""
+    if call.reopened or call.began_ms is not None:
+        return None
+    return (call.parent, call.owner_visit, call.name, bytes(call.input))
+
+
+def nested_effects(top: Record, below: list[Record]) -> dict[Twin, str]:
+    """The effects inside completed work, each as the code around that work would make it.
+
+    Such work gives its stored result, so a call that mended code has moved out of it looks new.
+    """
+    known, found = {each.id: each for each in (top, *below)}, dict[Twin, str]()
+    for call in below if not top.repeats else ():  # A repeat has the code that it had.
+        if call.effect != "certain" or call.space != "body":
+            continue
+        for outer in filter(None, map(known.get, keys.above(call.id))):
+            owner = known.get(outer.parent or "")
+            retried = owner and (owner.rerun or owner.redo) and outer.owner_visit == owner.visit
+            if retried and outer.status == "completed":
+                found[outer.parent, outer.owner_visit, call.name, bytes(call.input)] = call.id
+    return found
 
 
 def account_for(record: Record) -> Record:

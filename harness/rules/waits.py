@@ -87,6 +87,16 @@ def dooms_the_rest(policy: WaitPolicy | None, ended: Record) -> Reason | None:
     return "failed" if policy == "fail_fast" and ended.status != "completed" else None
 
 
+def ran_out_before(wait: Wait | None, sent_ms: int) -> bool:
+    """Whether a wait's time had passed when something was sent to it."""
+    return wait is not None and wait.until_ms is not None and wait.until_ms < sent_ms
+
+
+def miss(record: Record, wait: Wait, seq: int) -> Record:
+    """No runner ended the wait in time, and a signal has been sent since."""
+    return replace(record, wait=replace(wait, late_from=seq))
+
+
 def winner(wait: Wait, signal: Queued | None, joined: Joined | None, now_ms: int) -> Woken | None:
     """What ends a wait, if anything does yet. What has come beats a time that has passed."""
     if signal is not None and joined is not None:

@@ -292,3 +292,17 @@ async def test_a_handoff_that_was_not_offered_does_not_happen(opened, ext):
         chat = await conversation(h, "c", clerk)
         await chat.ask("go")
         assert (errors(chat), admin.model.requests) == (["unknown_tool"], [])
+
+
+async def test_a_hook_that_changes_the_messages_in_place_leaves_the_history_alone(opened, ext):
+    @around_request(ext)
+    async def remind(ctx, exchange, send):
+        exchange.request.messages.append(UserMessage((Text("Be brief."),)))
+        return await send()
+
+    model = ScriptedModel(lambda request: " ".join(each.text for each in request.messages))
+    clerk = ext.add(Agent("clerk", model=model))
+    async with opened(ext) as h:
+        chat = await conversation(h, "chat", clerk)
+        assert await chat.ask("One.") == "One. Be brief."
+        assert await chat.ask("Two.") == "One. One. Be brief. Two. Be brief."

@@ -109,7 +109,7 @@ def test_its_commands_do_what_it_says(tmp_path, monkeypatch):
         make_trouble(h, client)
         assert troubles(cli).keys() == TROUBLES
         screen = cli("inspect", "shop.db")
-        quoted = re.findall(r'says to "(.*?)"', RUNBOOK.read_text())
+        quoted = re.findall(r'^`inspect` says to "(.*?)"', RUNBOOK.read_text(), re.MULTILINE)
         assert quoted and [each for each in quoted if each not in screen] == []
         charges.clear()
         for words, _, text in blocks_of(RUNBOOK):

@@ -6,9 +6,11 @@ import sys
 from contextlib import closing
 
 import pytest
+from click.testing import CliRunner
 
 from harness import Extension, JournalBusy, JournalError, open_harness
-from harness.journal import open_inbox, open_reader, open_store
+from harness.cli import main
+from harness.journal import copy_journal, open_inbox, open_reader, open_store
 from harness.journal.sqlite_file import beside
 from tests.journal_stores.test_conformance import commit, ids, record
 
@@ -193,3 +195,28 @@ def test_a_close_saves_the_commands_of_a_deleted_inbox(store, path):
     store.close()
     with open_store(path) as second:
         assert texts(second.commands()) == ["first"]
+
+
+def test_a_backup_is_not_opened_under_the_wal_of_the_journal_that_it_replaced(tmp_path):
+    path, backup, wal = tmp_path / "shop.db", tmp_path / "backup.db", tmp_path / "shop.db-wal"
+    with closing(open_store(path)) as store:
+        commit(store, record(1, "a"))
+        copy_journal(lambda: open_reader(path), backup)
+        commit(store, *[record(seq, f"later-{seq}") for seq in range(2, 500)])
+        left_by_a_crash = wal.read_bytes()
+    wal.write_bytes(left_by_a_crash)
+    whole = backup.read_bytes()
+    backup.rename(path)
+    with pytest.raises(JournalError, match=r"shop\.db-wal is left from the journal"):
+        open_store(path)
+    assert "is left from" in CliRunner().invoke(main, ["restore", str(path)]).output
+    assert path.read_bytes() == whole
+    wal.unlink()
+    with closing(open_store(path)) as store:
+        assert ids(store.records()) == ["a"]
+        commit(store, record(9, "b"))
+        its_own = path.read_bytes(), wal.read_bytes()
+    path.write_bytes(its_own[0])
+    wal.write_bytes(its_own[1])
+    with closing(open_store(path)) as store:
+        assert sorted(ids(store.records())) == ["a", "b"]

@@ -5,7 +5,7 @@ import time
 import anyio
 import pytest
 
-from harness import Blocked, Context, Extension, Failed, KeyConflict
+from harness import Blocked, Context, Extension, Failed, HarnessError, KeyConflict
 
 
 @pytest.fixture
@@ -250,3 +250,18 @@ async def test_a_threads_result_goes_through_its_hooks_even_in_a_close(opened, e
         await log.reaches("began")
     async with opened(ext) as h:
         assert await h.call(transfer(), id="t") == "SENT"
+
+
+async def test_a_lifespan_that_waits_for_a_result_is_refused_and_does_not_hang(opened, ext, log):
+    @ext.tool
+    async def warm_up() -> str:
+        return "warm"
+
+    @ext.lifespan
+    async def life(h):
+        with pytest.raises(HarnessError, match="wait for warming for ever"):
+            await h.call(warm_up(), id="warming")
+        yield
+
+    async with opened(ext) as h:
+        assert await h.call(warm_up(), id="warming") == "warm"

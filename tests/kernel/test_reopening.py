@@ -467,3 +467,37 @@ async def test_no_series_of_edits_crashes_and_retries_repeats_a_call(
             await h.abort("o")
             await h.idle()
     assert set(Counter(log).values()) == {1}
+
+
+@pytest.mark.parametrize("mended", ["moved out", "another amount", "another part"])
+async def test_a_call_that_was_moved_out_of_completed_work_is_not_repeated(
+    opened, ext, log, mended
+):
+    @ext.tool
+    async def charge(cents: int) -> None:
+        log.append(cents)
+
+    @ext.tool(replay="safe")
+    async def prepare(ctx: Context) -> None:
+        await ctx.call(charge(450))
+
+    @ext.tool(replay="safe")
+    async def order(ctx: Context) -> None:
+        await ctx.call(prepare())
+        assert "mended" in log
+        await ctx.call(
+            {"moved out": charge(450), "another amount": charge(9)}.get(mended, prepare())
+        )
+
+    async with opened(ext) as h:
+        await (await h.start(order(), id="o")).outcome()
+        log.append("mended")
+        await h.retry("o")
+        await h.idle()
+    async with opened(ext) as h:
+        await h.idle()
+        if mended == "moved out":
+            assert "o/1/1 had an effect" in h.record("o").blocked and log == [450, "mended"]
+            await h.retry("o", ignore_unaccounted=True)
+        await h.call(order(), id="o")
+    assert log == [450, "mended", 9 if mended == "another amount" else 450]

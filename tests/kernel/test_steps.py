@@ -6,7 +6,7 @@ import anyio
 import msgspec
 import pytest
 
-from harness import Approval, Context, Failed, Limit, NoEffect
+from harness import Approval, Context, Failed, HarnessError, Limit, NoEffect
 
 
 class Receipt(msgspec.Struct):
@@ -198,3 +198,34 @@ async def test_a_context_can_name_the_type_of_its_deps(opened, ext):
 
     async with opened(ext, deps={"tea": 3}) as h:
         assert await h.call(stock("tea")) == 3
+
+
+@pytest.mark.parametrize("on_doubt", ["fail", "hold"])
+async def test_a_step_that_was_settled_with_the_wrong_type_can_be_settled_again(
+    opened, ext, log, on_doubt
+):
+    async def body(ctx):
+        async def pay() -> Receipt:
+            log.append("paid")
+            raise TimeoutError
+
+        return (await ctx.step("pay", pay, key="pay", on_doubt=on_doubt)).cents
+
+    work = workflow(ext, body)
+    async with opened(ext) as h:
+        await h.start(work, id="o")
+        await h.idle()
+    async with opened() as h:
+        await h.settle("o/pay", result="450")
+    async with opened(ext) as h:
+        if on_doubt == "fail":
+            await h.retry("o")
+        await h.idle()
+        await h.settle("o/pay", result={"cents": "many"})
+        await h.idle()
+        assert "`settle` it with a result that fits" in h.record("o").blocked
+        await h.settle("o/pay", result={"cents": 450})
+        assert await h.call(work, id="o") == 450
+        with pytest.raises(HarnessError, match="o/pay"):
+            await h.settle("o/pay", result={"cents": 1})
+    assert log == ["paid"]

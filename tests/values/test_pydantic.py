@@ -413,3 +413,47 @@ def test_other_types_never_load_pydantic():
         assert not {"pydantic", "pydantic_core", "docstring_parser"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+class Account(BaseModel):
+    token: SecretStr | None = None
+
+
+class Revealed(BaseModel):
+    token: Annotated[SecretStr, pydantic.PlainSerializer(SecretStr.get_secret_value)] | None
+
+
+@pytest.mark.parametrize("result", [Account, list[Account], Box[Account] | None, SecretStr | None])
+def test_an_optional_secret_in_an_unsafe_result_is_refused_before_any_effect(result):
+    async def sign_up() -> result: ...
+
+    with pytest.raises(DefinitionError, match="result of sign_up can hold a secret"):
+        Extension("app").tool(sign_up)
+    assert Extension("app").tool(replay="safe")(sign_up).name == "sign_up"
+
+
+async def test_a_secret_that_its_model_reveals_can_be_in_an_unsafe_result(tmp_path):
+    app = Extension("app")
+
+    @app.tool
+    async def sign_up() -> Revealed:
+        return Revealed(token="t-1")
+
+    async with open_harness(tmp_path / "journal.db", app) as h:
+        assert (await h.call(sign_up())).token.get_secret_value() == "t-1"
+
+
+async def test_what_an_unsafe_call_returned_is_kept_as_text_if_it_is_refused(tmp_path):
+    class Charge(BaseModel):
+        id: Annotated[str, pydantic.AfterValidator(lambda id: f"ch_{id}")]
+
+    app = Extension("app")
+
+    @app.tool
+    async def charge() -> Charge:
+        return Charge(id="81")
+
+    async with open_harness(tmp_path / "journal.db", app) as h:
+        outcome = await (await h.start(charge())).outcome()
+    assert outcome.in_doubt and "It returned Charge(id='ch_81')" in outcome.traceback
+    assert "ch_81" not in outcome.message

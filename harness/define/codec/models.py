@@ -235,6 +235,10 @@ class Model:
                 )
         return record
 
+    def may_mask(self) -> bool:
+        """Whether some value would have a secret that is written as stars."""
+        return any(map(_is_masked, _nodes(self._root, written_only=True)))
+
     def obstacle(self) -> str | None:
         """Why no value can come back, if none can."""
         return self._obstacle(self._root, "", set())
@@ -244,12 +248,9 @@ class Model:
         if id(node) in seen:
             return None
         seen.add(id(node))
-        if function := node.get("serialization", {}).get("function"):
-            if (
-                getattr(function, "__module__", "") == "pydantic.types"
-                and "secret" in function.__name__
-            ):
-                return f"pydantic masks the secret{where}: pass secrets through `deps`"
+        if _is_masked(node):
+            return f"pydantic masks the secret{where}: pass secrets through `deps`"
+        if node.get("serialization", {}).get("function"):
             return None
         if kind in ("is-instance", "is-subclass", "callable", "generator"):
             what = node["cls"].__qualname__ if kind == "is-instance" else kind
@@ -332,15 +333,23 @@ def read_parameter(hint: Any, default: Any) -> tuple[Any, Any, Any, str | None]:
     )
 
 
-def _nodes(schema: Any) -> Iterator[Node]:
+def _is_masked(node: Node) -> bool:
+    function = node.get("serialization", {}).get("function")
+    own = getattr(function, "__module__", "") == "pydantic.types"
+    return own and function.__name__.startswith("_serialize_secret")
+
+
+def _nodes(schema: Any, *, written_only: bool = False) -> Iterator[Node]:
     if isinstance(schema, dict):
         is_node = isinstance(schema.get("type"), str)
         if is_node:
             yield schema
+        if is_node and written_only and "serialization" in schema:
+            return  # A serializer has the last word on all that is inside.
         schema = [each for key, each in schema.items() if not (is_node and key in _NOT_SCHEMAS)]
     if isinstance(schema, list | tuple):
         for each in schema:
-            yield from _nodes(each)
+            yield from _nodes(each, written_only=written_only)
 
 
 def _without_exclusions(schema: Any) -> Any:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -204,6 +205,8 @@ class ToolBody(Body):
             try:
                 ending = self.completion(result)
             except BadValue as refusal:
+                with suppress(Exception):  # It may be all that is known of the effect.
+                    refusal.add_note(f"It returned {result!r}")
                 self._fail(failures.ending_of(refusal), None)  # No retry: it has had its effect.
             else:
                 end_call(services, node, tool, ending, None, self.entries)

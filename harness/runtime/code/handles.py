@@ -57,6 +57,7 @@ class Handles:
         self._loop, self._life, self._writer, self._barrier = loop, life, writer, barrier
         self._registry, self._table = registry, table
         self._endings, self._waiters = endings, waiters
+        self.readying: set[object] = set()  # The tasks of lifespans that have yet to yield.
 
     def handle_for(self, id: str) -> Handle[Any]:
         """The handle that a stored value holds."""
@@ -126,6 +127,11 @@ class Handles:
 
     async def _until_ended(self, record: Record, code: Waiting | None) -> Record:
         id, failures_before = record.id, code.failures_seen if code else 0
+        if self.readying and record.ended_ms is None and self._loop.current_task() in self.readying:
+            raise HarnessError(
+                f"no work runs until each lifespan has come to its `yield`, so this one would wait "
+                f"for {id} for ever: only start it there"
+            )
         if code is not None and self._life.is_over and record.ended_ms is None:
             await (
                 self._loop.pause()

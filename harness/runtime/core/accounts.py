@@ -17,6 +17,7 @@ class _Account:
     # What a run started that has since been cut off or blocked. The code may have been mended, and
     # no longer want it, so nothing unsafe begins there until the next run asks for it too.
     unconfirmed: set[str] = attrs.field(factory=set)
+    nested: dict[retries.Twin, str] = attrs.field(factory=dict)  # See `retries.nested_effects`.
 
 
 class Accounts:
@@ -29,7 +30,10 @@ class Accounts:
 
     def start(self, node: Node, below: Iterable[Record]) -> None:
         """Open the account of some work, from the records below it."""
-        self.open[node.record.id] = _Account({each.id: None for each in below if each.unaccounted})
+        below = list(below)
+        effects = dict.fromkeys(each.id for each in below if each.unaccounted)
+        nested = retries.nested_effects(node.record, below)
+        self.open[node.record.id] = _Account(effects, nested=nested)
 
     def question(self, owners: Iterable[Node]) -> None:
         """Hold back what the present visit of each of these has started, as it will run again."""
@@ -58,7 +62,7 @@ class Accounts:
         # A hook's or a handler's calls have new keys each time, so they can't be earlier ones.
         for top, account in self._above(id) if above.record.space == "body" else ():
             others = (each for each in account.effects if not each.startswith(id + "/"))
-            earlier = next(others, None)
+            earlier = next(others, None) or account.nested.get(retries.twin_of(node.record))
             if earlier is not None:
                 self._block(node, top, earlier)
             if earlier is not None or not account.unconfirmed.isdisjoint((id, *keys.above(id))):
@@ -95,7 +99,7 @@ class Accounts:
         ):
             return
         node = self._table.node_of(self._table.existing(top))
-        if account.effects or account.unconfirmed:
+        if account.effects or account.unconfirmed or account.nested:
             self._table.unblock(node, "effect")
             self._look_again()
         else:
@@ -109,6 +113,7 @@ class Accounts:
     def ignore_effects(self, top: str) -> None:
         """Let new calls begin whatever the earlier ones did."""
         self.open[top].effects.clear()
+        self.open[top].nested.clear()
         self.review(top)
 
     def forget(self, id: str) -> None:

@@ -137,11 +137,12 @@ class Mail:
         for queue in self._queues.get(id, {}).values():
             yield from takewhile(lambda queued: queued.seq > seq, reversed(queue))
 
-    def peek(self, node: Node, family: Family) -> Queued | None:
-        """A task's oldest signal among these. Raises `Unreadable`."""
+    def peek(self, node: Node, family: Family, late_from: int = 0) -> Queued | None:
+        """A task's oldest signal among these, unless it is late. Raises `Unreadable`."""
         queues = self._queues.get(node.record.id, {})
         heads = [queue[0] for name, queue in queues.items() if name in family]
-        if (queued := min(heads, key=lambda each: each.seq, default=None)) is None:
+        queued = min(heads, key=lambda each: each.seq, default=None)
+        if queued is None or 0 < late_from <= queued.seq:
             return None
         try:
             codec_of(family[queued.name]).decode_whole(queued.value.encode(), self._host)

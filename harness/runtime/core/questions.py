@@ -15,7 +15,7 @@ from harness.define.questions import Approval, Question
 from harness.define.registry import Registry
 from harness.define.tool import Call
 from harness.define.values import codec_of
-from harness.rules import keys, loading
+from harness.rules import keys, loading, waits
 from harness.rules.records import NULL, Ending, Record
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.node import Node
@@ -73,7 +73,7 @@ class Questions:
             except Exception:
                 log.exception("a hook on the question %s failed", record.id)
 
-    def answer(self, record: Record | None, value: Any, *, stored: bool) -> Answered:
+    def answer(self, record: Record | None, value: Any, *, stored: bool, sent_ms: int) -> Answered:
         """End a question. `stored` says that the answer came through a file."""
         if record is None or record.kind != "question":
             return "not_found"
@@ -82,6 +82,8 @@ class Questions:
         if record.stopping:
             timed_out = record.ending is not None and record.ending.code == "timeout"
             return "expired" if timed_out or record.abort_reason == "restart" else "cancelled"
+        if waits.ran_out_before(record.wait, sent_ms):
+            return "expired"
         question, node = loading.question_of(record), self._table.node_of(record)
         if question.secret and stored:
             raise BadValue(f"{record.id} asks for a secret: answer it with `h.answer`")

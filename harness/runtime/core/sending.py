@@ -13,9 +13,10 @@ from harness.define.outcome import Failed, Outcome
 from harness.define.policies import Bounds
 from harness.define.signals import Signal
 from harness.define.values import codec_of
-from harness.rules import keys
+from harness.rules import keys, waits
 from harness.rules.orders import Order
 from harness.runtime.core.mail import Mail
+from harness.runtime.core.node import Node
 from harness.runtime.core.starter import Starter
 from harness.runtime.core.table import Table
 
@@ -28,6 +29,7 @@ class Message:
     value: Raw
     key: str | None = None
     checked: bool = True
+    sent_ms: int = 0  # When a client sent it.
 
 
 @attrs.frozen
@@ -102,8 +104,20 @@ class Sending:
         if wants_reply:
             order = Order("request", message.name, message.value)
             self._starter.child(node, keys.request_id(record.id, message.key or ""), order, "body")
+        if message.sent_ms and node.attempt is None:
+            self._miss_waits(node, message.sent_ms)
         self._mail.queue(node, message.name, message.value, message.key, delivery == "delivered")
         return delivery, record.id
+
+    def _miss_waits(self, task: Node, sent_ms: int) -> None:
+        """Keep a late signal from winning just because no runner was up to end the wait."""
+        seq = task.record.last_event + 1
+        keyed = () if task.record.wait else map(self._table.live, task.children or ())
+        for node in filter(None, (task, *keyed)):
+            wait, its_own = node.record.wait, node is task or not node.record.has_code
+            open_to_signals = its_own and wait and wait.signals and not wait.late_from
+            if wait and open_to_signals and waits.ran_out_before(wait, sent_ms):
+                self._table.save(node, waits.miss(node.record, wait, seq))
 
     def _check(self, id: str, work: str, message: Message, must_be_taken: bool) -> None:
         if not message.checked:

@@ -123,13 +123,17 @@ class Lifecycle:
 
     async def _live(self, fn: Callable[[Any], AsyncIterator[None]], lifespan: _Lifespan) -> None:
         """Each lifespan has a task of its own, so it can hold a nursery or a task group."""
+        readying, task = self._runner.handles.readying, self._runner.loop.current_task()
+        readying.add(task)
         try:
             async with asynccontextmanager(fn)(self._runner.harness):
+                readying.discard(task)
                 lifespan.ready.set()
                 await lifespan.stop.wait()
         except Exception as error:
             self.halt(error)
         finally:
+            readying.discard(task)
             lifespan.ready.set()
             lifespan.gone.set()
 

@@ -26,6 +26,7 @@ from harness.runtime.host.pruning import Pruning
 log = logging.getLogger("harness")
 _POLL_SECONDS = 0.025  # For a store with no doorbell.
 _LATER = object()  # The eraser stores the command, and replies when it has finished.
+_IN_VAIN = "not_found", "closed", "expired", "cancelled"
 _BELL_PATIENCE_SECONDS = 1  # A doorbell can be deleted, and a notification lost.
 _BURST_SECONDS = 0.1  # How long applied commands may stay, so that many are dropped at once.
 
@@ -134,6 +135,10 @@ class Listener:
         if reply.result is _LATER:
             return
         stream = commands.reply_stream(command.uid)
+        if reply.error is not None or reply.result in _IN_VAIN:  # Its sender may not be waiting.
+            kind, why = type(command).__name__.lower(), reply.error or reply.result
+            id = getattr(command, "id", "")
+            log.warning("a client's %s %r came to nothing (%s): see %s", kind, id, why, stream)
         # One that can quote some work's id or text names it, so as to be erased with it.
         quotes = isinstance(command, commands.Start | commands.Send) or reply.error is not None
         about = keys.escape(getattr(command, "id", "")) if quotes else ""
@@ -186,7 +191,8 @@ class Listener:
             case commands.Discard():
                 return do.discard(self._target(command))
             case commands.Answer():
-                return do.answer(command.id, msgspec.json.decode(command.value), stored=True)
+                value = msgspec.json.decode(command.value)
+                return do.answer(command.id, value, stored=True, sent_ms=self._sent_ms(command))
             case commands.Abort():
                 return do.abort(self._target(command), command.reason)
             case commands.Hold():
@@ -225,10 +231,17 @@ class Listener:
     def _target(self, command: commands.About) -> Target:
         return Handle(command.id, self._runner.handles) if command.exact else command.id
 
+    def _sent_ms(self, command: commands.Send | commands.Answer) -> int:
+        """When it was sent, or 0 if the runner has a clock of its own, as in a simulation."""
+        now_ms = self._runner.now_ms()
+        return min(command.sent_ms, now_ms) if abs(now_ms - time.time() * 1000) < 1000 else 0
+
     def _send(self, command: commands.Send) -> str:
         key, chars_max = command.key, self._runner.bounds.key_chars_max
         key = None if key is None else keys.checked(key, "a key", chars_max)
-        message = Message(command.signal, command.value, key, command.checked)
+        message = Message(
+            command.signal, command.value, key, command.checked, self._sent_ms(command)
+        )
         start = self._new_work(command.start, command.uid) if command.start else None
         if command.request:
             return self._operations.request(self._target(command), message, start).id

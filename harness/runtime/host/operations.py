@@ -21,6 +21,7 @@ from harness.rules.commands import check_reason
 from harness.rules.orders import Order, Terms
 from harness.rules.records import NULL, Record
 from harness.runtime.code import settling
+from harness.runtime.core.node import Node
 from harness.runtime.core.questions import Answered
 from harness.runtime.core.sending import Message, Recipient
 from harness.runtime.host.assembly import Runner
@@ -93,9 +94,10 @@ class Operations:
             return False
         return self._runner.mail.discard(self._table.node_of(record))
 
-    def answer(self, target: Target, value: Any, stored: bool) -> Answered:
+    def answer(self, target: Target, value: Any, stored: bool, sent_ms: int = 0) -> Answered:
         """End a question. `stored` says that the answer came through a file."""
-        return self._runner.questions.answer(self._table.resolve(target), value, stored=stored)
+        record = self._table.resolve(target)
+        return self._runner.questions.answer(record, value, stored=stored, sent_ms=sent_ms)
 
     def abort(self, target: Target, reason: Reason) -> bool:
         """Abort work and all that it owns."""
@@ -136,6 +138,11 @@ class Operations:
                 f"{record.id} has been made again since this was sent: find out what became of "
                 "that call, and settle it anew"
             )
+        if result is not None and (owner := self._owner_that_cannot_read(record)):
+            self._table.amend(doubt.correct(record, result), "settled", "effect")
+            self._table.unblock(owner, "rerun")
+            runner.agenda.advance(owner)
+            return
         if not record.in_doubt and not self._may_be_in_doubt(record):
             what = (
                 "was settled before" if record.settled else f"is {record.status}, and not in doubt"
@@ -151,6 +158,12 @@ class Operations:
             self._table.amend(doubt.settle_late(record, value), "settled", detail)
             if node := self._table.live(record.id):
                 runner.agenda.advance(node)
+
+    def _owner_that_cannot_read(self, step: Record) -> Node | None:
+        """A step's type is known only to its owner's code, so a settled result is checked there."""
+        ended = step.inline and step.ended_ms is not None and step.status == "completed"
+        owner = self._table.live(step.parent or "") if ended else None
+        return owner if owner and loading.is_blocked_by_result(owner.record, step) else None
 
     def _code_of(self, record: Record) -> Definition | None:
         node, definitions = self._table.nodes.get(record.id), self._runner.registry.definitions
