@@ -1,6 +1,7 @@
 """Lets a model hand a task to a subagent and go on without waiting."""
 
 from typing import Any
+from urllib.parse import unquote
 
 from harness.agent.agent import Agent
 from harness.agent.toolbox import agent_of
@@ -11,6 +12,7 @@ from harness.define.errors import DefinitionError
 from harness.define.extension import Extension
 from harness.define.tool import Call, Tool
 from harness.define.values import json_to_read
+from harness.rules.partitions import key_of
 
 
 def delegate_of(definition: Definition | None) -> Agent[Any] | None:
@@ -58,6 +60,8 @@ class Background:
             each.conversation == conversation for each in runs_above(ctx.harness.journal, ctx.id)
         ):
             # As a root, or each round of delegation would be nested in the one before.
-            await ctx.harness.start(work, id=f"report {ctx.idempotency_key}", metadata=ctx.metadata)
+            key = f"{unquote(key_of(ctx.id))}#" if ctx.harness.journal.partition.of > 1 else ""
+            id = f"{key}report {ctx.idempotency_key}"
+            await ctx.harness.start(work, id=id, metadata=ctx.metadata)
         else:  # It stays below the other conversations, whose budgets cover it.
             ctx.start(work, background=True)

@@ -38,6 +38,7 @@ from harness.agent.transcript import (
 )
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
+from harness.extend import current_context
 from harness.rules import keys
 from harness.runtime.host.harness import Harness
 
@@ -223,6 +224,9 @@ class Conversation(Generic[T]):
 
     async def fork(self, id: str, *, at: int | None = None) -> "Conversation[T]":
         """A new conversation that shares this one's history up to the cursor `at`, or all of it."""
+        check_conversation_id(id)
+        pair = keys.escape(id), [keys.escape(self.id)]
+        self._h.journal.partition.check_together(*pair, "be a fork of", "call it `KEY#...`")
         h, fork = self._h, await _find(self._h, id, self.agent)
         if first := h.journal.events(0, 1, stream=stream_of(id)):
             entry = item_of(first[0]).entry
@@ -277,6 +281,11 @@ async def _find(h: Harness, id: str, agent: Agent[T]) -> Conversation[T]:
     keys.check_stream(stream_of(id), h.bounds.key_chars_max)
     check_conversation_id(id)
     _check_installed(h, agent)
+    remedy = "use a client's `conversation`, or do this in work with an id `KEY#...`"
+    if ctx := current_context():
+        h.journal.partition.check_together(ctx.id, [keys.escape(id)], "open", remedy)
+    elif not h.journal.partition.has(keys.escape(id)):
+        raise DefinitionError(f"{id} is in another partition: use a client's `conversation`")
     return Conversation(h, id, agent)
 
 

@@ -16,7 +16,7 @@ _WITHOUT_AN_ANSWER = ("failed", "aborted", "orphaned")
 
 async def delete(h: Any, id: str) -> None:
     """Stop a conversation's work, and then erase it all, which no crash leaves half done."""
-    reader, logs = h.journal, logs_of(h)
+    reader, logs = h.journal.whole(), logs_of(h)
     _index_entries(reader, id, set())  # Refuses before anything is aborted.
     while True:
         live = h.live()

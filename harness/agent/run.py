@@ -19,6 +19,7 @@ from harness.define.outcome import Outcome
 from harness.define.policies import NoWait
 from harness.define.steps import Done, Join, Sleep, Step
 from harness.define.task import Task, phase
+from harness.rules.partitions import owner_of_conversation
 
 WhenBusy = Literal["queue", "steer", "reject"]
 
@@ -66,6 +67,9 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         log: Log | None = ctx.scratch.get(Log)
         if log is None:
             id = self.conversation or "@" + ctx.id
+            remedy = "submit to the conversation, or start the root with an id `KEY#...`"
+            ours = ctx.harness.journal.partition
+            ours.check_together(ctx.id, [owner_of_conversation(id)], "run in", remedy)
             log = ctx.scratch[Log] = logs_of(ctx.harness).load(ctx.harness, id)
         return log
 

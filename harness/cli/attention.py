@@ -141,7 +141,8 @@ def _failed_unseen(ended: Record) -> bool:
 
 def is_unexpected(reader: Reader, signal: Queued) -> bool:
     """Whether the code that was installed when it came could never have received it."""
-    return any(event.detail.endswith(UNEXPECTED) for event in reader.events(signal.seq - 1, 1))
+    events = reader.reader_of(signal.task).events(signal.seq - 1, 1)
+    return any(event.detail.endswith(UNEXPECTED) for event in events)
 
 
 def waiting_for_a_person(reader: Reader, records: Iterable[Record]) -> list[Attention]:

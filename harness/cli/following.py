@@ -12,36 +12,34 @@ from harness.cli import terminal, views
 from harness.cli.attention import waiting_for_a_person
 from harness.cli.work import Subject, within
 from harness.journal import Event, Reader, Record
+from harness.journal.cursors import Cursor
 
 _PAUSE_SECONDS = 0.1
 
 
-def cursor_of(reader: Reader) -> int:
-    """The `seq` of the latest event."""
-    return max((event.seq for event in reader.latest()), default=0)
+def cursor_of(reader: Reader) -> list[int]:
+    """The `seq` of each partition's latest event."""
+    return reader.heads([None])[None]
 
 
 def events(
-    reader: Reader, after: int, subject: Subject, over: Callable[[], bool]
+    reader: Reader, after: list[int], subject: Subject, over: Callable[[], bool]
 ) -> Iterator[Event]:
     """The subject's events as they are committed, up to the last one before `over()`."""
-    last = None
-    while last is None or after < last:
-        last = cursor_of(reader) if last is None and over() else last
-        page = reader.events(after)
+    cursor = Cursor(after)
+    while not cursor.is_over:
+        if over():
+            cursor.end_here(reader)
+        page, cursor.seqs = reader.read(lambda: cursor.peek(reader))
         yield from filter(subject.has, page)
-        if page:
-            after = page[-1].seq
-        elif last is None:
+        if not page and not cursor.is_over:
             time.sleep(_PAUSE_SECONDS)
-        else:
-            return
 
 
 def narrate(
     console: Console,
     reader: Reader,
-    after: int,
+    after: list[int],
     subject: Subject,
     over: Callable[[], bool],
     *,

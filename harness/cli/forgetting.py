@@ -1,7 +1,6 @@
 """The commands that prune a journal, and that delete a run from it."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import click
 import trio
@@ -12,10 +11,10 @@ from harness.cli.text import say
 from harness.client import Client, Receipt, connect
 from harness.define.errors import HarnessError, JournalBusy
 from harness.journal import open_reader
+from harness.journal.locations import Location, partitions_of
 from harness.runtime.host.harness import Harness
 from harness.runtime.host.opening import open_harness
 
-T = TypeVar("T")
 _wait_option = click.option(
     "--wait", metavar="TIME", default="1h", callback=seconds, help="For a runner (1h)."
 )
@@ -23,23 +22,26 @@ _wait_option = click.option(
 
 def _alone_or_by_runner(
     journal: str,
-    alone: Callable[[Harness], Awaitable[T]],
-    by_runner: Callable[[Client], Receipt[T]],
+    alone: Callable[[Harness], Awaitable[int]],
+    by_runner: Callable[[Client], Receipt[int]],
     wait: float,
-) -> T | None:
-    """None if the journal's runner hasn't replied in time."""
+) -> int | None:
+    """How many went, or None if the journal's runner hasn't replied in time."""
 
-    async def paused() -> T:
-        async with open_harness(journal, paused=True) as h:  # So it needs no code, and runs none.
+    async def paused(partition: Location) -> int:
+        async with open_harness(partition, paused=True) as h:  # So it needs no code, and runs none.
             return await alone(h)
 
     open_reader(journal).close()  # A mistyped path mustn't become a journal.
+    count = 0
     try:
-        return trio.run(paused)
+        for partition in partitions_of(journal):
+            count += trio.run(paused, partition)
+        return count
     except JournalBusy:
         with connect(journal) as client:
-            reply: T | None = reply_to(by_runner(client), wait)
-            return reply
+            reply: int | None = reply_to(by_runner(client), wait)
+            return None if reply is None else count + reply
 
 
 @click.command()
@@ -81,7 +83,7 @@ def prune(
 def delete(journal: str, id: str, wait: float) -> None:
     """Erase the finished run ID, and all that it wrote, from the journal's files."""
     found = _alone_or_by_runner(journal, lambda h: h.delete(id), lambda c: c.delete(id), wait)
-    if found is False:
+    if found == 0:
         raise HarnessError(f"there is no work {id!r}: `inspect` lists the ids")
     if found:
         say(f"deleted {id}")

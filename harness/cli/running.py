@@ -292,7 +292,7 @@ def _tell_recovery(h: Harness) -> None:
 
 
 @contextmanager
-def _progress(h: Harness, id: str, after: int, quiet: bool) -> Iterator[None]:
+def _progress(h: Harness, id: str, after: list[int], quiet: bool) -> Iterator[None]:
     """Show progress from a thread, so that a slow terminal never holds up the work."""
     over, console = threading.Event(), terminal.open_console(stderr=True)
     subject = Subject(id)
@@ -302,7 +302,7 @@ def _progress(h: Harness, id: str, after: int, quiet: bool) -> Iterator[None]:
             if console.is_interactive and not quiet:
                 following.redraw(console, reader, subject, 20, over.is_set)
             else:
-                following.tell_needs(console, reader, id, after)
+                following.tell_needs(console, reader, id, after[0])
                 following.narrate(console, reader, after, subject, over.is_set, quiet=quiet)
 
     thread = threading.Thread(target=show, name="progress", daemon=True)

@@ -15,6 +15,7 @@ from harness.journal import (
     open_store,
     withdraw_command,
 )
+from harness.journal.locations import Location, partitions_of
 from harness.journal.withdrawing import headings
 from harness.runtime.host.opening import open_harness
 
@@ -37,8 +38,8 @@ def restore(journal: str) -> None:
     Each unsafe call that the original may have gone on to make will be treated as in doubt.
     """
 
-    async def confirm() -> bool:
-        async with open_harness(journal, paused=True) as h:
+    async def confirm(partition: Location) -> bool:
+        async with open_harness(partition, paused=True) as h:
             return await h.restore()
 
     try:
@@ -48,7 +49,7 @@ def restore(journal: str) -> None:
         if not isinstance(error, NoJournal):
             open_store(journal).close()  # It can tell damage from another journal's WAL.
         raise
-    if not (is_backup and trio.run(confirm)):
+    if not (is_backup and sum(trio.run(confirm, each) for each in partitions_of(journal))):
         raise HarnessError(f"{name} is not a backup, or has been restored: it can run as it is")
     say(f"restored {name}: a runner can now start")
 

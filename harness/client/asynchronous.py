@@ -30,7 +30,7 @@ from harness.define.registry import Registry
 from harness.define.signals import Query, Signal, reply_codec
 from harness.define.tool import Work
 from harness.journal import Event, Location, Reader, Record, browsing, copy_journal
-from harness.rules import commands, forgetting, keys, loading, orders
+from harness.rules import commands, forgetting, keys, loading, orders, partitions
 from harness.rules.commands import NOT_GIVEN
 from harness.runtime.core.questions import Answered
 
@@ -74,7 +74,7 @@ class AsyncClient(Scheduling):
         """The sizes past which input is refused."""
         self._link = link
         self._remote = Remote(link, Registry(extensions).definitions, present)
-        self._pack = Packing(bounds, self._remote)
+        self._pack = Packing(bounds, self._remote, on_server=link.on_server)
 
     async def __aenter__(self) -> Self:
         await self._link.run(self._link.reader)
@@ -156,8 +156,9 @@ class AsyncClient(Scheduling):
         pairs = works.items() if isinstance(works, Mapping) else ((None, work) for work in works)
         terms = orders.terms_of(now_ms(), timeout, priority, at)
         starts = [(self._pack.start(work, id, metadata, terms), work) for id, work in pairs]
-        await self._link.put(command := commands.StartAll(new_uid(), [each for each, _ in starts]))
-        return [self._started(start, work, command.uid) for start, work in starts]
+        command = commands.StartAll(new_uid(), [each for each, _ in starts])
+        apart = await self._link.put(command) and commands.is_scattered(command)
+        return [self._started(it, work, it.uid if apart else command.uid) for it, work in starts]
 
     async def submit(
         self,
@@ -318,7 +319,8 @@ class AsyncClient(Scheduling):
         """Delete work and history of this age that no live work needs."""
         seconds = seconds_of(older_than, "`older_than`")
         scope = forgetting.scope_of(streams, keys, self.bounds.key_chars_max)
-        return await self._put(commands.Prune(new_uid(), seconds, scope.streams, scope.keys))
+        uid = new_uid() + partitions.EVERYWHERE
+        return await self._put(commands.Prune(uid, seconds, scope.streams, scope.keys))
 
     async def delete(self, id: Target) -> AsyncReceipt[bool]:
         """Erase one finished run and all that it wrote. The reply comes once no file holds it."""
@@ -334,7 +336,8 @@ class AsyncClient(Scheduling):
         """Erase finished work, whole streams, and entries by `seq`."""
         forgetting.check_erasure(work, streams, entries, self.bounds.key_chars_max)
         deletes = [commands.Delete(**self._pack.about(id)) for id in work]
-        return await self._put(commands.Erase(new_uid(), deletes, (*streams,), (*entries,)))
+        uid = new_uid() + partitions.EVERYWHERE
+        return await self._put(commands.Erase(uid, deletes, (*streams,), (*entries,)))
 
     async def backup(self, to: Location) -> None:
         """Copy all that is committed, with the queued commands, into a new journal."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from harness.client import waiting
-from harness.client.lookout import ForReply, Lookout, Waiter
+from harness.client.lookout import ForReply, Lookout, Sent, Waiter
 from harness.client.outbox import Outbox
 from harness.journal import Location, NoJournal, Reader, open_reader
 from harness.journal.locations import backend_of, path_of
@@ -33,12 +33,11 @@ class Link:
     def __init__(self, location: Location, *, blocks: bool) -> None:
         self._path = None if backend_of(location) else path_of(location)
         self._location = self._path or location
-        self._blocks = blocks
+        self._blocks, self.on_server = blocks, self._path is None
         self._wait = waiting.by_blocking if blocks else waiting.on_event_loop
         self._reader: Reader | None = None
         self._outbox = Outbox(self._location)
         self._lookout = Lookout(self.reader, self._path)
-        self._applied_uid: str | None = None
         self._stored_at = 0.0
         self._start_afresh()
         _links.add(self)
@@ -107,35 +106,35 @@ class Link:
     def _read(self, query: Callable[[Reader], T], deadline: float) -> T | None:
         return self.reader().poll(query, waiting.seconds_until(deadline))
 
-    def mark(self) -> Future[int]:
-        """The `seq` of the last event now. No later command is stored until that has been read."""
+    def mark(self) -> Future[list[int]]:
+        """The last `seq` of each partition now. No later command is stored until that is read."""
 
-        def last_seq() -> int:
-            events = self._read(Reader.latest, math.inf)
-            return events[0].seq if events else 0
+        def last_seq() -> list[int]:
+            return self._read(lambda reader: reader.heads([None])[None], math.inf) or [0]
 
         if self._blocks:
-            (mark := Future[int]()).set_result(last_seq())
+            (mark := Future[list[int]]()).set_result(last_seq())
             return mark
         self._marks.add(mark := self._threads.submit(last_seq))
         mark.add_done_callback(self._marks.discard)
         return mark
 
-    async def marked(self, mark: Future[int]) -> int:
+    async def marked(self, mark: Future[list[int]]) -> list[int]:
         """What `mark` has read."""
         return await self._result(mark, math.inf, "")
 
-    async def put(self, command: Command, deadline: float = math.inf) -> None:
-        """Store a command durably."""
+    async def put(self, command: Command, deadline: float = math.inf) -> bool:
+        """Store a command durably. True if the journal has partitions."""
         for mark in list(self._marks):
             await self._wait(mark, waiting.seconds_until(deadline))
         may_block = self._blocks and self._path is not None
         stored = self._outbox.put(command, deadline, may_block=may_block)
         try:
-            await self._result(stored, deadline, "the command may have been stored")
+            divided = await self._result(stored, deadline, "the command may have been stored")
         finally:
             stored.cancel()
         self._stored_at = time.monotonic()
+        return divided
 
     async def find(self, waiter: Waiter) -> Any:
         """What a waiter waits for, or None if its deadline comes first."""
@@ -157,19 +156,21 @@ class Link:
 
     def note_applied(self, uid: str) -> None:
         """Spare the next read a look for a reply that has been seen."""
-        if (last := self._outbox.last) and uid == last.uid:
-            self._applied_uid = uid
+        self._outbox.lasts.pop(uid, None)
 
     async def catch_up(self) -> None:
         """Wait until the commands that were stored so far are applied, unless no runner is up."""
-        last, began = self._outbox.last, time.monotonic()
-        if last is None or last.uid == self._applied_uid:
-            return
+        began = time.monotonic()
+        for last in [*self._outbox.lasts.values()]:
+            if not await self._until_applied(last, began):
+                return
+
+    async def _until_applied(self, last: Sent, began: float) -> bool:
         unclaimed_until = 0 if self._path else self._stored_at + _CLAIM_SECONDS
         deadline = began
         while not await self.find(ForReply(command=last, deadline=deadline)):
             if time.monotonic() >= unclaimed_until and not await self.has_runner():
-                return
+                return False
             if time.monotonic() >= began + _RUNNER_SECONDS_MAX:
                 raise TimeoutError(
                     "the runner has not applied this client's commands, so a read wouldn't show "
@@ -177,6 +178,7 @@ class Link:
                 )
             deadline = time.monotonic() + _STEP_SECONDS
         self.note_applied(last.uid)
+        return True
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

@@ -15,8 +15,9 @@ import trio
 
 from harness.client.waiting import settle
 from harness.define.errors import HarnessError
-from harness.journal import Event, NoJournal, Reader
+from harness.journal import NoJournal, Reader
 from harness.journal.bell import Ear
+from harness.journal.cursors import is_past
 from harness.journal.withdrawing import headings
 from harness.rules import commands
 from harness.rules.commands import Reply, decode_reply, reply_stream
@@ -54,7 +55,7 @@ class Waiter:
 
     deadline: float
     found: Future[Any] = attrs.field(factory=Future)
-    looked_at: Event | None = None  # The journal's last event when it was last looked for.
+    looked_at: object = None  # The journal's revision when it was last looked for.
     command: Sent | None = None  # The one whose reply it has yet to see.
     is_dropped: bool = False  # That command has left the inbox.
 
@@ -65,10 +66,10 @@ class ForReply(Waiter):
 
 @attrs.define(eq=False)
 class ForEntry(Waiter):
-    """For the last entry of a stream, or the last event of all, once that is past a cursor."""
+    """For the `heads` of a stream, or of all events, once those are past a cursor."""
 
     stream: str | None
-    after: int = 0
+    after: list[int]
 
 
 @attrs.define(eq=False)
@@ -179,9 +180,9 @@ def _pause(nudged: int, ear: Ear, seconds: float) -> None:
 def _look(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Any]:
     """What some of the waiters get: a value or an error."""
 
-    def in_snapshot() -> tuple[Event | None, dict[Waiter, Reply], dict[Waiter, Any]]:
-        last = next(iter(reader.latest()), None)
-        due = [waiter for waiter in waiters if waiter.looked_at != last or last is None]
+    def in_snapshot() -> tuple[object, dict[Waiter, Reply], dict[Waiter, Any]]:
+        last = reader.revision()
+        due = [waiter for waiter in waiters if waiter.looked_at != last]
         replies = _replies(reader, due)
         found: dict[Waiter, Any] = {
             waiter: reply
@@ -190,7 +191,7 @@ def _look(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Any]:
         }
         # Until the reply to a start, its id may be that of other work.
         due = [each for each in due if each not in found and (not each.command or each in replies)]
-        found |= _entries(reader, [each for each in due if isinstance(each, ForEntry)], last)
+        found |= _entries(reader, [each for each in due if isinstance(each, ForEntry)])
         found |= _ends(reader, [each for each in due if isinstance(each, ForEnd)])
         if len(found) < len(waiters):
             try:
@@ -217,10 +218,9 @@ def _replies(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Reply]:
     }
 
 
-def _entries(reader: Reader, waiters: list[ForEntry], last: Event | None) -> dict[Waiter, Any]:
-    latest = reader.latest_of([*{each.stream for each in waiters if each.stream is not None}])
-    events = {each: last if each.stream is None else latest.get(each.stream) for each in waiters}
-    return {each: event for each, event in events.items() if event and event.seq > each.after}
+def _entries(reader: Reader, waiters: list[ForEntry]) -> dict[Waiter, Any]:
+    heads = reader.heads([*{each.stream for each in waiters}]) if waiters else {}
+    return {each: heads[each.stream] for each in waiters if is_past(heads[each.stream], each.after)}
 
 
 def _ends(reader: Reader, waiters: list[ForEnd]) -> dict[Waiter, Any]:

@@ -11,13 +11,14 @@ from harness.client.lookout import Sent
 from harness.client.waiting import seconds_until, settle
 from harness.journal import Inbox, Location, Store, open_inbox
 from harness.rules.commands import Command, Prune, encode_command
+from harness.rules.partitions import EVERYWHERE
 
 
 class _Letter(NamedTuple):
     text: str
     sent: Sent | None  # None for a command that isn't applied in its turn.
     deadline: float
-    stored: Future[None]
+    stored: Future[bool]
 
 
 class Outbox:
@@ -26,8 +27,9 @@ class Outbox:
     def __init__(self, location: Location) -> None:
         self._location = location
         self._inbox: Inbox | None = None
-        self.last: Sent | None = None
-        """Once this command has its reply, all that were stored before it have theirs."""
+        self.lasts: dict[str, Sent] = {}
+        """By `uid`. Once these commands have their replies, all that were stored have theirs."""
+        self._last_uids: dict[int, str] = {}  # By partition.
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -37,7 +39,7 @@ class Outbox:
         self._letters: deque[_Letter] = deque()
         self._busy = False
 
-    def put(self, command: Command, deadline: float, *, may_block: bool) -> Future[None]:
+    def put(self, command: Command, deadline: float, *, may_block: bool) -> Future[bool]:
         """A future that is done when the command is durable. Cancelling it may keep that back."""
         sent = None if isinstance(command, Prune) else Sent.of(command)
         letter = _Letter(encode_command(command), sent, deadline, Future())
@@ -81,7 +83,7 @@ class Outbox:
             with self.using_inbox:
                 inbox = self._inbox = self._inbox or open_inbox(self._location)
                 seconds = seconds_until(max(letter.deadline for letter in lot))
-                inbox.put(*(letter.text for letter in lot), seconds=seconds)
+                uids = inbox.put(*(letter.text for letter in lot), seconds=seconds)
         except Exception as error:
             settle((letter.stored, error) for letter in lot)
         except BaseException:
@@ -90,8 +92,17 @@ class Outbox:
             )
             raise
         else:
-            self.last = next((each.sent for each in lot[::-1] if each.sent), self.last)
-            settle((letter.stored, None) for letter in lot)
+            self._note_lasts([letter.sent for letter in lot if letter.sent], uids)
+            settle((letter.stored, uids is not None) for letter in lot)
+
+    def _note_lasts(self, lot: list[Sent], uids: dict[int, str] | None) -> None:
+        sent = {each.uid: each for each in lot}
+        # Under -1 is the last that is for all the journal.
+        for_all = [uid for uid in sent if uids is None or uid.endswith(EVERYWHERE)]
+        for partition, uid in (({-1: for_all[-1]} if for_all else {}) | (uids or {})).items():
+            self.lasts[uid] = sent.get(uid) or Sent(uid)
+            self.lasts.pop(self._last_uids.get(partition, ""), None)
+            self._last_uids[partition] = uid
 
     def close(self) -> None:
         """Let go of the inbox, until the next command."""

@@ -17,7 +17,7 @@ from harness.define.signals import Signal
 from harness.define.task import Task, definition_of
 from harness.define.tool import Call, Work
 from harness.define.values import codec_of
-from harness.rules import commands, keys, orders
+from harness.rules import commands, keys, orders, partitions
 
 Target = str | Handle[Any]
 _NO_TERMS = orders.Terms()
@@ -41,8 +41,8 @@ def own_definition(work: object) -> Definition | None:
 class Packing:
     """What can be refused without the runner is refused here, before anything is stored."""
 
-    def __init__(self, bounds: Bounds, host: Host) -> None:
-        self._bounds, self._host = bounds, host
+    def __init__(self, bounds: Bounds, host: Host, *, on_server: bool) -> None:
+        self._bounds, self._host, self._on_server = bounds, host, on_server
 
     def text(self, text: str, what: str = "an id") -> str:
         """An id, a key or a name, as it was given."""
@@ -75,7 +75,7 @@ class Packing:
     ) -> commands.Start:
         """The command that starts work. Without an `id`, it gets one."""
         bytes_max, own, sent_ms = self._bounds.value_bytes_max, own_definition(work), now_ms()
-        id = new_uid() if id is None else self.text(id)
+        id = self._new_id(work) if id is None else self.text(id)
         if own is None and isinstance(work, Call):
             name, version = self.text(work.name, "the name of work"), 0
             try:
@@ -89,7 +89,18 @@ class Packing:
             name, version, input = order.name, order.version, order.input
         meta = orders.pack_metadata(metadata, bytes_max)
         when = terms.timeout_ms, sent_ms, terms.priority, terms.at_ms
-        return commands.Start(new_uid(), id, name, input, meta, version, *when)
+        uid = partitions.tagged(new_uid(), keys.escape(id)) if self._on_server else new_uid()
+        return commands.Start(uid, id, name, input, meta, version, *when)
+
+    def _new_id(self, work: object) -> str:
+        """On a server, whose journals can be divided, a run has its conversation's key."""
+        fields = work.args if isinstance(work, Call) else {}
+        conversation = getattr(work, "conversation", None) or fields.get("conversation")
+        if self._on_server and isinstance(conversation, str):
+            id = f"{conversation.partition('#')[0]}#{new_uid()}"
+            if len(id) <= self._bounds.key_chars_max:
+                return id
+        return new_uid()
 
     def send(
         self,

@@ -8,32 +8,34 @@ from harness.client.lookout import ForEntry, Sent
 from harness.client.packing import Target
 from harness.client.receipts import Remote
 from harness.define.errors import HarnessError
-from harness.journal import Event, Reader, browsing
+from harness.journal import Event, Reader
+from harness.journal.cursors import Cursor
 
 
 async def follow(
-    remote: Remote, after: int | Future[int], stream: str | None, until: Target | None
+    remote: Remote, after: int | Future[list[int]], stream: str | None, until: Target | None
 ) -> AsyncGenerator[Event, None]:
     """Events after a cursor, for ever or until the end of some work."""
     link = remote.link
-    cursor = await link.marked(after) if isinstance(after, Future) else after
-    id, seen = None if until is None else await _started(remote, until), 0
+    if isinstance(after, Future):
+        cursor = Cursor(await link.marked(after), stream)
+    else:
+        found = await link.read(lambda reader: Cursor.after(reader, after, stream))
+        cursor = found or Cursor([after], stream)
+    id, seen = None if until is None else await _started(remote, until), [0]
 
-    def next_page(reader: Reader) -> tuple[list[Event], bool, int]:
-        latest = [] if id is None else reader.latest()
-        return *browsing.page(reader, cursor, stream, id), latest[0].seq if latest else 0
+    def next_page(reader: Reader) -> tuple[list[Event], list[int], list[int]]:
+        if id is not None:
+            cursor.end_with(reader, id)
+        return *cursor.peek(reader), seen if id is None else reader.heads([None])[None]
 
-    while True:
+    while not cursor.is_over:
         # The end of the work is no entry of the stream, so then any event may be news.
-        news = (stream, cursor) if id is None else (None, seen)
+        news = (stream, cursor.seqs) if id is None else (None, seen)
         await link.find(ForEntry(*news, deadline=math.inf))
-        events, over, latest = await link.read(next_page) or ([], False, 0)
-        if not events:
-            if over:
-                return
-            seen = latest
+        events, cursor.seqs, heads = await link.read(next_page) or ([], cursor.seqs, [0])
+        seen = seen if events else heads
         for event in events:
-            cursor = event.seq
             yield event
 
 

@@ -8,13 +8,25 @@ from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.sharing import Ask, News, Place, SharedLimits, Stall, Stalls
 from harness.journal.store import Backend, Batch, Draft, Inbox, Store, Sync
 from harness.journal.withdrawing import withdraw_command
-from harness.rules.commands import Start, decode_command, names_needed
+from harness.rules import partitions
+from harness.rules.commands import (
+    REPLIES,
+    Reply,
+    Start,
+    decode_command,
+    encode_command,
+    is_scattered,
+    names_needed,
+    places_of,
+    starts_of,
+)
 from harness.rules.invariants import decode_record
 from harness.rules.records import BACKUP, RESTORED, Event, Queued, Record, encode_record
 
 __all__ = [
     "BACKUP",
     "FORMAT",
+    "REPLIES",
     "RESTORED",
     "Ask",
     "Backend",
@@ -31,6 +43,7 @@ __all__ = [
     "Queued",
     "Reader",
     "Record",
+    "Reply",
     "SharedLimits",
     "Stall",
     "Stalls",
@@ -41,12 +54,17 @@ __all__ = [
     "copy_journal",
     "decode_command",
     "decode_record",
+    "encode_command",
     "encode_record",
+    "is_scattered",
     "move_journal",
     "names_needed",
     "open_inbox",
     "open_reader",
     "open_store",
+    "partitions",
+    "places_of",
+    "starts_of",
     "upgraded_rows",
     "withdraw_command",
 ]

@@ -4,11 +4,12 @@ import itertools
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from harness.define.errors import JournalBusy, JournalError
-from harness.journal.locations import Location, open_draft, open_reader, open_store
+from harness.journal.locations import Location, open_draft, open_reader, open_store, partitions_of
 from harness.journal.reader import Move, Reader
 from harness.journal.store import Batch, Store
 from harness.rules.records import BACKUP, RESTORED, Event
@@ -16,9 +17,9 @@ from harness.rules.records import BACKUP, RESTORED, Event
 _RECORDS_AT_ONCE = 2000
 
 
-def next_entry(reader: Reader, stream: str, detail: str) -> Event:
+def next_entry(reader: Reader, stream: str, detail: str, floor: int = 0) -> Event:
     """An entry to follow all of a journal's events, for a writer that is not its runtime."""
-    seq = max((event.seq for event in reader.latest()), default=0) + 1
+    seq = max(floor, *reader.heads([None])[None]) + 1
     return Event(seq, round(time.time() * 1000), "", "entry", detail, 0, stream)
 
 
@@ -33,6 +34,8 @@ def copy_journal(open_source: Callable[[], Reader], to: Location) -> None:
         with source.snapshot():
             for batch in _contents(source):
                 draft.add(batch)
+            if len(source.partitions()) > 1:  # A commit may have posted one in between.
+                commands = source.pending_commands()
             draft.add(Batch(events=[next_entry(source, RESTORED, BACKUP)]))
         draft.publish(commands, None)
 
@@ -43,7 +46,10 @@ def move_journal(journal: Location, to: Location) -> None:
     The source is marked before the copy can be found, so the two can never both run. If this is
     cut off between those steps, calling it again finishes the move.
     """
-    with _stopped(journal) as source, open_reader(to, missing_ok=True) as target:
+    with ExitStack() as held:
+        open_reader(journal).close()  # A mistyped path mustn't become a journal.
+        owner, *_ = [held.enter_context(_stopped(each)) for each in partitions_of(journal)]
+        source, target = owner.whole(), held.enter_context(open_reader(to, missing_ok=True))
         move = source.last_move()
         if move is None or move.state == "arrived":
             move = Move(uuid.uuid4().hex, target.name, "leaving")
@@ -57,17 +63,17 @@ def move_journal(journal: Location, to: Location) -> None:
                     for batch in _contents(source):
                         draft.add(batch)
                     marked = True
-                    source.mark_moved(move)  # No command can come after this.
+                    owner.mark_moved(move)  # No command can come after this.
                     draft.publish(source.pending_commands(), arrived)
             except JournalError as error:
                 if not marked:
                     raise
                 raise JournalError(f"{error}. Repeat the copy to finish the move") from error
-        source.mark_moved(replace(move, state="left"))
+        owner.mark_moved(replace(move, state="left"))
 
 
 def _stopped(journal: Location) -> Store:
-    with open_reader(journal) as reader:  # A mistyped path mustn't become a journal.
+    with open_reader(journal) as reader:
         try:
             return open_store(journal, moved_ok=True)
         except JournalBusy as error:
@@ -77,13 +83,17 @@ def _stopped(journal: Location) -> Store:
             ) from error
 
 
-def _contents(source: Reader) -> Iterator[Batch]:
-    records = source.records()
-    while page := list(itertools.islice(records, _RECORDS_AT_ONCE)):
-        # They come newest first. Stored in that order, they would leave each page half empty.
-        yield Batch({record.id: replace(record, apart=None) for record in reversed(page)})
-    cursor = 0
-    while events := source.events(cursor):
-        yield Batch(events=events)
-        cursor = events[-1].seq
-    yield Batch(signals=source.signals(pending=False))
+def _contents(whole: Reader) -> Iterator[Batch]:
+    shared: set[int] = set()  # When a partition is divided, both halves get some of its entries.
+    for source in (parts := whole.partitions()):
+        records = source.records()
+        while page := list(itertools.islice(records, _RECORDS_AT_ONCE)):
+            # They come newest first. Stored in that order, they would leave each page half empty.
+            yield Batch({record.id: replace(record, apart=None) for record in reversed(page)})
+        cursor = 0
+        while events := source.events(cursor):
+            yield Batch(events=[event for event in events if event.seq not in shared])
+            cursor = events[-1].seq
+            if len(parts) > 1:
+                shared.update(event.seq for event in events if not event.task)
+        yield Batch(signals=source.signals(pending=False))

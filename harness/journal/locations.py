@@ -62,6 +62,12 @@ def open_inbox(location: Location) -> Inbox:
     return SqliteInbox(path)
 
 
+def partitions_of(location: Location) -> list[Location]:
+    """The location of each partition of a journal that exists, at which a runner can open it."""
+    backend = backend_of(location)
+    return [*backend.partitions_of(str(location))] if backend else [location]
+
+
 def open_draft(location: Location) -> AbstractContextManager[Draft]:
     """Begin a new journal at a place that has none."""
     backend = backend_of(location)

@@ -12,6 +12,7 @@ from harness.define.outcome import FinalStatus
 from harness.journal.formats import FORMAT, damaged, read_records
 from harness.journal.queries import SQLITE, Queries
 from harness.rules import keys
+from harness.rules.partitions import Partition
 from harness.rules.records import (
     BACKUP,
     LOOPS,
@@ -61,6 +62,9 @@ class Reader(abc.ABC):
     name: str
     """What messages call this journal. It never holds a password."""
     queries: Queries = SQLITE
+    partition = Partition()
+    """The part of a journal that this reads."""
+    first_page_rows = _PAGE_ROWS
 
     @abc.abstractmethod
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
@@ -93,6 +97,29 @@ class Reader(abc.ABC):
     def last_move(self) -> Move | None:
         """The move that brought the journal here, or that took it away."""
         return None
+
+    def whole(self) -> "Reader":
+        """A reader of all the journal, if this has one partition. It is closed with this."""
+        return self
+
+    def partitions(self) -> Sequence["Reader"]:
+        """A reader of each partition. Only within one does `seq` say what came first."""
+        return [self]
+
+    def reader_of(self, id: str) -> "Reader":
+        """The one of `partitions` that has a stored id."""
+        return next(each for each in self.partitions() if each is self or each.partition.has(id))
+
+    def revision(self) -> object:
+        """A value that differs after each commit with an event."""
+        return self.latest()
+
+    def heads(self, streams: Sequence[str | None]) -> dict[str | None, list[int]]:
+        """The last `seq`, or 0, in each of `partitions`: of each stream, and for None of all."""
+        latest = self.latest_of([stream for stream in streams if stream is not None])
+        for event in self.latest() if None in streams else ():
+            latest[None] = event
+        return {stream: [latest[stream].seq if stream in latest else 0] for stream in streams}
 
     def __enter__(self) -> Self:
         return self
@@ -172,10 +199,10 @@ class Reader(abc.ABC):
         sql = self.queries.records.replace(Queries.FILTERS, tests)
         span = -_FAR if since_ms is None else since_ms, _FAR if until_ms is None else until_ms
         exact = not wanted or "unfinished" in wanted
-        before = _FAR
+        before, most = _FAR, self.first_page_rows
         while before:
-            page = self._records(sql, before, name, *span, _PAGE_ROWS)
-            before = page[-1].seq if len(page) == _PAGE_ROWS else 0
+            page = self._records(sql, before, name, *span, most)
+            before, most = page[-1].seq if len(page) == most else 0, min(4 * most, _PAGE_ROWS)
             yield from page if exact else (each for each in page if each.status in wanted)
 
     def status_tests(self, stored: Sequence[str], dormant: bool = True) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import attrs
 
 from harness.define.errors import JournalError
+from harness.define.policies import Bounds
 from harness.journal.formats import FORMAT, read_records
 from harness.journal.reader import Move, Reader
 from harness.journal.sharing import SharedLimits
@@ -34,6 +35,8 @@ class Batch:
     """Events, by `seq`, that are deleted, before the rest applies."""
     dropped: list[int] = attrs.field(factory=list)
     """Single records and signals, by `seq`, that are deleted, before the rest applies."""
+    posted: list[tuple[str, str]] = attrs.field(factory=list)
+    """Commands for other partitions, each after a stored id that says which."""
 
     @property
     def deletes(self) -> bool:
@@ -57,7 +60,7 @@ class Batch:
             yield Batch(events=self.events[at : at + rows])
         for at in range(0, len(self.signals), rows):
             yield Batch(signals=self.signals[at : at + rows])
-        yield Batch(consumed=self.consumed)
+        yield Batch(consumed=self.consumed, posted=self.posted)
 
     def inserted_rows(
         self, encode: Callable[[Record], bytes] = encode_record
@@ -90,12 +93,18 @@ class Store(Reader):
     """A descriptor that becomes readable when a command comes. Without one, the runner polls."""
     limits: SharedLimits | None = None
     """Where slots and exclusive keys come from, if other runners share them."""
+    seq_floor = 0
+    """Each new `seq` is above this, so that no two partitions give out the same."""
     COMMANDS_AT_ONCE = 500
     COMMAND_BYTES_AT_ONCE = 16 * 2**20
     """`commands` stops at the one that reaches either bound, so any backlog fits in memory."""
 
     def has_runner(self) -> bool:
         return True
+
+    def connect(self, bounds: Bounds) -> Any:
+        """An `AsyncClient` of the whole journal, if this is one of several partitions."""
+        raise NotImplementedError
 
     def confirm(self) -> None:
         """Raise unless this is still the one runner. A store that can be taken over checks here."""
@@ -162,9 +171,10 @@ class Store(Reader):
 class Inbox(Protocol):
     """Where other processes leave commands, whether or not a runner is up."""
 
-    def put(self, *commands: str, seconds: float | None = None) -> None:
+    def put(self, *commands: str, seconds: float | None = None) -> dict[int, str] | None:
         """Store commands durably and in order, in one commit, and ring the runner's doorbell.
 
+        If the journal has partitions, this gives the `uid` of the last command for each alone.
         A store that is out of reach for `seconds` raises `TimeoutError`, and may have them.
         """
 
@@ -191,4 +201,5 @@ class Backend(Protocol):
     def open_store(self, url: str, sync: Sync, *, moved_ok: bool = False) -> Store: ...
     def open_reader(self, url: str, *, missing_ok: bool = False) -> Reader: ...
     def open_inbox(self, url: str) -> Inbox: ...
+    def partitions_of(self, url: str) -> list[str]: ...
     def open_draft(self, url: str) -> AbstractContextManager[Draft]: ...

@@ -10,6 +10,7 @@ from harness.define import errors
 from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import Code, Failed, Outcome, Reason
 from harness.define.schedule import Settings
+from harness.rules import keys, partitions
 from harness.rules.records import NULL, Record
 from harness.rules.schedules import StoredWork
 
@@ -44,6 +45,10 @@ class Start(_Command, frozen=True):
     sent_ms: int = 0
     priority: int | None = None
     at_ms: int | None = None
+    # From code in another partition: what makes its idempotency keys, and whether that code's work
+    # is from a backup.
+    seed: str | None = None
+    suspect: bool = False
 
 
 class StartAll(_Command, frozen=True):
@@ -65,6 +70,15 @@ class Send(About, frozen=True):
     start: Start | None = None
     request: bool = False
     sent_ms: int = 0
+    sender: str | None = None  # The record of the `ctx.send`, in another partition, that posted it.
+
+
+class Replied(_Command, frozen=True):
+    """Tell the `sender` of the command `to` what came of it. This itself gets no reply."""
+
+    id: str
+    to: str
+    reply: "Reply"
 
 
 class Discard(About, frozen=True):
@@ -176,6 +190,7 @@ Command = (
     | Start
     | StartAll
     | Send
+    | Replied
     | Discard
     | Answer
     | Abort
@@ -207,6 +222,56 @@ class Reply(Struct, frozen=True, omit_defaults=True):
         if self.error == Failed.__name__:
             raise Failed(Outcome("failed", code=self.code, message=self.result, id=self.id))
         raise getattr(errors, self.error, HarnessError)(self.result)
+
+    def as_stored(self) -> Raw:
+        """What the record of a `ctx.send` holds: the delivery, or else the whole refusal."""
+        return Raw(msgspec.json.encode(self.result if self.error is None else self))
+
+
+class Awaited(Struct, frozen=True):
+    """What the record of a `ctx.send` holds until another partition has replied to a command."""
+
+    awaits: str
+
+
+def state_of_send(record: Record) -> str | Reply | Awaited | None:
+    """What the record of a `ctx.send` holds. None for any other."""
+    if record.kind != "send" or record.ending is None:
+        return None
+    if not isinstance(value := msgspec.json.decode(record.ending.value), dict):
+        return value if isinstance(value, str) else None
+    return Awaited(**value) if "awaits" in value else Reply(**value)
+
+
+def replied(command: Command, reply: Reply) -> Replied | None:
+    """What takes a reply back to the partition that posted a command, if one did."""
+    if not isinstance(command, Send) or command.sender is None:
+        return None
+    return Replied(command.uid + "-reply", command.sender, command.uid, reply)
+
+
+def places_of(command: Command) -> list[str]:
+    """The stored ids that say which partition applies a command: the first that has a record, or
+    else the last. There are none if every partition does.
+    """
+    match command:
+        case Prune() | Erase():
+            return []
+        case StartAll():
+            return [keys.escape(start.id) for start in command.starts[:1]] or [""]
+        case Append():
+            return [keys.escape(command.stream)]
+        case Replied() | About(exact=True):
+            return [command.id]
+        case About() if keys.may_be_stored_form(command.id):
+            return [command.id, keys.escape(command.id)]
+    return [keys.escape(command.id)]
+
+
+def is_scattered(command: Command) -> bool:
+    """Whether a journal with partitions takes each start of this command by itself."""
+    starts = command.starts if isinstance(command, StartAll) else ()
+    return len({partitions.key_of(keys.escape(start.id)) for start in starts}) > 1
 
 
 NOT_GIVEN: Any = object()

@@ -232,3 +232,8 @@ def finish(record: Record, now_ms: int) -> Record:
         ending=record.ending or final_ending(record),
         ended_ms=now_ms,
     )
+
+
+def replace_value(record: Record, value: Raw) -> Record:
+    """Store what has come of a `ctx.send` to another partition, whose record has long ended."""
+    return replace(record, ending=Ending("completed", value))

@@ -10,6 +10,8 @@ with needs_extra("postgres"):
         open_inbox,
         open_reader,
         open_store,
+        partitions_of,
+        repartition,
     )
     from harness_ext.postgres.worker import Worker
 
@@ -21,4 +23,6 @@ __all__ = [
     "open_inbox",
     "open_reader",
     "open_store",
+    "partitions_of",
+    "repartition",
 ]

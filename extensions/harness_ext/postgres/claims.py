@@ -11,29 +11,33 @@ from harness.journal import BACKUP, FORMAT, RESTORED
 from harness_ext.postgres.connection import Connection
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.leases import RETRY_SECONDS, Lease, uptime_seconds
-from harness_ext.postgres.store import PostgresStore
+from harness_ext.postgres.store import Claimed, PostgresStore
 
 # With the time in it, an epoch isn't given twice even by a replica that missed the last claim.
 _EPOCH = "greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint)"
 _CLAIM = f"""
 UPDATE harness.journals j SET commits = 0, owner = {{0}}, epoch = {_EPOCH}, claimed = {_EPOCH},
     lease_until = now() + {{1}} * interval '1 s', due_at = least(due_at, now()),
-    passed_until = now(),
+    passed_until = now(), heir = CASE WHEN heir = {{0}} THEN heir END,
     format = CASE WHEN format >= {FORMAT} THEN format
         WHEN EXISTS (SELECT FROM harness.tasks WHERE journal = j.id) THEN format ELSE {FORMAT} END
 WHERE id = ANY (ARRAY(
     SELECT id FROM harness.journals
     WHERE (owner IS NULL OR ({{2}} AND lease_until <= now())) AND id != ALL ({{3}}::bigint[]) AND
 """
-_CLAIMED = " FOR UPDATE SKIP LOCKED)) RETURNING name, id, epoch, format, {0} = ANY (passed_by)"
-_NAMED = "name = {4}"
+_CLAIMED = """ FOR UPDATE SKIP LOCKED))
+RETURNING id, epoch, coalesce(name, (SELECT name FROM harness.journals WHERE id = j.whole)),
+    coalesce(whole, id), part, parts, seq_floor, format, {0} = ANY (passed_by)"""
+_OF_JOURNAL = "(SELECT id FROM harness.journals WHERE name = {4})"
+_NAMED = f"id = (SELECT id FROM harness.parts_of({_OF_JOURNAL}) WHERE part = {{5}})"
 IS_BACKUP = f"""(SELECT detail FROM harness.events WHERE journal = journals.id
     AND stream = '{RESTORED}' AND harness.head(stream) = harness.head('{RESTORED}')
     AND hashtext(stream) = hashtext('{RESTORED}')
     ORDER BY seq DESC LIMIT 1) IS NOT DISTINCT FROM '{BACKUP}'"""
 _DUE = """due_at <= now() AND (passed_until <= now() OR {0} != ALL (passed_by))
     AND (move IS NULL OR move ->> 'state' = 'arrived')
-    AND ({4}::text IS NULL OR name = {4}) """
+    AND (heir IS NULL OR heir = {0} OR heir_until <= now()) """
+_DUE += f"AND ({{4}}::text IS NULL OR coalesce(whole, id) = {_OF_JOURNAL}) "
 _DUE += f"AND NOT ({IS_BACKUP}) ORDER BY due_at LIMIT {{5}}"
 
 
@@ -50,10 +54,8 @@ def _claim(
     sure_until = uptime_seconds() + seconds
     given = (owner, seconds, keeper.trusts_leases(), keeper.ids(), *given)
     return [
-        PostgresStore(database, name, Lease(id, epoch, sure_until), format, was_passed)
-        for name, id, epoch, format, was_passed in connection.write(
-            _CLAIM + which + _CLAIMED, *given
-        )
+        PostgresStore(database, Lease(id, epoch, sure_until), Claimed(*row))
+        for id, epoch, *row in connection.write(_CLAIM + which + _CLAIMED, *given)
     ]
 
 
@@ -63,12 +65,19 @@ def claim_due(database: Database, owner: str, only: str | None, most: int) -> li
         return _claim(database, connection, owner, _DUE, only, most)
 
 
-def claim_named(database: Database, journal: str) -> PostgresStore:
-    """Claim one journal. A dead owner's lease is waited out."""
-    look = "SELECT id, owner, lease_until FROM harness.journals WHERE name = {0}"
+def try_claim(database: Database, owner: str, journal: str, part: int) -> PostgresStore | None:
+    """One partition of a journal, unless it has a live owner."""
+    claimed = database.run(lambda each: _claim(database, each, owner, _NAMED, journal, part))
+    return claimed[0] if claimed else None
+
+
+def claim_named(database: Database, journal: str, part: int) -> PostgresStore:
+    """Claim one partition of a journal. A dead owner's lease is waited out."""
+    look = """SELECT id, owner, lease_until FROM harness.parts_of(
+        (SELECT id FROM harness.journals WHERE name = {0})) WHERE part = {1}"""
     me, first_seen = new_owner(), None
-    while not (claimed := database.run(lambda each: _claim(database, each, me, _NAMED, journal))):
-        if not (rows := database.read(look, journal)):
+    while not (claimed := try_claim(database, me, journal, part)):
+        if not (rows := database.read(look, journal, part)):
             raise JournalError(f"{database.server.name_of(journal)} has just been deleted")
         id, owner, until = rows[0]
         first_seen = first_seen or until
@@ -79,4 +88,4 @@ def claim_named(database: Database, journal: str) -> PostgresStore:
                 "commands with `harness.connect`"
             )
         time.sleep(RETRY_SECONDS)
-    return claimed[0]
+    return claimed

@@ -1,4 +1,4 @@
-"""`harness worker`."""
+"""`harness worker` and `harness repartition`."""
 
 import logging
 import signal
@@ -9,6 +9,7 @@ import click
 
 from harness.cli import load_extensions, load_object, runner_options, seconds
 from harness_ext.postgres.address import parse
+from harness_ext.postgres.backend import repartition
 from harness_ext.postgres.worker import Worker
 
 
@@ -58,3 +59,15 @@ async def _run_until_signalled(runner: Worker) -> None:
                 group.cancel_scope.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+
+
+@click.command("repartition")
+@click.argument("url")
+@click.argument("count", type=int)
+@click.option(
+    "--wait", metavar="TIME", default="2m", callback=seconds, help="For workers to let go (2m)."
+)
+def raise_count(url: str, count: int, wait: float) -> None:
+    """Raise a journal's count of partitions to a multiple of it, with or without workers up."""
+    repartition(url, count, timeout=wait)
+    click.echo(f"it has {count} partitions: write `partitions={count}` in its URLs")

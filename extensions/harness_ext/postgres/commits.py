@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from harness import JournalError
-from harness.journal import Batch, Event, Queued
+from harness.journal import Batch, Event, Queued, partitions
 from harness_ext.postgres.connection import DURABLE, Connection
 
 T = TypeVar("T")
@@ -15,9 +15,10 @@ PART_BYTES_MAX = 32 * 2**20
 _MESSAGE_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
 _ROW_BYTES = 150  # About what a row takes without its long texts.
 _BYTES_STORED_EACH_SECOND = 2**21  # By a slow server.
-_IF_STORED = "SELECT CASE WHEN harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
+_IF_STORED = """SELECT CASE
+    WHEN harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"""
 _COMMIT = f"{_IF_STORED} THEN '' END FROM {DURABLE}"
-_EXCHANGE = f"{_IF_STORED} THEN harness.exchange($13, $1, $2, $3, $14)::text END FROM {DURABLE}"
+_EXCHANGE = f"{_IF_STORED} THEN harness.exchange($14, $1, $2, $3, $15)::text END FROM {DURABLE}"
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -41,6 +42,7 @@ class Part(NamedTuple):
     events: Sequence[Event] = ()
     signals: Sequence[Queued] = ()
     consumed: Sequence[int] = ()
+    posted: Sequence[tuple[int, str]] = ()
 
 
 def split(batch: Batch) -> list[Part]:
@@ -52,15 +54,18 @@ def split(batch: Batch) -> list[Part]:
         list(_runs(batch.events, lambda event: len(event.task) + len(event.detail))),
         list(_runs(batch.signals, lambda signal: len(signal.task) + len(signal.value))),
     )
-    if all(len(each) == 1 for each in runs):
-        whole = tasks, batch.events, batch.signals
-        return [Part(batch.forgotten, batch.erased, batch.dropped, *whole, batch.consumed)]
+    posted = [(partitions.slot_of(id), command) for id, command in batch.posted]
+    letters = list(_runs(posted, lambda letter: len(letter[1])))
+    if all(len(each) == 1 for each in (*runs, letters)):
+        whole = tasks, batch.events, batch.signals, batch.consumed, posted
+        return [Part(batch.forgotten, batch.erased, batch.dropped, *whole)]
     return [
         Part(batch.forgotten, batch.erased, batch.dropped),
         *(Part(tasks=run) for run in runs[0]),
         *(Part(events=run) for run in runs[1]),
         *(Part(signals=run) for run in runs[2]),
         Part(consumed=batch.consumed),
+        *(Part(posted=run) for run in letters if run),
     ]
 
 

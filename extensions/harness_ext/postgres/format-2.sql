@@ -15,3 +15,19 @@ CREATE INDEX tasks_awake ON harness.tasks (journal, seq)
     WHERE status = 'unfinished' AND dormant_until_ms IS NULL;
 CREATE INDEX tasks_dormant ON harness.tasks (journal, name, dormant_until_ms, seq)
     WHERE dormant_until_ms IS NOT NULL;
+
+-- Each partition of a journal is a row. Only the first has the name, and the others refer to it.
+ALTER TABLE harness.journals
+    ALTER name DROP NOT NULL,
+    ADD whole bigint,
+    ADD part integer NOT NULL DEFAULT 0,
+    ADD parts integer NOT NULL DEFAULT 1,
+    ADD seq_floor bigint NOT NULL DEFAULT 0,
+    ADD heir text,               -- Who is to have it next, or has it by such a gift...
+    ADD heir_until timestamptz;  -- ...and until when nobody else may claim it.
+CREATE INDEX journals_parts ON harness.journals (whole) WHERE whole IS NOT NULL;
+
+-- The workers that are up. Those of one `kind` can run each other's journals.
+CREATE TABLE harness.workers (
+    name text PRIMARY KEY, kind text NOT NULL, most integer NOT NULL, seen_until timestamptz NOT NULL
+);

@@ -1,5 +1,29 @@
 -- These are replaced at each migration. Workers of the format before may still be calling them.
 
+CREATE OR REPLACE FUNCTION harness.parts_of(bigint) RETURNS SETOF harness.journals STABLE
+LANGUAGE sql AS $$
+    SELECT * FROM harness.journals WHERE id = $1 UNION ALL
+    SELECT * FROM harness.journals WHERE whole = $1
+$$;
+
+-- As `slot_of` in harness.rules.partitions.
+CREATE OR REPLACE FUNCTION harness.slot(text) RETURNS integer STABLE LANGUAGE sql AS $$
+    SELECT ('x' || left(encode(sha256(convert_to(regexp_replace(
+        split_part(split_part($1, '/', 1), '#', 1), '(@[0-9]{4}-[0-9T:.-]{14,18}Z(\+[0-9]+)?)+$', ''
+    ), 'UTF8')), 'hex'), 7))::bit(28)::integer
+$$;
+
+-- Which of the ids of a journal's partitions has a slot.
+CREATE OR REPLACE FUNCTION harness.home(bigint[], integer) RETURNS bigint IMMUTABLE
+LANGUAGE sql AS 'SELECT $1[$2 % cardinality($1) + 1]';
+
+-- Commands are added under this lock, shared, so they wait for no commit. Whoever must see them all
+-- takes it alone, ahead of the journal's rows.
+CREATE OR REPLACE FUNCTION harness.close_inbox(_whole bigint) RETURNS void LANGUAGE sql
+AS $$ SELECT pg_advisory_xact_lock(hashtext('harness inbox'), (_whole % 2147483647)::integer) $$;
+CREATE OR REPLACE FUNCTION harness.enter_inbox(_whole bigint) RETURNS void LANGUAGE sql
+AS $$ SELECT pg_advisory_xact_lock_shared(hashtext('harness inbox'), (_whole % 2147483647)::integer) $$;
+
 CREATE OR REPLACE FUNCTION harness.forget(_journal bigint, _roots json, _events json) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan AS $$
 DECLARE _root text;
@@ -24,7 +48,7 @@ END $$;
 CREATE OR REPLACE FUNCTION harness.commit(
     _journal bigint, _epoch bigint, _number bigint, _lease float8, _sync boolean,
     _forgotten json, _erased json, _dropped json,
-    _tasks json, _events json, _signals json, _consumed json
+    _tasks json, _events json, _signals json, _consumed json, _posted json
 ) RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE _commits bigint; _seqs bigint[];
@@ -63,27 +87,73 @@ BEGIN
         UPDATE harness.signals SET pending = false WHERE journal = _journal
             AND seq = ANY (ARRAY(SELECT json_array_elements_text(_consumed)::bigint));
     END IF;
+    IF _posted IS NOT NULL THEN
+        PERFORM harness.enqueue(coalesce(whole, id), NULL, _posted, _lease)
+            FROM harness.journals WHERE id = _journal;
+    END IF;
     UPDATE harness.journals
         SET commits = _number, lease_until = clock_timestamp() + _lease * interval '1 s'
         WHERE id = _journal;
     RETURN true;
 END $$;
 
--- Notifications carry the id of a journal for its owner, or nothing, for any worker.
+-- Notifications carry the ids of journals for their owners, or nothing, for any worker.
+CREATE OR REPLACE FUNCTION harness.wake_all(_ids bigint[], _lease float8) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE _unowned bigint[];
+BEGIN
+    _unowned := ARRAY(SELECT id FROM harness.journals WHERE id = ANY (_ids) AND owner IS NULL);
+    IF _unowned != '{}' THEN
+        UPDATE harness.journals SET due_at = least(due_at, now()),
+            passed_until = least(passed_until, now() + _lease * interval '1 s')
+            WHERE id = ANY (_unowned) AND owner IS NULL;
+        NOTIFY harness;
+    END IF;
+    PERFORM pg_notify('harness', array_to_string(_ids, ' '));
+END $$;
+
+CREATE OR REPLACE FUNCTION harness.wake(_journal bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM harness.enter_inbox(coalesce(whole, id)) FROM harness.journals WHERE id = _journal;
+    PERFORM harness.wake_all(ARRAY[_journal], 0);
+END $$;
+
+-- Takes pairs of a slot and a command, and gives the count of partitions, or 0 for no journal.
+-- Nothing is stored if that isn't the count for which the caller chose the slots.
+CREATE OR REPLACE FUNCTION harness.enqueue(_whole bigint, _count integer, _letters json, _lease float8)
+RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE _first harness.journals; _ids bigint[] := ARRAY[_whole];
+BEGIN
+    PERFORM harness.enter_inbox(_whole);
+    SELECT * INTO _first FROM harness.journals WHERE id = _whole;
+    IF NOT FOUND OR _first.parts != _count THEN
+        RETURN coalesce(_first.parts, 0);
+    ELSIF _first.move ->> 'state' != 'arrived' THEN
+        RAISE 'the journal % was moved to %: send commands there', _first.name, _first.move ->> 'to';
+    ELSIF _first.parts > 1 THEN
+        _ids := ARRAY(SELECT id FROM harness.parts_of(_whole) ORDER BY part);
+    END IF;
+    WITH stored AS (
+        INSERT INTO harness.commands (journal, command)
+        SELECT harness.home(_ids, (letter ->> 0)::integer), letter ->> 1
+        FROM json_array_elements(_letters) letter RETURNING journal
+    ) SELECT array_agg(DISTINCT journal) INTO _ids FROM stored;
+    PERFORM harness.wake_all(_ids, _lease);
+    RETURN _first.parts;
+END $$;
+
+-- For clients of format 1.
 CREATE OR REPLACE FUNCTION harness.put(_name text, _command text, _lease float8) RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE _row harness.journals;
 BEGIN
-    INSERT INTO harness.journals AS j (name, due_at) VALUES (_name, now())
-        ON CONFLICT (name) DO UPDATE SET due_at = least(j.due_at, now()),
-            passed_until = least(j.passed_until, now() + _lease * interval '1 s')
-        RETURNING * INTO _row;
-    -- A move takes the row's lock too, so a command is either refused or goes with the journal.
-    IF _row.move ->> 'state' != 'arrived' THEN
-        RAISE 'the journal % was moved to %: send commands there', _name, _row.move ->> 'to';
+    INSERT INTO harness.journals (name) SELECT _name
+        WHERE NOT EXISTS (SELECT FROM harness.journals WHERE name = _name) ON CONFLICT DO NOTHING;
+    IF harness.enqueue(
+        (SELECT id FROM harness.journals WHERE name = _name), 1,
+        json_build_array(json_build_array(0, _command)), _lease
+    ) != 1 THEN
+        RAISE 'the journal % has partitions, or has just been deleted: upgrade Harness', _name;
     END IF;
-    INSERT INTO harness.commands (journal, command) VALUES (_row.id, _command);
-    PERFORM pg_notify('harness', CASE WHEN _row.owner IS NULL THEN '' ELSE _row.id::text END);
 END $$;
 
 CREATE OR REPLACE FUNCTION harness.release(
@@ -91,7 +161,8 @@ CREATE OR REPLACE FUNCTION harness.release(
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE _due timestamptz := now() + _due_seconds * interval '1 s';
 BEGIN
-    -- `put` takes this lock too, so its command is either seen below or finds no owner.
+    -- A command is either seen below, or finds no owner.
+    PERFORM harness.close_inbox(coalesce(whole, id)) FROM harness.journals WHERE id = _journal;
     PERFORM FROM harness.journals WHERE id = _journal AND epoch = _epoch FOR UPDATE;
     IF NOT FOUND THEN
         RETURN;
@@ -108,6 +179,7 @@ BEGIN
         _passed := false;
     END IF;
     UPDATE harness.journals SET epoch = epoch + 1, owner = NULL, lease_until = NULL,
+        heir = nullif(heir, owner),
         due_at = CASE WHEN _passed THEN now() ELSE _due END,
         passed_until = _due + _lease * interval '1 s',
         passed_by = CASE

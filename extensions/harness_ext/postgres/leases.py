@@ -208,8 +208,9 @@ class Keeper:
         readable.register(self._stop.descriptor, select.POLLIN)
         while not self._stopped.is_set() and (left := until - time.monotonic()) > 0:
             for note in connection.notifies(timeout=0):
-                if note.payload.isdecimal():
-                    self._ring(int(note.payload))
+                if note.payload[:1].isdecimal():
+                    for id in filter(str.isdecimal, note.payload.split()):
+                        self._ring(int(id))
                 elif note.payload[:1] == "g" and note.payload[1:].isdecimal():
                     self._tell_of_grant(int(note.payload[1:]))
                 else:

@@ -4,6 +4,8 @@ An index entry is too short for some ids, so the indexes hold an id's head and i
 of an id is therefore made on those too.
 """
 
+import functools
+
 from harness.journal import Queries
 
 _RECORDS = f"SELECT {Queries.RECORD} FROM harness.tasks WHERE journal = {{0}}"
@@ -77,3 +79,25 @@ POSTGRES = Queries(
     outline_signals_within=f"""{_SIGNAL_OUTLINES} AND {_TO_TASK} UNION ALL {_SIGNAL_OUTLINES}
         AND task > {{2}} AND task < {{3}} AND {_near("task", 2, 3)} LIMIT {{4}}""",
 )
+
+
+# The queries that say which partition to look in, by the id that they are about.
+_ABOUT = {
+    POSTGRES.record: "{1}",
+    POSTGRES.records_by_id: "given",
+    POSTGRES.unfinished_among: "given",
+    POSTGRES.records_between: "{1}",
+    POSTGRES.signals_to: "{1}",
+    POSTGRES.signalled: "{1}",
+    POSTGRES.unfinished_between: "{1}",
+}
+
+
+@functools.lru_cache(100)
+def in_all_partitions(sql: str) -> str:
+    """A query, for the ids `{0}` of a journal's partitions. Its rows come from each in turn."""
+    if sql in _ABOUT:
+        return sql.replace("{0}", f"harness.home({{0}}, harness.slot({_ABOUT[sql]}))")
+    one = sql.replace("{0}", "part_id")
+    return f"""SELECT rows.* FROM unnest({{0}}::bigint[]) part_id,
+        LATERAL (SELECT * FROM ({one}) one OFFSET 0) rows"""

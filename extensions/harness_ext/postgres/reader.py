@@ -1,4 +1,4 @@
-"""What other processes do with a journal in PostgreSQL: query it, and leave commands for it."""
+"""Queries one partition of a journal in PostgreSQL."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,21 +12,30 @@ from harness.extend import storable
 from harness.journal import Move, NoJournal, Reader, check_format
 from harness_ext.postgres import schema
 from harness_ext.postgres.address import Server
-from harness_ext.postgres.connection import DURABLE, Connection, Rows
+from harness_ext.postgres.connection import Connection, Rows
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.queries import POSTGRES
 
 T = TypeVar("T")
-# As JSON, since the tables of format 1 lack some of the columns.
-_FIND = """SELECT id, coalesce(to_jsonb(j) -> 'format', '1'), to_jsonb(j) -> 'move'
-    FROM harness.journals j WHERE name = {0}"""
+_FIND_IN_FORMAT_1 = """SELECT ARRAY[id]::text, 1, 1, NULL, ARRAY[id, epoch, commits]::text
+    FROM harness.journals WHERE name = {0}"""
+_FIND = """SELECT ids::text, parts, format, move, ARRAY[id, epochs, changes]::text
+    FROM harness.journals first, LATERAL (
+        SELECT array_agg(id ORDER BY part) AS ids, sum(epoch) AS epochs, sum(commits) AS changes
+        FROM harness.parts_of(first.id)
+    ) parts WHERE name = {0}"""
 
 
-class _Snapshot(NamedTuple):
+class Snapshot(NamedTuple):
+    """A journal at one moment, and the connection that sees it so."""
+
     connection: Connection
-    id: int
+    ids: str
+    """Those of its partitions' rows, as the text of an array."""
+    of: int
     format: int
     move: Any
+    revision: str
 
 
 class PostgresReader(Reader):
@@ -38,7 +47,7 @@ class PostgresReader(Reader):
         self.name = server.name_of(journal)
         self.journal = journal
         self._database = Database.shared(server)
-        self._snapshots: dict[int, _Snapshot] = {}  # By thread.
+        self._snapshots: dict[int, Snapshot] = {}  # By thread.
         self._writes = False
         self._opened = ExitStack()
         self._opened.callback(self._database.close)
@@ -48,19 +57,26 @@ class PostgresReader(Reader):
         database, thread = self._database, threading.get_ident()
         missing = NoJournal(f"there is no journal at {self.name}")
         with database.connection(silence_seconds, writes=self._writes) as connection:
-            if not database.format and not schema.format_of(database, connection):
+            if not (tables := schema.format_of(database, connection)):
                 raise missing
-            with connection.one_moment(_FIND, self.journal) as found:
+            find = _FIND_IN_FORMAT_1 if tables == 1 else _FIND
+            with connection.one_moment(find, self.journal) as found:
                 if not found:
                     raise missing
-                [(id, format, move)] = found
-                self._snapshots[thread] = _Snapshot(
-                    connection, id, check_format(self.name, format), move
-                )
+                self._check(seen := Snapshot(connection, *found[0]))
+                check_format(self.name, seen.format)
+                self._snapshots[thread] = seen
                 try:
                     yield connection
                 finally:
                     del self._snapshots[thread]
+
+    def _check(self, seen: Snapshot) -> None:
+        """Refuse a journal that isn't the one which was asked for."""
+
+    def _aim(self, sql: str, seen: Snapshot) -> tuple[str, Any]:
+        """A query as it is sent, and what its `{0}` stands for."""
+        return sql, int(seen.ids[1:-1].split(",")[self.partition.number])
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -81,7 +97,7 @@ class PostgresReader(Reader):
             return query()
         return self._database.persist(attempt, seconds)
 
-    def _seen(self) -> _Snapshot:
+    def _seen(self) -> Snapshot:
         return self.read(lambda: self._snapshots[threading.get_ident()])
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Rows:
@@ -90,9 +106,9 @@ class PostgresReader(Reader):
 
     def _query(self, sql: str, given: Sequence[Any]) -> Rows:
         def fetch() -> Rows:
-            connection, id, _, _ = self._seen()
+            connection = (seen := self._seen()).connection
             try:
-                return connection.rows(sql, id, *given)
+                return connection.rows(*self._aim(sql, seen), *given)
             except psycopg.Error as error:
                 raise self._database.explain(error, connection) from error
 
@@ -106,11 +122,13 @@ class PostgresReader(Reader):
         return move
 
     def reopen(self) -> Reader:
-        return PostgresReader(self._database.server, self.journal)
+        reader = PostgresReader(self._database.server, self.journal)
+        reader.partition = self.partition
+        return reader
 
     def pending_commands(self) -> list[str]:
-        sql = "SELECT command FROM harness.commands WHERE journal = {0} ORDER BY number"
-        return [command for (command,) in self.rows(sql)]
+        sql = "SELECT number, command FROM harness.commands WHERE journal = {0}"
+        return [*dict.fromkeys(command for _, command in sorted(self.rows(sql)))]
 
     def has_runner(self) -> bool:
         return bool(
@@ -118,31 +136,4 @@ class PostgresReader(Reader):
         )
 
     def close(self) -> None:
-        self._opened.close()
-
-
-class PostgresInbox:
-    """A journal's commands."""
-
-    def __init__(self, server: Server, journal: str) -> None:
-        self._journal = journal
-        self._database = Database.shared(server)
-        self._opened = ExitStack()
-        self._opened.callback(self._database.close)
-
-    def put(self, *commands: str, seconds: float | None = None) -> None:
-        """Store commands durably, in one commit, and wake the journal's owner or else a worker."""
-        sql = f"SELECT harness.put($1, command, $3) FROM {DURABLE}, unnest($2::text[]) command"
-        given = (self._journal, list(commands), self._database.server.lease_seconds)
-        # After a lost reply each is stored twice, and the runner knows the second by its uid.
-        self._database.run(lambda connection: connection.call(sql, given), seconds)
-
-    def pending(self) -> list[tuple[int, str]]:
-        """The commands that no runner has dropped yet, oldest first."""
-        sql = """SELECT number, command FROM harness.commands
-            WHERE journal = (SELECT id FROM harness.journals WHERE name = {0}) ORDER BY number"""
-        return self._database.read(sql, self._journal)
-
-    def close(self) -> None:
-        """Let go of the connections."""
         self._opened.close()

@@ -6,10 +6,24 @@ import msgspec
 
 from harness import JournalError
 from harness.journal import FORMAT, Queries, check_format, upgraded_rows
+from harness_ext.postgres.address import Place
 from harness_ext.postgres.connection import Connection
 from harness_ext.postgres.database import Database
 
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'harness'"
+SEQ_BITS = 43
+"""Each partition gives out `seq` from a range of this size."""
+# Looking first spares an id, and doesn't wait for an owner that has the row locked.
+_CREATE_IN_FORMAT_1 = """INSERT INTO harness.journals (name) SELECT {0}
+    WHERE NOT EXISTS (SELECT FROM harness.journals WHERE name = {0}) ON CONFLICT DO NOTHING"""
+_CREATE = f"""WITH first AS (
+    INSERT INTO harness.journals (name, parts, format) SELECT {{0}}, {{1}}, {{2}}
+    WHERE NOT EXISTS (SELECT FROM harness.journals WHERE name = {{0}}) ON CONFLICT DO NOTHING
+    RETURNING id
+) INSERT INTO harness.journals (whole, part, parts, format, seq_floor)
+SELECT id, part, {{1}}, {{2}}, part::bigint << {SEQ_BITS}
+FROM first, generate_series(1, {{1}} - 1) part;
+SELECT parts FROM harness.journals WHERE name = {{0}}"""
 _PAGE = f"""SELECT {Queries.RECORD} FROM harness.tasks WHERE journal = {{0}} AND seq > {{1}}
     ORDER BY seq LIMIT 200"""
 _REWRITE = """UPDATE harness.tasks SET record = new ->> 1, dormant_until_ms = (new ->> 2)::bigint
@@ -48,6 +62,21 @@ def prepare(database: Database, *, migrate: bool) -> None:
 
     if database.format != FORMAT:
         database.run(take_steps)
+
+
+def create_journal(database: Database, place: Place) -> int:
+    """Make a journal unless it exists, and give its count of partitions. The URL must agree."""
+    name, count = database.server.name_of(place.journal), place.count or 1
+    if database.run(lambda connection: format_of(database, connection)) == 1:
+        if count > 1:
+            raise JournalError(f"{name} can't have partitions yet: start a worker of this release")
+        database.write(_CREATE_IN_FORMAT_1, place.journal)
+        return 1
+    # A worker of format 1 may still run a journal that has one partition and no work.
+    while not (found := database.write(_CREATE, place.journal, count, FORMAT if count > 1 else 1)):
+        pass  # It was deleted just then.
+    place.check_count(name, found[0][0])
+    return int(found[0][0])
 
 
 def _make_room(connection: Connection, name: str) -> None:

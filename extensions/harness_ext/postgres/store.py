@@ -5,18 +5,21 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import anyio
 import msgspec
 
-from harness import JournalError
-from harness.journal import FORMAT, Batch, Move, Store, Sync
+from harness import Bounds, JournalError, connect_async
+from harness.journal import FORMAT, Batch, Move, Reader, Store, Sync, partitions
 from harness_ext.postgres import commits, schema
+from harness_ext.postgres.address import Place
 from harness_ext.postgres.connection import Connection, Rows
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.leases import Lease, uptime_seconds
 from harness_ext.postgres.limits import PostgresLimits
 from harness_ext.postgres.reader import PostgresReader
+from harness_ext.postgres.whole import WholeReader
 
 _MINE = "id = {0} AND epoch = {1}"
 _COMMANDS = f"""
@@ -25,12 +28,18 @@ SELECT number, command FROM harness.journals j LEFT JOIN LATERAL (
     FROM harness.commands WHERE journal = j.id ORDER BY number LIMIT {Store.COMMANDS_AT_ONCE}
 ) oldest ON ahead < {Store.COMMAND_BYTES_AT_ONCE} WHERE {_MINE} ORDER BY number
 """
+# These two are for the first partition's store, while this process has them all.
+_ALL_MINE = f"""id IN (SELECT id FROM harness.parts_of({{0}}))
+    AND EXISTS (SELECT FROM harness.journals WHERE {_MINE})"""
+_MOVE = f"""SELECT harness.close_inbox({{0}});
+    UPDATE harness.journals SET move = {{2}} WHERE {_ALL_MINE} RETURNING true"""
 _DELETE = f"""
-WITH mine AS (DELETE FROM harness.journals WHERE {_MINE} RETURNING id),
-t AS (DELETE FROM harness.tasks WHERE journal = (TABLE mine)),
-e AS (DELETE FROM harness.events WHERE journal = (TABLE mine)),
-s AS (DELETE FROM harness.signals WHERE journal = (TABLE mine)),
-c AS (DELETE FROM harness.commands WHERE journal = (TABLE mine))
+SELECT harness.close_inbox({{0}});
+WITH mine AS (DELETE FROM harness.journals WHERE {_ALL_MINE} RETURNING id),
+t AS (DELETE FROM harness.tasks WHERE journal = ANY (ARRAY(TABLE mine))),
+e AS (DELETE FROM harness.events WHERE journal = ANY (ARRAY(TABLE mine))),
+s AS (DELETE FROM harness.signals WHERE journal = ANY (ARRAY(TABLE mine))),
+c AS (DELETE FROM harness.commands WHERE journal = ANY (ARRAY(TABLE mine)))
 SELECT FROM harness.journals WHERE id = {{0}} AND epoch != {{1}}
 """
 _DELETE_SECONDS_MAX = 3600
@@ -40,32 +49,51 @@ _RELEASE = _UNSYNCED + "SELECT harness.release({0}, {1}, {2}, {3}, {4})"
 _DROP = _UNSYNCED + "DELETE FROM harness.commands WHERE journal = {0} AND number = ANY ({1})"
 
 
+class Claimed(NamedTuple):
+    """What a claim finds in a journal's row."""
+
+    journal: str
+    whole_id: int
+    part: int
+    parts: int
+    seq_floor: int
+    format: int
+    was_passed: bool
+
+
 class PostgresStore(PostgresReader, Store):
     """A journal that this process has claimed. Call `migrate` before anything else."""
 
     remote = True
     limits: PostgresLimits | None = None
 
-    def __init__(
-        self, database: Database, journal: str, lease: Lease, format: int, was_passed: bool
-    ) -> None:
-        super().__init__(database.server, journal)
-        self.id = lease.id
+    def __init__(self, database: Database, lease: Lease, row: Claimed) -> None:
+        super().__init__(database.server, row.journal)
+        self.id, self.whole_id, self.seq_floor = lease.id, row.whole_id, row.seq_floor
+        self.partition = partitions.Partition(row.part, row.parts)
+        self.name += f"&partition={row.part}" * (row.parts > 1)
+        self._whole: Reader = self
+        if row.parts > 1:
+            self._whole = self._opened.enter_context(
+                WholeReader(database.server, Place(row.journal))
+            )
         self.lease = lease
         self.sync: Sync = "full"
         self.commits = 0
-        self.was_passed = was_passed
+        self.was_passed = row.was_passed
         """Whether this owner passed it on before, and nobody who could run it has taken it."""
         self.outlives_close = False
         """Whether its claimant calls `release`, after the harness has called `close`."""
         self.doorbell = lease.bell.descriptor
-        self.is_migrated = format == FORMAT
+        self.is_migrated = row.format == FORMAT
         self._writes = True
         self._seconds = database.server.lease_seconds
         self._staged: list[commits.Part] = []
         self._told: str | None = None
         self._release_once = threading.Lock()
         self._pid = os.getpid()
+        if row.parts > 1:
+            self.share_limits(row.whole_id)
         database.keeper.keep(lease)
 
     def share_limits(self, whole_id: int) -> None:
@@ -79,6 +107,15 @@ class PostgresStore(PostgresReader, Store):
             given = self.name, self.id, self.lease.epoch, self._lost()
             self._database.run(lambda connection: schema.migrate_journal(connection, *given))
             self.is_migrated = True
+
+    def whole(self) -> Reader:
+        return self._whole
+
+    def connect(self, bounds: Bounds) -> Any:
+        client = connect_async(self._database.server.url_of(self.journal), bounds=bounds)
+        # On a thread, since this may be closed on an event loop or off one.
+        self._opened.callback(threading.Thread(target=anyio.run, args=[client.close]).start)
+        return client
 
     def _query(self, sql: str, given: Sequence[Any]) -> Rows:
         if threading.get_ident() in self._snapshots:
@@ -148,7 +185,9 @@ class PostgresStore(PostgresReader, Store):
         )
 
     def mark_moved(self, move: Move) -> None:
-        self._set("move = {2}", msgspec.json.encode(move).decode())
+        given = self.id, self.lease.epoch, msgspec.json.encode(move).decode()
+        if not self._database.write(_MOVE, *given):
+            raise self._lost()
 
     def commands(self) -> list[tuple[int, str]]:
         # The keeper looks for all journals at once, so asking again and again costs no query.

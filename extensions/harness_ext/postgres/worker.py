@@ -18,7 +18,7 @@ import trio
 import harness
 import harness.aio
 from harness import BadValue, Bounds, Extension, Harness, JournalError
-from harness.extend import Registry
+from harness.extend import Registry, escape
 from harness.journal import Record, Sync, decode_command, names_needed
 from harness_ext.postgres import schema
 from harness_ext.postgres.address import parse
@@ -34,6 +34,9 @@ _PULSE_SECONDS = 0.1
 _CLAIMS_AT_ONCE = 10  # Few, so that a burst is shared among the workers.
 _TURN_SECONDS_MAX = 10  # How long a journal waits for its last try here before it is passed on.
 _DUE_SECONDS_MAX = 1e9  # A later timer is found again then.
+_WAKE = """SELECT harness.wake(id)
+    FROM harness.parts_of((SELECT id FROM harness.journals WHERE name = {0}))
+    WHERE part IN (SELECT harness.slot(schedule) % parts FROM unnest({1}::text[]) schedule)"""
 
 
 class _Parting(NamedTuple):
@@ -81,10 +84,12 @@ class Worker:
                 f"each of {journals:,} journals needs two open files, and this process may have "
                 f"{files:,}: raise `ulimit -n`, or run fewer journals"
             )
-        Registry(extensions)  # Refuses a clash now, and not at each journal.
+        # This refuses a clash now, and not at each journal.
+        self._schedules = Registry(extensions).schedules
         self.name = new_owner()
         """What `inspect` shows as the owner of its journals."""
-        self._server, self._only = parse(url)
+        self._server, self._place = parse(url)
+        self._only = self._place.journal if self._place.count else self._place.named
         self._extensions, self._sync = extensions, sync
         self._deps_for = deps_for or (lambda name: deps)
         self._most, self._linger, self._grace = journals, linger, grace
@@ -100,7 +105,7 @@ class Worker:
     async def run(self) -> None:
         """Work until `drain` is done. Cancelling this hands each journal over with no grace."""
         with closing(Database.shared(self._server)) as database:
-            await self._in_thread(lambda: schema.prepare(database, migrate=True))
+            await self._in_thread(self._prepare, database)
             log.info("%s is working on %s", self.name, self._server.name)
             try:
                 with database.keeper.vacancies() as vacancies:
@@ -112,6 +117,13 @@ class Worker:
                     reachable = True
                     while self._claimed:
                         reachable = self._claimed.pop().release(tell=reachable)
+
+    def _prepare(self, database: Database) -> None:
+        schema.prepare(database, migrate=True)
+        if self._place.count:
+            schema.create_journal(database, self._place)
+        if self._only and self._schedules:  # Or no command might ever come to store them.
+            database.write(_WAKE, self._only, [*map(escape, self._schedules)])
 
     async def _claim_until_drained(self, database: Database, vacancies: Bell) -> None:
         async with anyio.create_task_group() as group:
@@ -199,7 +211,7 @@ class Worker:
         if not self._suspects(each.after for each in h.recovery.decisions.values()):
             if not self._draining:
                 await h.resume()
-        elif not await self._give_last_try(h):
+        elif not await self._give_last_try(h, store):
             return _Parting(passed=not self._draining)
         with self._running[store]:
             if not self._draining:
@@ -212,7 +224,7 @@ class Worker:
         last = max(1, self._restart_limit - 1)
         return any(record.crashes >= last and not record.blocked for record in records)
 
-    async def _give_last_try(self, h: Harness) -> bool:
+    async def _give_last_try(self, h: Harness, store: PostgresStore) -> bool:
         """Resume a journal with work that may be crashing the process. False if it got no turn."""
         # One at a time, or the innocent in other journals would be ended along with the culprit.
         with anyio.move_on_after(_TURN_SECONDS_MAX) as turn:
@@ -221,7 +233,7 @@ class Worker:
                 if self._draining or turn.cancel_called:
                     return False
                 await h.resume()
-                while not self._draining and self._suspects(await self._in_thread(h.live)):
+                while not self._draining and self._suspects(await self._in_thread(_live, store)):
                     await anyio.sleep(0.05)
                 return True
         return False
@@ -232,7 +244,7 @@ class Worker:
             commits = store.commits
             linger = 0 if self._has_backlog else self._linger
             await anyio.sleep(linger)
-            live = await self._in_thread(h.live) if store.commits == commits else None
+            live = await self._in_thread(_live, store) if store.commits == commits else None
             # Nothing waits from here to the close, so no body can begin in between.
             await h.idle()
             if live is None or store.commits != commits:
@@ -241,11 +253,17 @@ class Worker:
             due_ms = h.next_due_ms()
             due = None if due_ms is None else min((due_ms - h.now_ms()) / 1000, _DUE_SECONDS_MAX)
             soon = due is not None and due < max(linger, _POLL_SECONDS)
+            # A close gives up its places in the queues of shared limits.
+            soon = soon or bool(store.limits and store.limits.waiting and not self._has_backlog)
             if not soon and not any(_needs_this_process(h, record) for record in live):
                 if blocked := [record for record in live if record.blocked]:
                     log.warning("%s has blocked work: %r", store.name, blocked[0].blocked)
                 return _Parting(due, passed=any(_other_code_may_help(h, it) for it in blocked))
             await anyio.sleep(_POLL_SECONDS)
+
+
+def _live(store: PostgresStore) -> list[Record]:
+    return [*store.records(status="unfinished")]
 
 
 def _seconds(duration: float | timedelta, name: str) -> float:

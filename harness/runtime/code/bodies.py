@@ -126,6 +126,7 @@ class PhaseBody(Body):
         else:
             phase = node.record.phase or ""
             then, wait = waits.wait_of(step, definition, phase, services.now_ms())
+            services.handles.elsewhere.partition.check_wait(node.record.id, wait.ids)
         bytes_max = services.bounds.value_bytes_max
         before, codec, apart = node.record.large, definition.input, None
         if before:

@@ -10,6 +10,7 @@ from harness.define.outcome import Outcome
 from harness.define.registry import Registry
 from harness.rules import loading, transitions
 from harness.rules.records import Record, Space
+from harness.runtime.code.elsewhere import Elsewhere
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.life import Life
 from harness.runtime.core.node import Node
@@ -53,10 +54,11 @@ class Handles:
         table: Table,
         endings: Endings,
         waiters: Waiters,
+        elsewhere: Elsewhere,
     ) -> None:
         self._loop, self._life, self._writer, self._barrier = loop, life, writer, barrier
         self._registry, self._table = registry, table
-        self._endings, self._waiters = endings, waiters
+        self._endings, self._waiters, self.elsewhere = endings, waiters, elsewhere
         self.readying: set[object] = set()  # The tasks of lifespans that have yet to yield.
 
     def handle_for(self, id: str) -> Handle[Any]:
@@ -70,6 +72,8 @@ class Handles:
     async def abort_id(self, id: str) -> bool:
         """What `handle.abort()` gives."""
         self._life.check_open()
+        if not self.elsewhere.partition.has(id):
+            return await self.elsewhere.abort(Handle(id, self))
         aborted = self._endings.request_abort(self._table.record(id))
         await self._barrier.durable()
         return aborted
@@ -77,7 +81,7 @@ class Handles:
     async def state_of(self, handle: Handle[Any]) -> Any:
         """What `handle.state()` gives."""
         self._life.check_alive()
-        record = self._table.existing(handle.id)
+        record = self.elsewhere.existing(handle.id)
         await self._barrier.durable()
         definition = handle.definition or self._definition_of(record)
         return loading.fields_of(record, definition, self)
@@ -87,8 +91,8 @@ class Handles:
 
     def idempotency_key_of(self, id: str) -> str:
         """What `handle.idempotency_key` is."""
-        record = self._table.existing(id)
-        return record.idempotency_key(self._table.existing(record.root))
+        record = self.elsewhere.existing(id)
+        return record.idempotency_key(self.elsewhere.existing(record.root))
 
     def read(self, record: Record, handle: Handle[Any] | None = None) -> Outcome[Any]:
         """The outcome of work that is over, with its value as today's code declares it."""
@@ -118,7 +122,7 @@ class Handles:
         if record is None:
             self._life.check_alive()
             node = self._table.nodes.get(id)
-            record = self._table.existing(id) if node is None else node.record
+            record = self.elsewhere.existing(id) if node is None else node.record
             if node is not None or record.ended_ms is None:
                 record = await self._until_ended(record, code)
         if code is not None:
@@ -145,6 +149,8 @@ class Handles:
                 await self._barrier.durable()
                 return record
             self._waiters.add(id, waiter)
+            if id not in self._table.nodes and not self.elsewhere.partition.has(id):
+                self.elsewhere.follow(id)
             if code is not None:
                 code.begin_wait(id)
             await waiter.flag.wait()

@@ -31,6 +31,7 @@ class Services:
     now_ms: Callable[[], int]
     confirm: Callable[[], None]
     """Raises unless this is still the journal's one runner."""
+    restored_seq: Callable[[], int]
     harness: Callable[[], Any]
     bounds: Bounds
     restart_limit: int

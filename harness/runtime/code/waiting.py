@@ -17,11 +17,12 @@ from harness.define.schema import schema_of
 from harness.define.signals import Family, Signal, awaited_classes, family_of, reply_codec
 from harness.define.values import Codec, codec_of, storable
 from harness.rules import keys, loading, waits
+from harness.rules.commands import Send, Start
 from harness.rules.failures import failure
 from harness.rules.orders import Order, Terms
 from harness.rules.records import NULL, Asked, Ending, Record, Wait
 from harness.runtime.code.keyed import Keyed
-from harness.runtime.core.sending import Recipient, message_of
+from harness.runtime.core.sending import Message, Recipient, message_of
 from harness.runtime.io.loop import protected
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ class WaitingContext(Keyed):
         family, name = family_of(classes), " | ".join(fields["signals"]) or "work"
         # With the subclasses, so that a restart can tell that one came in time.
         wait = waits.timed(timeout, services.now_ms(), **fields | {"signals": tuple(family)})
+        services.handles.elsewhere.partition.check_wait(self.node.record.id, wait.ids)
         order = Order("receive", name, NULL, wait=wait)
         record, value = await self._wait(order, self.key(key), family)
         if record.delivered is not None:
@@ -114,21 +116,42 @@ class WaitingContext(Keyed):
         target = {"to": id.id if isinstance(id, Handle) else id, "signal": message.value}
         order = Order("send", message.name, Raw(msgspec.json.encode(target)))
 
-        def deliver() -> None:  # In the commit that stores its key, and so exactly once.
-            recipient = None if start is None else self._recipient(self.describe(start))
-            delivery = services.sending.send(id, message, recipient)
-            order.ending = Ending("completed", services.pack(delivery))
+        part, elsewhere = self.key(key), services.handles.elsewhere
 
-        _, value = await self._ended(self.attach(order, self.key(key), None, deliver))
-        return msgspec.json.decode(value)  # type: ignore[no-any-return]
+        def deliver() -> None:  # In the commit that stores its key, and so exactly once.
+            work = None if start is None else self.describe(start)
+            if work is not None and (end := work.ending) is not None:
+                raise Failed(Outcome("failed", code=end.code, message=end.message, id=work.name))
+            if (to := elsewhere.away(id)) is None:
+                recipient = None if work is None else self._recipient(work)
+                value = services.pack(services.sending.send(id, message, recipient))
+            else:
+                command = self._command(id, message, work)
+                value = elsewhere.post(to, f"{self.node.record.id}/{part}", command)
+            order.ending = Ending("completed", value)
+
+        record, _ = await self._ended(self.attach(order, part, None, deliver))
+        return await elsewhere.delivery(record)  # type: ignore[no-any-return]
+
+    def _seed(self) -> str:
+        return f"{self.node.record.idempotency_key(self.node.root)}/{self.node.record.visit}/"
 
     def _recipient(self, order: Order) -> Recipient:
-        if (ending := order.ending) is not None:
-            raise Failed(Outcome("failed", code=ending.code, message=ending.message, id=order.name))
         record, start = self.node.record, self.services.starter.root
         given = self.node.root.metadata, Terms(priority=record.priority), record.vouched
-        seed = f"{record.idempotency_key(self.node.root)}/{record.visit}/"
-        return Recipient(order.name, lambda id: start(id, order, *given, seed + id))
+        return Recipient(order.name, lambda id: start(id, order, *given, self._seed() + id))
+
+    def _command(self, to: str | Handle[Any], message: Message, work: Order | None) -> Send:
+        """A send, as another partition is asked for it."""
+        if isinstance(to, Handle):
+            return Send("", to.id, message.name, message.value, checked=True, exact=True)
+        record, start = self.node.record, None
+        if work is not None:
+            seed = self._seed() + keys.checked(to, "an id", self.services.bounds.key_chars_max)
+            given = to, work.name, work.input, self.node.root.metadata, work.version
+            suspect = record.vouched < self.services.restored_seq()
+            start = Start("", *given, priority=record.priority, seed=seed, suspect=suspect)
+        return Send("", to, message.name, message.value, checked=True, start=start)
 
     async def ask(
         self,

@@ -17,7 +17,7 @@ _NEXT: dict[Stage, tuple[Stage, ...]] = {
 
 
 class Life:
-    """A runner's stage, which only ever moves on."""
+    """A runner's stage, which only ever moves on, unless a drain is called off."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer

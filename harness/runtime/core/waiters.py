@@ -67,6 +67,16 @@ class Waiters:
             waiter.woken(id)
         self._loop.wake(waiter.flag)
 
+    def has(self, id: str) -> bool:
+        """Whether any waiter waits for this."""
+        return id in self._waiters
+
+    def give_up(self, id: str, why: str) -> None:
+        """End the waits for some work with a refusal."""
+        for waiter in self._waiters.pop(id, ()):
+            waiter.refusal = why
+            self._wake(id, waiter)
+
     def release(self) -> None:
         """At the close, end every wait with no record."""
         for waiters in self._waiters.values():

@@ -7,6 +7,7 @@ from harness.define.policies import Bounds
 from harness.define.registry import Registry
 from harness.journal import Store
 from harness.runtime.code.dispatch import Dispatch
+from harness.runtime.code.elsewhere import Elsewhere
 from harness.runtime.code.handles import Handles
 from harness.runtime.code.services import Services
 from harness.runtime.core.accounts import Accounts
@@ -67,8 +68,9 @@ class Runner:
         agenda = self.agenda = Agenda()
         endings = self.endings = Endings(table, agenda, writer)
         waiters = self.waiters = Waiters(loop, table, agenda, endings)
+        self.elsewhere = Elsewhere(store.partition, store.whole(), loop, writer, table, waiters)
         host = self.handles = Handles(
-            loop, life, writer, barrier, registry, table, endings, waiters
+            loop, life, writer, barrier, registry, table, endings, waiters, self.elsewhere
         )
         parts = store, writer, loop, now_ms, registry, table, waiters
         gates = self.gates = SharedGates(store.limits, *parts) if store.limits else Gates(*parts)
@@ -93,6 +95,7 @@ class Runner:
             life=life,
             now_ms=now_ms,
             confirm=lambda: store.confirm(),
+            restored_seq=lambda: restoration.seq,
             harness=harness,
             bounds=bounds,
             restart_limit=restart_limit,

@@ -15,6 +15,8 @@ async def drain(runner: Runner, seconds: float) -> bool:
     while True:
         runner.life.check_alive()
         await runner.barrier.durable()
+        if runner.life.stage == "running":  # It has been called off.
+            return False
         nodes = [node for node in runner.table.nodes.values() if node.record.ended_ms is None]
         # An unsafe call that waits for other work would be interrupted by the close.
         unsafe = [node for node in nodes if node.record.replay == "unsafe"]
@@ -27,6 +29,14 @@ async def drain(runner: Runner, seconds: float) -> bool:
             await loop.wait(supervisor.next_idle(), min(left_ms / 1000, _LOOK_AGAIN_SECONDS))
         else:
             return False
+
+
+def call_off_drain(runner: Runner) -> None:
+    """Let all begin that a drain has kept back."""
+    runner.life.stage = "running"
+    for node in list(runner.table.nodes.values()):
+        node.drain_need = 0
+        runner.agenda.advance(node)
 
 
 def _need(runner: Runner, found: list[Node], need: Need) -> None:

@@ -20,7 +20,7 @@ from harness.rules.recovery import Recovery
 from harness.runtime.core.questions import Answered
 from harness.runtime.core.sending import message_of
 from harness.runtime.host.assembly import Runner
-from harness.runtime.host.draining import drain
+from harness.runtime.host.draining import call_off_drain, drain
 from harness.runtime.host.lifecycle import Lifecycle
 from harness.runtime.host.operations import NewWork, Operations, Target
 from harness.runtime.host.pruning import Pruning
@@ -292,11 +292,11 @@ class Harness(Locals, Scheduling):
 
     def record(self, id: Target) -> Record | None:
         """The committed record of some work."""
-        return browsing.record(self.journal, id)
+        return browsing.record(self.journal.whole(), id)
 
     def live(self) -> builtins.list[Record]:
         """The committed records of all unfinished work, oldest first."""
-        return browsing.Filter("unfinished").select(self.journal)[::-1]
+        return browsing.Filter("unfinished").select(self.journal.whole())[::-1]
 
     def list(
         self,
@@ -309,7 +309,8 @@ class Harness(Locals, Scheduling):
         limit: int = 100,
     ) -> builtins.list[Record]:
         """Committed records, newest first. The times are those of their starts."""
-        return browsing.Filter(status, name, roots, since_ms, until_ms).select(self.journal, limit)
+        wanted = browsing.Filter(status, name, roots, since_ms, until_ms)
+        return wanted.select(self.journal.whole(), limit)
 
     def next_due_ms(self) -> int | None:
         """When a stored timer, a rate limit or a schedule next lets work go on."""
@@ -338,10 +339,13 @@ class Harness(Locals, Scheduling):
         return await drain(self._runner, seconds_of(timeout, "`timeout`"))
 
     async def resume(self) -> None:
-        """Recover and run a harness that was opened with `paused=True`."""
+        """Recover and run a harness that was opened with `paused=True`, or call off a `drain`."""
         self._life.check_alive()
         if self.paused:
             await self._lifecycle.resume()
+        elif self._life.stage == "draining":
+            call_off_drain(self._runner)
+            self._do.schedules.begin()
 
     async def restore(self) -> bool:
         """Let a backup run, since its original has stopped for good. False if this is no backup.
@@ -390,7 +394,7 @@ class Harness(Locals, Scheduling):
         """Copy all that is committed into a new journal, while work goes on."""
         self._life.check_alive()
         await self._durable()
-        await self._runner.loop.in_thread(lambda: copy_journal(self.journal.reopen, to))
+        await self._runner.loop.in_thread(lambda: copy_journal(self.journal.whole().reopen, to))
 
     def apply(
         self,

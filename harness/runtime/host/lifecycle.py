@@ -187,6 +187,7 @@ class Lifecycle:
 
     async def _wind_down(self) -> None:
         runner = self._runner
+        runner.elsewhere.stop()
         if self._listening is not None:
             self._listening.cancel()
         for lifespan in self._lifespans.values():

@@ -119,7 +119,7 @@ class Listener:
                 seen.add(stream)
                 firsts[stream] = number, command
         # One that a crash left here has its reply, and is not applied again.
-        for replied in self._store.latest_of([*filter(None, firsts)]):
+        for replied in self._store.latest_of([*filter(None, firsts)]) if firsts else ():
             del firsts[replied]
         new = dict(firsts.values())
         return [(number, new.get(number)) for number, _ in waiting]
@@ -132,8 +132,10 @@ class Listener:
             await self._runner.loop.in_thread(functools.partial(self._store.drop_commands, numbers))
 
     def _reply(self, command: Command, reply: Reply) -> None:
-        if reply.result is _LATER:
+        if reply.result is _LATER or isinstance(command, commands.Replied):
             return
+        if isinstance(command, commands.Send):
+            self._runner.elsewhere.tell_sender(command, reply)
         stream = commands.reply_stream(command.uid)
         if reply.error is not None or reply.result in _IN_VAIN:  # Its sender may not be waiting.
             kind, why = type(command).__name__.lower(), reply.error or reply.result
@@ -174,7 +176,10 @@ class Listener:
             self._eraser.begin([self._target(command)], authored=True, command=command.uid)
         else:
             work = [self._target(each) for each in command.work]
-            self._eraser.begin(work, command.streams, command.entries, command=command.uid)
+            entries = command.entries
+            if self._store.partition.of > 1:  # Each partition gets them all.
+                entries = tuple(seq for seq in entries if seq <= self._runner.writer.durable_seq)
+            self._eraser.begin(work, command.streams, entries, command=command.uid)
         return _LATER
 
     def _apply(self, command: Command) -> Any:
@@ -188,6 +193,8 @@ class Listener:
                 return None
             case commands.Send():
                 return self._send(command)
+            case commands.Replied():
+                return self._runner.elsewhere.take(command)
             case commands.Discard():
                 return do.discard(self._target(command))
             case commands.Answer():
@@ -261,4 +268,4 @@ class Listener:
         if timeout_ms is not None:
             timeout_ms -= max(0, round(time.time() * 1000) - max(start.sent_ms, start.at_ms or 0))
         terms = Terms(timeout_ms, start.priority, start.at_ms)
-        return NewWork(start.id, order, start.metadata, terms, uid)
+        return NewWork(start.id, order, start.metadata, terms, uid, start.seed, start.suspect)

@@ -14,6 +14,7 @@ from harness.runtime.host.harness import Harness
 from harness.runtime.host.lifecycle import Lifecycle
 from harness.runtime.host.listener import Listener
 from harness.runtime.host.operations import Operations
+from harness.runtime.host.partition import PartitionHarness
 from harness.runtime.host.pruning import Pruning
 from harness.runtime.host.retaining import Retain, Retention
 from harness.runtime.io.loop import Loop
@@ -76,7 +77,8 @@ async def open_on(
         operations = Operations(runner, pruning := Pruning(runner))
         listener = Listener(runner, operations, pruning)
         life = Lifecycle(runner, listener, pruning, retention, operations.schedules)
-        runner.harness = Harness(runner, operations, pruning, life, deps)
+        kind = Harness if store.partition.of == 1 else PartitionHarness
+        runner.harness = kind(runner, operations, pruning, life, deps)
         try:
             with loop.host_scope() as life.stop_host:
                 if paused:

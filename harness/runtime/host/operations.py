@@ -41,6 +41,8 @@ class NewWork:
     metadata: Raw = NULL
     terms: Terms | None = None
     command: str | None = None  # The `uid` of the command that asks for it.
+    seed: str | None = None  # As in `commands.Start`.
+    suspect: bool = False
 
 
 @protected
@@ -69,8 +71,8 @@ class Operations:
         ]
 
     def _start_new(self, id: str | None, work: NewWork) -> Handle[Any]:
-        vouched = self._runner.restoration.vouching_for(work.command)
-        seed = work.command and f"{work.command}/{id}"
+        vouched = 0 if work.suspect else self._runner.restoration.vouching_for(work.command)
+        seed = work.seed or (work.command and f"{work.command}/{id}")
         return self._runner.starter.root(id, work.order, work.metadata, work.terms, vouched, seed)
 
     def send(self, target: Target, message: Message, start: NewWork | None) -> Delivery:

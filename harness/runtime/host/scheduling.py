@@ -29,7 +29,7 @@ class Scheduling(abc.ABC):
 
     def schedules(self) -> list[ScheduleState]:
         """The committed schedules, by name."""
-        return browsing.schedules(self._runner.store)
+        return browsing.schedules(self._runner.store.whole())
 
     async def add_schedule(self, schedule: Schedule) -> None:
         """Store a schedule, in place of any that was added under its name. A pause is kept."""

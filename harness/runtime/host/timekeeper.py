@@ -16,7 +16,7 @@ from harness.define.errors import DefinitionError, HarnessError, JournalError
 from harness.define.handle import Handle
 from harness.define.schedule import Settings, checked_name
 from harness.define.tool import Call
-from harness.rules import failures, orders, schedules
+from harness.rules import failures, keys, orders, schedules
 from harness.rules.orders import Order, Terms
 from harness.rules.records import NULL
 from harness.rules.schedules import SCHEDULES, ScheduleState, StoredWork
@@ -66,7 +66,8 @@ class Timekeeper:
         """Take in the schedules that the installed code declares, and stop the others."""
         declared = self._runner.registry.schedules
         for name, schedule in declared.items():
-            self._put(name, schedule.settings, None)
+            if self._runner.store.partition.has(keys.escape(name)):
+                self._put(name, schedule.settings, None)
         stored = self._states.items()
         self._undeclared = [n for n, state in stored if state.work is None and n not in declared]
         for name in self._undeclared:

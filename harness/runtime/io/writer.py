@@ -23,7 +23,7 @@ class Writer(Job):
         super().__init__()
         self._store, self._loop, self._now_ms = store, loop, now_ms
         self.batch = Batch()
-        self.seq = self.durable_seq = max((event.seq for event in store.latest()), default=0)
+        self.seq = self.durable_seq = max([store.seq_floor, *(e.seq for e in store.latest())])
         self.opening_seq = self.seq
         """Whatever is up to this was stored by an earlier runner, and so perhaps by other code."""
         self.dirty = False
