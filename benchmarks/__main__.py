@@ -18,9 +18,6 @@ from benchmarks.compare.report import report
 from benchmarks.compare.workloads import WORKLOADS, workload
 from benchmarks.measure import HERE, Stopwatch, parser_of
 
-PAGE, PAGE_CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/images/speed.svg"
-_BEGIN, _END = "<!-- The race begins. -->", "<!-- The race ends. -->"
-
 
 def parse() -> argparse.Namespace:
     parser = parser_of(__doc__, repeats=3)
@@ -31,7 +28,6 @@ def parse() -> argparse.Namespace:
     add("--json", type=Path, default=runs / "results.json", help="where every run's figures go")
     add("--chart", type=Path, default=runs / "chart.svg", help="where the chart goes")
     add("--load", nargs="+", type=Path, metavar="JSON", help="show stored results, and run nothing")
-    add("--publish", action="store_true", help="put the tables and the chart into docs/")
     options = parser.parse_args()
     if not options.load and sys.platform != "linux":
         parser.error("the drivers read memory from /proc, so they need Linux")
@@ -78,13 +74,9 @@ def main() -> None:
     # A workload that was run again counts as it is in the last file.
     latest = {(each["name"], each["sync"]): each for file in files for each in file["races"]}
     races = [Race(workload(*key), each["n"], each["runs"]) for key, each in latest.items()]
-    text = f"Medians of {files[0]['repeats']} runs on {files[0]['machine']}.\n\n{report(races)}"
-    print(f"\n{text}")
-    if options.publish:
-        before, rest = PAGE.read_text().split(_BEGIN)
-        PAGE.write_text(f"{before}{_BEGIN}\n\n{text}\n\n{_END}{rest.split(_END)[1]}")
-    (drawing := PAGE_CHART if options.publish else options.chart).write_text(chart(races))
-    print(f"\nThe chart is in {drawing}", file=sys.stderr)
+    print(f"\nMedians of {files[0]['repeats']} runs on {files[0]['machine']}.\n\n{report(races)}")
+    options.chart.write_text(chart(races))
+    print(f"\nThe chart is in {options.chart}", file=sys.stderr)
 
 
 if __name__ == "__main__":

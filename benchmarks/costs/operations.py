@@ -1,4 +1,4 @@
-"""Milliseconds of CPU for each operation, on a small journal / on a large one."""
+"""Each operation through a host, a client and the command line, on a small journal and a large."""
 
 import asyncio
 import inspect
@@ -188,7 +188,9 @@ def main(scale: float, repeats: int, only: list[str]) -> None:
         for each, *both in zip(operations, small, large, strict=True)
     ]
     print_table(
-        f"{__doc__} They have {sizes[0]:,} and {sizes[1]:,} finished tasks.", ["", *WAYS], rows
+        f"Milliseconds of CPU, beside {sizes[0]:,} / {sizes[1]:,} finished tasks:",
+        ["", *WAYS],
+        rows,
     )
 
 
