@@ -132,6 +132,8 @@ def send(
         reply = _report(client.send(id, signal, given, key=key, start=work), wait, id)
     if reply == "unexpected":
         say(f"{id} keeps {signal}, but its code never receives it: check the name", aside=True)
+    elif reply == "kept":
+        say(f"{id} has failed, and gets {signal} if it is retried", aside=True)
     elif reply is None and awaited and signal not in awaited:
         say(
             f"{id} is waiting for {' or '.join(awaited)}, so {signal} is kept for later", aside=True
@@ -200,7 +202,7 @@ def release(journal: str, id: str, wait: float | None) -> None:
 @click.command()
 @_on_work
 def discard(journal: str, id: str, wait: float | None) -> None:
-    """Drop the signal that blocks work, because no code can read it."""
+    """Drop the signal that blocks work, or those that it has ended without."""
     with asking(journal, id, wait) as (client, wait):
         _confirm(client.discard(id), wait, "discarded", f"no signal blocks {id}")
 

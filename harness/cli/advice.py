@@ -127,6 +127,14 @@ def for_signal(journal: str, id: str) -> list[Step]:
     ]
 
 
+def for_unread(journal: str, id: str) -> list[Step]:
+    """What to do about signals that came too late."""
+    return [
+        Step("see what it was sent, and act on that", command("inspect", journal, id)),
+        Step("then take it off this list", command("discard", journal, id)),
+    ]
+
+
 def for_failure(reader: Reader, top: Record) -> list[Step]:
     """How to retry failed work, by what the retry's own plan would ask first."""
     journal, id = reader.name, top.id

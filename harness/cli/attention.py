@@ -14,6 +14,7 @@ from harness.journal import Queued, Reader, Record
 from harness.rules import keys
 from harness.rules.loading import asked_by
 from harness.rules.records import UNEXPECTED, Asked
+from harness.rules.retries import awaits_retry
 
 Need = Literal["in_doubt", "blocked", "question", "signal", "cleanup_failed", "failed"]
 
@@ -43,6 +44,7 @@ class Survey:
     ) -> None:
         self._reader, self._asked_for = reader, asked_for
         self._known = {record.id: record for record in records}
+        self._unread = self._find_unread(signals)
         surveyed = list(self._known.values())
         doubtful = (each for each in surveyed if each.in_doubt or each.blocked_by == "effect")
         above = {id for record in doubtful for id in keys.above(record.id)}
@@ -65,6 +67,15 @@ class Survey:
             for need in self.counts()
             for record in sorted(self._needy[need], key=lambda record: -record.seq)[:limit]
         ]
+
+    def _find_unread(self, signals: list[Queued]) -> dict[str, list[str]]:
+        """The signals that work has ended without, by its id. That work joins the survey."""
+        names: dict[str, list[str]] = defaultdict(list)
+        for signal in signals:
+            names[signal.task].append(signal.name)
+        found = self._reader.records_by_id([*names.keys() - self._known.keys()])
+        self._known |= {id: each for id, each in found.items() if each.ended_ms is not None}
+        return {id: sorted(set(each)) for id, each in names.items()}
 
     def _find_unexpected(self, signals: list[Queued]) -> dict[str, list[str]]:
         latest = {(each.task, each.name): each for each in signals if each.task in self._known}
@@ -89,6 +100,8 @@ class Survey:
             yield "cleanup_failed"
         if self._known.get(record.root, record).retried_as:
             return  # In format 1 a retry was a new run, which has what is left of this one.
+        if record.id in self._unread and not awaits_retry(record):
+            yield "signal"
         if record.in_doubt and record.id != self._asked_for and self._was_handled(record):
             self.handled += 1
         elif record.in_doubt:
@@ -118,6 +131,9 @@ class Survey:
             asked = asked_by(record)
             steps = advice.for_question(reader.name, id, asked)
             return Attention(need, work, asked.prompt, steps, asked)
+        if need == "signal" and record.ended_ms is not None:
+            why = f"it was sent {', '.join(self._unread[id])}, and ended without receiving that"
+            return Attention(need, work, why, advice.for_unread(reader.name, id))
         if need == "signal":
             why = f"it was sent {', '.join(self._unexpected[id])}, which its code never receives"
             return Attention(need, work, why, advice.for_signal(reader.name, id))

@@ -237,7 +237,7 @@ class AsyncClient(Scheduling):
         return await self._put(msgspec.structs.replace(send, request=True), replied)
 
     async def discard(self, id: Target) -> AsyncReceipt[bool]:
-        """Drop the signal that blocks some work, since no code can read it."""
+        """Drop the signal that blocks some work, or those that it ended without."""
         return await self._put(commands.Discard(**self._pack.about(id)))
 
     async def abort(self, id: Target, *, reason: Reason = "requested") -> AsyncReceipt[bool]:

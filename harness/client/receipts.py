@@ -74,6 +74,11 @@ class Remote:
         if isinstance(found, Reply):
             found.unwrap()
         if not isinstance(found, Record):
+            if not must_exist and start is None:
+                raise TimeoutError(
+                    f"{name} has not ended yet: wait again or start a runner. If it isn't in the "
+                    "journal, its start may have been refused, which the receipt of that tells"
+                )
             raise _not_yet(f"{name} has not ended")
         if start is not None:
             self.link.note_applied(start.uid)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Signal)
-Delivery = Literal["delivered", "unexpected", "duplicate", "closed", "not_found"]
+Delivery = Literal["delivered", "unexpected", "kept", "duplicate", "closed", "not_found"]
 
 
 class Untyped(Any):  # type: ignore[misc]
@@ -243,8 +243,12 @@ class Context(Protocol[Deps]):
     def output(self, text: str | bytes) -> None:
         """Report text. It is stored soon after, and any thread may call this."""
 
-    async def details(self, value: Any) -> None:
-        """Store a progress report in place of the last one, with the output so far."""
+    def details(self, value: Any) -> Awaitable[None]:
+        """Store a progress report in place of the last one, with the output so far.
+
+        A `def` tool calls it without `await`.
+        """
+        ...
 
     def append(self, stream: str, entry: Any, *, live: bool = False, at_once: bool = False) -> None:
         """Add an entry to a stream, in the commit that ends this code, and only if it succeeds.

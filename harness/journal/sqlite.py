@@ -251,21 +251,30 @@ class SqliteStore(Store):
             if self._writer.pragma("freelist_count"):
                 return True
             self._checkpoint()
+            self._compact_inbox(only_if_sparse=True)
             return False
 
     def wipe(self) -> bool:
         with explained(self.path):
             if not self._allow_checkpoints() or not _empty_wal(self._writer):
                 return False
-            if not (path := beside(self.path, "inbox")).exists():
-                return True
-            with turns.opening(path), closing(apsw.Connection(str(path))) as inbox:
+            # A client of an earlier release leaves old copies.
+            return self._compact_inbox(only_if_sparse=False)
+
+    def _compact_inbox(self, *, only_if_sparse: bool) -> bool:
+        """Rewrite the inbox with just the commands that wait. False if a client is in the way."""
+        if not (path := beside(self.path, "inbox")).exists():
+            return True
+        with turns.opening(path), closing(apsw.Connection(str(path))) as inbox:
+            try:
                 sqlite_file.set_up_writer(inbox)
-                try:
-                    inbox.execute("VACUUM")  # A client of an earlier release leaves old copies.
-                except apsw.BusyError:
-                    return False
-                return _empty_wal(inbox)
+                free, pages = inbox.pragma("freelist_count"), inbox.pragma("page_count")
+                if only_if_sparse and not pages - free <= _PAGES_RELEASED_AT_ONCE <= free:
+                    return True
+                inbox.execute("VACUUM")
+            except apsw.BusyError:
+                return False
+            return _empty_wal(inbox)
 
     def close(self) -> None:
         # If any of this fails, the WAL still has everything.

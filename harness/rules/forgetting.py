@@ -121,15 +121,17 @@ def may_leave(child: Record, owner: Record, lookups: Lookups, scope: Scope) -> b
 
 def is_open_matter(record: Record) -> bool:
     """Whether finished work below a live task still waits for a person, or for a retry."""
-    return record.in_doubt or record.unaccounted or record.redo is not None
+    awaits_person = record.in_doubt or record.cleanup_error is not None
+    return awaits_person or record.unaccounted or record.redo is not None
 
 
 def holds_back(record: Record, root: Record) -> bool:
     """Whether a record keeps its finished tree, as the only trace of what a failure may have done.
 
     Without it, whoever saw the run fail could start it again, and so repeat the call unawares.
+    And what a handler has failed to undo, such as a charge, is still owed.
     """
-    return record.in_doubt and root.status != "completed"
+    return record.cleanup_error is not None or (record.in_doubt and root.status != "completed")
 
 
 def loss_of(record: Record) -> Forgot:

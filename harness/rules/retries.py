@@ -177,6 +177,12 @@ class _Tree:
         }
 
 
+def awaits_retry(record: Record) -> bool:
+    """Whether work that is stopping has failed, as against having succeeded or been called off."""
+    succeeded = record.ending is not None and record.ending.status == "completed"
+    return not (succeeded or record.retried_as or record.abort_reason in ("requested", "leftover"))
+
+
 def _was_called_off(record: Record) -> bool:
     return record.abort_reason in ("requested", "leftover") and not record.swept
 
@@ -209,7 +215,10 @@ def plan_retry(
 ) -> list[Record]:
     """The marked copies of `top`, first, and of what is below it. Raises if it needs consent."""
     if top.owner is not None:
-        raise HarnessError(f"{top.id} is nested work: retry {top.root}, which started it")
+        raise HarnessError(
+            f"{top.id} is nested work: retry {top.root}, which started it, if that has failed, "
+            f"and otherwise start {top.name} anew with the arguments that `inspect` shows"
+        )
     if top.ended_ms is None or top.status == "completed":
         raise HarnessError(f"{top.id} is {top.status}: only work that has failed can be retried")
     return _with_account(_Tree(below, definitions, told).plan(top))

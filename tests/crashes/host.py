@@ -108,7 +108,7 @@ class Host:
 
     async def ping(self, id):
         key = self.unique("ping")
-        if await self.door.send(id, Ping(key), key=key) in ("delivered", "unexpected"):
+        if await self.door.send(id, Ping(key), key=key) in ("delivered", "unexpected", "kept"):
             note("", "signal stored", id, key)
             again = await self.door.send(id, Ping(key), key=key)
             require(again in ("duplicate", None), "a repeated signal is dropped", id, key)

@@ -92,7 +92,7 @@ class Oracle(History):
             elif note.what == "sent":
                 number, said = note.detail
                 count = list(self.stored.values.values()).count(number)
-                queued = said in ("delivered", "unexpected")
+                queued = said in ("delivered", "unexpected", "kept")
                 require(count == queued, "running code sends exactly once", note, count)
         entries = Counter(
             tuple(msgspec.json.decode(event.detail))

@@ -125,3 +125,12 @@ async def test_a_map_counts_beside_the_authors_details(opened, ext, autojump_clo
         await anyio.sleep(5)
         assert h.record(handle).mapped == 2
         assert (await handle.outcome()).details == "napping"
+
+
+async def test_a_def_tool_reports_details_without_await(opened, ext):
+    @ext.tool
+    def load(ctx: Context) -> None:
+        ctx.details({"rows": 5})
+
+    async with opened(ext) as h:
+        assert (await (await h.start(load())).outcome()).details == {"rows": 5}

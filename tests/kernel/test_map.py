@@ -5,7 +5,7 @@ import itertools
 import anyio
 import pytest
 
-from harness import Context, Failed
+from harness import Context, Failed, NoEffect
 
 
 @pytest.fixture
@@ -93,3 +93,20 @@ async def test_each_can_be_async(opened, ext, square, autojump_clock):
     async with opened(ext) as h:
         with pytest.raises(Failed, match="negative"):
             await h.call(squares())
+
+
+async def test_a_failure_leaves_no_call_beside_it_in_doubt(opened, ext, autojump_clock):
+    @ext.tool(limit=3)
+    async def write(row: int) -> None:
+        await anyio.sleep(10 if row else 1)
+        if not row:
+            raise NoEffect("a bad row")
+
+    @ext.tool(replay="safe")
+    async def job(ctx: Context) -> None:
+        await ctx.map(map(write, range(20)), window=5)
+
+    async with opened(ext) as h:
+        outcome = await (await h.start(job())).outcome()
+        assert (outcome.status, outcome.in_doubt) == ("failed", False)
+        assert [each.status for each in h.list(name="write")] == ["completed"] * 4 + ["failed"]

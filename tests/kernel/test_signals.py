@@ -52,7 +52,7 @@ async def test_signals_are_consumed_once_and_in_order_across_restarts(ending, op
     async with opened(ext) as h:
         await h.send("b", Vote("d"))
         assert await h.call(ballot(4), id="b") == ["a", "b", "c", "d"]
-        assert h.journal.signals() == []
+        assert [each.name for each in h.journal.signals()] == ["Weighed"]
 
 
 async def test_send_says_what_became_of_the_signal(ending, opened, ext, ballot):

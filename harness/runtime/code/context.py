@@ -18,6 +18,7 @@ from harness.define.errors import DefinitionError, HarnessError
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.policies import Duration
+from harness.define.tool import Tool
 from harness.define.values import Packed
 from harness.rules import keys, transitions
 from harness.rules.orders import Order, Terms, terms_of
@@ -175,6 +176,8 @@ class RunningContext(WaitingContext):
         while flight:
             outcome = await handles.outcome_of(flight.popleft())
             if each is None:
+                if outcome.status != "completed":
+                    await self._let_effects_end(flight)
                 results.append(outcome.unwrap())
             elif inspect.isawaitable(handling := each(outcome)):
                 await handling
@@ -184,6 +187,14 @@ class RunningContext(WaitingContext):
             self.node.mapped = self._mapped
             flight += itertools.islice(started, 1)
         return results
+
+    async def _let_effects_end(self, flight: Iterable[Handle[Any]]) -> None:
+        """Wait for the unsafe calls of a map, which its failure would leave in doubt."""
+        for handle in flight:
+            node = self.services.table.nodes.get(handle.id)
+            tool = node.definition if node else None
+            if isinstance(tool, Tool) and tool.has_effect and not tool.approval:
+                await self.services.handles.end_of(handle, self)
 
     async def child(self, key: str | int) -> Handle[Any] | None:
         services, part = self.services, key if isinstance(key, int) else self.named(key)
@@ -216,7 +227,12 @@ class RunningContext(WaitingContext):
             else:
                 loop.from_thread(self._report_soon)
 
-    async def details(self, value: Any) -> None:
+    def details(self, value: Any) -> Any:
+        if threading.get_ident() == self.services.loop.thread:
+            return self._details(value)
+        return self.relay(lambda: self._details(value))
+
+    async def _details(self, value: Any) -> None:
         if not self.over:
             self.node.details = self.services.pack(value)
             await self.flush()

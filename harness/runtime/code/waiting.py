@@ -241,7 +241,7 @@ class WaitingContext(Keyed):
     def _put_back(self, loser: Record) -> None:
         """Queue a signal again that came just as its wait lost a race."""
         if loser.delivered is not None and loser.ending is not None:
-            self.services.mail.queue(self.node, loser.delivered, loser.ending.value, None)
+            self.services.mail.put_back(self.node, loser.delivered, loser.ending.value)
 
     async def _ended(self, handle: Handle[Any]) -> tuple[Record, Raw]:
         record = await self.services.handles.end_of(handle)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness.define.context import Delivery
 from harness.define.errors import BadValue
@@ -15,12 +16,14 @@ from harness.define.signals import Family
 from harness.define.task import TaskDefinition
 from harness.define.values import codec_of
 from harness.journal import Store
-from harness.rules import transitions
+from harness.rules import keys, retries, transitions
 from harness.rules.records import UNEXPECTED, Queued, Record
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.node import Node
 from harness.runtime.core.table import Table
 from harness.runtime.io.writer import Writer
+
+_PUT_BACK = "@back."  # The start of the key of a signal that is queued for the second time.
 
 
 class Unreadable(Exception):
@@ -45,6 +48,7 @@ class Mail:
         self._queues: dict[str, dict[str, deque[Queued]]] = {}
         self._listeners: dict[str, dict[str, OrderedDict[Node, None]]] = {}
         self._unsaved_keys: set[tuple[str, str]] = set()
+        self._unsaved_kept: dict[int, Queued] = {}  # For work that has failed, by `seq`.
         self._unreadable: dict[str, Queued] = {}
 
     def restore(self, signals: Iterable[Queued]) -> None:
@@ -52,9 +56,19 @@ class Mail:
         for queued in signals:
             self._queues.setdefault(queued.task, {}).setdefault(queued.name, deque()).append(queued)
 
-    def restore_for(self, id: str) -> None:
-        """Take in what was left for work that has been reopened."""
-        self.restore(queued for queued in self._store.signals_to(id) if queued.pending)
+    def restore_for(self, id: str, *, starts_over: bool) -> None:
+        """Take in what was left for reopened work and, if it starts over, what it had received."""
+        found = {each.seq: each for each in self._store.signals_to(id)}
+        found |= {seq: each for seq, each in self._unsaved_kept.items() if each.task == id}
+        for queued in found.values():
+            if starts_over and (queued.key or "").startswith(_PUT_BACK):
+                self._writer.touch().consumed.append(queued.seq)
+            elif queued.pending:
+                self.restore([queued])
+            elif starts_over:  # Its sender won't send it again, and would be told `duplicate`.
+                (batch := self._writer.touch()).dropped.append(queued.seq)
+                batch.signals.append(again := replace(queued, pending=True))
+                self.restore([again])
 
     def foresee(self, record: Record | None, name: str, key: str | None) -> Delivery:
         """What sending a signal would answer."""
@@ -64,7 +78,7 @@ class Mail:
         if key is not None and ((id, key) in self._unsaved_keys or self._store.signalled(id, key)):
             return "duplicate"
         if record.ended_ms is not None or (record.stopping and not record.handler):
-            return "closed"
+            return "kept" if retries.awaits_retry(record) else "closed"
         awaited = name in self._listeners.get(id, ()) or (
             record.wait and name in record.wait.signals
         )
@@ -82,17 +96,31 @@ class Mail:
         self, node: Node, name: str, value: Raw, key: str | None, expected: bool = True
     ) -> None:
         """Store a signal, and hand it over if its task is waiting for it."""
-        writer, id = self._writer, node.record.id
         detail = name if expected else name + UNEXPECTED
         self._table.save(node, transitions.note(node.record), "signal", detail)
+        self.restore([self._store_signal(node.record.id, name, value, key)])
+        self._agenda.advance(node)
+        self._offer(node.record.id)
+
+    def put_back(self, node: Node, name: str, value: Raw) -> None:
+        """Queue a signal again that was consumed, and that no code has seen."""
+        self.queue(node, name, value, f"{_PUT_BACK}{self._writer.seq}")
+
+    def keep(self, ended: Record, name: str, value: Raw, key: str | None) -> None:
+        """Store a signal for the retry of work that has failed."""
+        # Outside its history, whose last event says where its end stands among the others.
+        seq = self._writer.event(ended.id, "signal", name, 0)
+        self._unsaved_kept[seq] = self._store_signal(ended.id, name, value, key)
+        self._writer.after(functools.partial(self._unsaved_kept.pop, seq))
+
+    def _store_signal(self, id: str, name: str, value: Raw, key: str | None) -> Queued:
+        writer = self._writer
         queued = Queued(writer.seq, id, name, key, bytes(value).decode())
         writer.batch.signals.append(queued)
-        self.restore([queued])
         if key is not None:
             self._unsaved_keys.add((id, key))
             writer.after(functools.partial(self._unsaved_keys.discard, (id, key)))
-        self._agenda.advance(node)
-        self._offer(id)
+        return queued
 
     def check(self, id: str, work: str, name: str, value: Raw) -> None:
         """Refuse a signal that came as bare JSON and doesn't fit what its task declares."""
@@ -177,9 +205,20 @@ class Mail:
             self._agenda.advance(next(iter(waits), node))
         return True
 
+    def discard_unread(self, ended: Record) -> bool:
+        """Drop the signals that some work has ended without, if there are any."""
+        unread = [each.seq for each in self._store.signals_to(ended.id) if each.pending]
+        self._writer.touch().consumed += unread
+        return bool(unread)
+
     def forget(self, record: Record) -> None:
-        """Drop what is kept for work that has ended. A failure's signals stay, for a retry."""
+        """Let go of work that has ended. Its signals stay stored, for a retry or for a person."""
         if self._queues and (queues := self._queues.pop(record.id, None)):
             self._unreadable.pop(record.id, None)
-            if record.status == "completed":
-                self._writer.touch().consumed += [q.seq for each in queues.values() for q in each]
+            if record.status == "completed":  # The sender of a request has been told.
+                self._writer.touch().consumed += [
+                    each.seq
+                    for queue in queues.values()
+                    for each in queue
+                    if each.key and self._table.record(keys.request_id(record.id, each.key))
+                ]

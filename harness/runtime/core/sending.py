@@ -95,18 +95,21 @@ class Sending:
             recipient.start(id)
             record = self._table.record(id)
         delivery = self._mail.foresee(record, message.name, message.key)
-        if record is None or delivery not in ("delivered", "unexpected"):
+        if record is None or delivery not in ("delivered", "unexpected", "kept"):
             return delivery, record.id if record else ""
         self._check(record.id, record.name, message, wants_reply and delivery == "unexpected")
-        node = self._table.node_of(record)
         if wants_reply and record.stopping:
             return "closed", record.id
+        if record.ended_ms is not None:
+            self._mail.keep(record, message.name, message.value, message.key)
+            return delivery, record.id
+        node = self._table.node_of(record)
         if wants_reply:
             order = Order("request", message.name, message.value)
             self._starter.child(node, keys.request_id(record.id, message.key or ""), order, "body")
         if message.sent_ms and node.attempt is None:
             self._miss_waits(node, message.sent_ms)
-        self._mail.queue(node, message.name, message.value, message.key, delivery == "delivered")
+        self._mail.queue(node, message.name, message.value, message.key, delivery != "unexpected")
         return delivery, record.id
 
     def _miss_waits(self, task: Node, sent_ms: int) -> None:

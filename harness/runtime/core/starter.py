@@ -147,7 +147,7 @@ class Starter:
     def _revive(self, record: Record) -> Node:
         node = self._table.revive(retries.reopen(record, self._now_ms()))
         if record.has_code:
-            self._mail.restore_for(record.id)
+            self._mail.restore_for(record.id, starts_over=record.undone)
         elif record.kind == "question":
             self._questions.asked(node)
         return node

@@ -209,7 +209,7 @@ class Harness(Locals, Scheduling):
         return loading.reply_of(record, reply_codec(type(signal)), handles)
 
     async def discard(self, id: Target) -> bool:
-        """Drop the signal that blocks some work, since no code can read it. False if none does."""
+        """Drop the signal that blocks some work, or those that it ended without. False if none."""
         return await self._acknowledged(self._do.discard, id)
 
     async def abort(self, id: Target, *, reason: Reason = "requested") -> bool:

@@ -90,8 +90,10 @@ class Operations:
         return Recipient(work.order.name, lambda id: self._start_new(id, work))
 
     def discard(self, target: Target) -> bool:
-        """Drop the signal that blocks some work."""
+        """Drop the signal that blocks some work, or those that it has ended without."""
         record = self._table.resolve(target)
+        if record is not None and record.ended_ms is not None:
+            return self._runner.mail.discard_unread(record)
         if record is None or record.blocked_by != "signal":
             return False
         return self._runner.mail.discard(self._table.node_of(record))

@@ -1,0 +1,84 @@
+"""A signal that was acknowledged reaches code or a person, whenever it came."""
+
+import anyio
+import pytest
+
+from harness import Done, Receive, Signal, Task, phase
+from harness.cli.views import overview
+
+
+class Paid(Signal):
+    cents: int
+
+
+@pytest.fixture
+def invoice(ext, log):
+    @ext.task
+    class Invoice(Task[list[int]]):
+        payments: int
+        fails_at: int | None = None
+        paid: list[int] = []
+
+        @phase
+        async def wait(self, ctx):
+            assert len(self.paid) != self.fails_at or "mended" in log
+            if len(self.paid) < self.payments:
+                return Receive(Paid, then=self.take)
+            await anyio.sleep(10)
+            return Done(self.paid)
+
+        @phase
+        async def take(self, ctx, paid: Paid):
+            self.paid.append(paid.cents)
+            return await self.wait(ctx)
+
+        async def abort(self, ctx, reason): ...
+
+    return Invoice
+
+
+async def test_one_that_its_task_completes_without_is_shown(opened, ext, invoice, autojump_clock):
+    async with opened(ext) as h:
+        handle = await h.start(invoice(1), id="i")
+        assert [await h.send("i", Paid(n), key=f"e{n}") for n in (1, 2)] == ["delivered"] * 2
+        assert await handle.result() == [1]
+    async with opened(ext) as h:
+        assert [await h.send("i", Paid(n), key=f"e{n}") for n in (1, 2)] == ["duplicate"] * 2
+        (item,) = overview(h.journal, 20).attention
+        assert (item.need, item.work.id) == ("signal", "i")
+        assert [await h.discard("i"), await h.discard("i")] == [True, False]
+        assert overview(h.journal, 20).attention == []
+
+
+async def test_one_for_failed_work_is_kept_for_its_retry(
+    ending, opened, ext, log, invoice, autojump_clock
+):
+    async with ending(ext) as h:
+        await (await h.start(invoice(2, fails_at=0), id="i")).outcome()
+        assert [await h.send("i", Paid(1), key="e") for _ in range(2)] == ["kept", "duplicate"]
+        called_off = await h.start(invoice(1))
+        await called_off.abort()
+        await called_off.outcome()
+        assert await h.send(called_off, Paid(1)) == "closed"
+    log.append("mended")
+    async with opened(ext) as h:
+        async with anyio.create_task_group() as group:  # These two may share a commit.
+            group.start_soon(h.send, "i", Paid(2))
+            group.start_soon(lambda: h.retry("i", repeat_compensated=False))
+        assert await (await h.handle("i")).result() == [1, 2]
+
+
+async def test_work_that_starts_over_receives_them_again(
+    ending, opened, ext, log, invoice, autojump_clock
+):
+    async with ending(ext) as h:
+        handle = await h.start(invoice(3, fails_at=2), id="i")
+        for cents in (1, 2, 3):
+            await h.send("i", Paid(cents), key=f"e{cents}")
+        await handle.outcome()
+        log.append("mended")
+        await h.drain(0)
+        await h.retry("i", repeat_compensated=True)
+    async with opened(ext) as h:
+        assert await (await h.handle("i")).result() == [1, 2, 3]
+        assert h.journal.signals() == []
