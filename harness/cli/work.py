@@ -111,7 +111,7 @@ def work_of(record: Record) -> Work:
         doubt_of(record),
         record.blocked_by,
         record.phase,
-        _reason(record),
+        "; ".join(filter(None, (_reason(record), _held_by(record)))),
         record.abort_reason,
         record.attempt,
         record.round,
@@ -169,7 +169,14 @@ def _reason(record: Record) -> str:
         return "in its hooks"
     if record.began_ms is None and record.exclusive is not None:
         return f"needs the exclusive key {record.exclusive}"
-    return ""
+    return "for a limit, an exclusive key or a runner" if record.status == "pending" else ""
+
+
+def _held_by(record: Record) -> str:
+    """What it keeps other work waiting for."""
+    if record.exclusive is None or record.unbegun or record.ended_ms is not None:
+        return ""
+    return f"it holds the exclusive key {record.exclusive}"
 
 
 def _awaited(wait: Wait) -> str:

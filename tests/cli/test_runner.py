@@ -1,8 +1,9 @@
-"""The event loop that a runner takes, and its stop."""
+"""The event loop that a runner takes, its stop, and what is said of its queues."""
 
 import signal
 from pathlib import Path
 
+from harness import Extension, blocking
 from tests.cli.conftest import read_until
 
 APP = """
@@ -39,3 +40,17 @@ def test_a_thread_that_never_returns_doesnt_keep_a_runner_alive(cli, spawn):
     runner.terminate()
     assert runner.wait(60) == 128 + signal.SIGTERM
     assert cli.json("s")["work"]["status"] == "running"
+
+
+def test_inspect_says_who_holds_a_key_and_that_others_wait(cli):
+    ext = Extension("app")
+
+    @ext.tool(on_doubt="hold", exclusive=lambda call: "ann")
+    async def wire() -> None:
+        raise ConnectionError
+
+    with blocking.open_harness("shop.db", ext) as h:
+        h.start_all({"first": wire(), "second": wire()})
+        h.idle()
+    assert cli.json("first")["work"]["reason"].endswith("it holds the exclusive key ann")
+    assert "an exclusive key" in cli.json("second")["work"]["reason"]

@@ -459,3 +459,21 @@ async def test_only_its_own_option_lifts_the_suspicion_of_a_restore(
     async with open_harness(await restored(backup), ext) as h:
         await (await h.retry("o", ignore_unaccounted=True, ignore_restore=ignore_restore)).result()
     assert len(bank.keys) == made
+
+
+async def test_lookups_keep_to_the_limit_of_their_tool(opened, ext, log, autojump_clock):
+    @ext.tool(limit=2)
+    async def charge(number: int) -> None:
+        raise TimeoutError
+
+    @charge.reconcile
+    async def find(ctx, call):
+        log.append(1)
+        assert sum(log) <= 2
+        await anyio.sleep(1)
+        log.append(-1)
+
+    async with opened(ext) as h:
+        for handle in await h.start_all([charge(number) for number in range(6)]):
+            await handle.result()
+    assert log.count(1) == 6

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from harness.define.definition import Definition
@@ -47,6 +48,17 @@ class Admission:
         except Exception as error:  # From the author's `exclusive` or `per`.
             self._endings.end(node, failures.ending_of(error))
         return (node.slot is None or node.slot.granted) and not node.record.stopping
+
+    def admit_lookup(self, node: Node, definition: Definition) -> bool:
+        """As `admit`, for a tool's `reconcile`. Nothing here may end a call that is in doubt."""
+        if node.slot is None and not definition.limits_itself:
+            with suppress(Exception):  # From the author's `per`.
+                if places := slot_of(definition, node.value, rates=False):
+                    then = functools.partial(self._agenda.advance, node)
+                    node.slot = self._gates.request(node, places, then)
+        if node.slot is not None and node.slot.refusal:  # Waiting would close a cycle.
+            self.free_slot(node)
+        return node.slot is None or node.slot.granted
 
     def _claim_of(self, node: Node, definition: Definition) -> tuple[Places, Ending | None]:
         record, key = node.record, node.record.exclusive

@@ -152,7 +152,8 @@ class Scheduler:
                 self._table.save(node, doubt.delay(record, _doubt(record), until_ms))
                 return True
             case "reconcile":
-                self._code.reconcile(node)
+                if self._admission.admit_lookup(node, _loaded(node)):
+                    self._code.reconcile(node)
             case "hold":
                 self._table.block(node, "doubt", doubt.why_held(_doubt(record)))
             case "give_up":

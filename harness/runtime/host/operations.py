@@ -193,6 +193,8 @@ class Operations:
         if (attempt := node.attempt) is not None:  # Its `reconcile` is no longer needed.
             attempt.call_off()
             attempt.cancel()
+        if node.attempt is None:
+            runner.admission.free_slot(node)
         if value is not None:
             settling.took_effect(runner.services, node, value, None)
         else:
