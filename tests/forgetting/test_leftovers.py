@@ -1,6 +1,7 @@
 """What a prune does about the inbox, and about work whose cleanup failed."""
 
-from harness import Extension, Task, connect_async, open_harness, phase
+from harness import Extension, Task, connect_async, phase
+from tests.kernel.conftest import open_harness
 
 
 async def test_a_prune_gives_back_the_space_of_commands(tmp_path):
