@@ -47,7 +47,8 @@ def durable_tool(tool: Tool) -> Tool:
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         return await _call(tool, context, arguments)
 
-    stand_in = copy.copy(tool)
+    stand_in = object.__new__(type(tool))  # `copy` would rebuild its schema, at every turn.
+    vars(stand_in).update(vars(tool))
     # The step asks for approval, and keeps the time, since that has to start after a yes.
     stand_in.on_invoke_tool, stand_in.needs_approval, stand_in.timeout_seconds = invoke, False, None
     stand_in.tool_input_guardrails = durable_guardrails(tool.tool_input_guardrails)
