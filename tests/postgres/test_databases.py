@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.parse import quote
 
+import msgspec
 import pytest
 from msgspec import Raw
 
@@ -186,3 +187,16 @@ def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analy
         outlines.some_signals_within("77")
         store.unfinished_below("77")
     assert len(pages) == 18 and max(pages) < 15, pages
+
+
+def test_long_texts_of_any_script_are_stored_as_they_are(url):
+    texts = ["é" * 20_000 + '"\\', "@1 5", "🙂" * 30_000]
+    with open_store(url) as store, closing(open_inbox(url)) as inbox:
+        inbox.put(*texts)
+        assert [text for _, text in inbox.pending()] == texts
+        values = [msgspec.json.encode(text) for text in texts]
+        records = [Record(n, str(n), "tool", "t", Raw(v), 0) for n, v in enumerate(values, 1)]
+        signals = [Queued(n, "1", "S", None, v.decode()) for n, v in enumerate(values, 4)]
+        store.stage(Batch({record.id: record for record in records}, signals=signals))
+        store.commit()
+        assert ([*store.records()][::-1], store.signals()) == (records, signals)

@@ -5,20 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from harness import JournalError
 from harness.journal import Batch, Event, Queued, partitions
 from harness_ext.postgres.connection import DURABLE, Connection
+from harness_ext.postgres.long_texts import LongTexts
 
 T = TypeVar("T")
-PART_BYTES_MAX = 32 * 2**20
+PART_BYTES_MAX = 8 * 2**20  # libpq moves what is left of a message each time it has sent a piece.
 _MESSAGE_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
 _ROW_BYTES = 150  # About what a row takes without its long texts.
 _BYTES_STORED_EACH_SECOND = 2**21  # By a slow server.
 _IF_STORED = """SELECT CASE
-    WHEN harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"""
+    WHEN harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)"""
 _COMMIT = f"{_IF_STORED} THEN '' END FROM {DURABLE}"
-_EXCHANGE = f"{_IF_STORED} THEN harness.exchange($14, $1, $2, $3, $15)::text END FROM {DURABLE}"
+_EXCHANGE = f"{_IF_STORED} THEN harness.exchange($15, $1, $2, $3, $16)::text END FROM {DURABLE}"
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -86,10 +88,15 @@ def send(
 
     With `exchange`, as (whole, told), it gives the reply of `harness.exchange`.
     """
+    long = LongTexts()
+    part = part._replace(
+        tasks=[replace(row, record=long.fold(row.record)) for row in part.tasks],
+        signals=[replace(signal, value=long.fold(signal.value)) for signal in part.signals],
+    )
     encoded = [msgspec.json.encode(each) if each else b"" for each in part]
-    if (size := sum(map(len, encoded))) > _MESSAGE_BYTES_MAX:
+    if (size := sum(map(len, encoded)) + long.size) > _MESSAGE_BYTES_MAX:
         raise JournalError("PostgreSQL can't store a row of 1 GB: lower `Bounds.value_bytes_max`")
-    given = *fence, *(_spell_nuls(each.decode()) or None for each in encoded)
+    given = *fence, *(_spell_nuls(each.decode()) or None for each in encoded), long.joined()
     usual = connection.silence_seconds
     connection.silence_seconds += size / _BYTES_STORED_EACH_SECOND
     [(reply,)] = connection.call(_EXCHANGE if exchange else _COMMIT, (*given, *exchange))

@@ -31,3 +31,12 @@ CREATE INDEX journals_parts ON harness.journals (whole) WHERE whole IS NOT NULL;
 CREATE TABLE harness.workers (
     name text PRIMARY KEY, kind text NOT NULL, most integer NOT NULL, seen_until timestamptz NOT NULL
 );
+
+-- Several times faster than the default, on a server that was built with it.
+DO $$ BEGIN
+    EXECUTE 'ALTER TABLE harness.tasks ALTER record SET COMPRESSION lz4;
+        ALTER TABLE harness.events ALTER detail SET COMPRESSION lz4;
+        ALTER TABLE harness.signals ALTER value SET COMPRESSION lz4;
+        ALTER TABLE harness.commands ALTER command SET COMPRESSION lz4';
+EXCEPTION WHEN feature_not_supported OR syntax_error THEN NULL;
+END $$;

@@ -43,12 +43,19 @@ BEGIN
         AND seq = ANY (ARRAY(SELECT json_array_elements_text(_events)::bigint));
 END $$;
 
+-- A long text comes in `_long`, and the JSON only says where.
+CREATE OR REPLACE FUNCTION harness.unfold(_text text, _long bytea) RETURNS text STABLE LANGUAGE sql AS $$
+    SELECT CASE WHEN _long IS NULL OR NOT starts_with(_text, '@') THEN _text ELSE convert_from(substr(
+        _long, split_part(substr(_text, 2), ' ', 1)::int, split_part(_text, ' ', 2)::int
+    ), 'UTF8') END
+$$;
+
 -- A commit of the usual size is one statement, so a client that freezes in it holds no lock.
 -- False means that the caller no longer owns the journal, and that nothing was stored.
 CREATE OR REPLACE FUNCTION harness.commit(
     _journal bigint, _epoch bigint, _number bigint, _lease float8, _sync boolean,
     _forgotten json, _erased json, _dropped json,
-    _tasks json, _events json, _signals json, _consumed json, _posted json
+    _tasks json, _events json, _signals json, _consumed json, _posted json, _long bytea
 ) RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE _commits bigint; _seqs bigint[];
@@ -72,7 +79,8 @@ BEGIN
         DELETE FROM harness.signals WHERE journal = _journal AND seq = ANY (_seqs);
     END IF;
     INSERT INTO harness.tasks
-        SELECT _journal, seq, id, depth, name, status, created_ms, record, dormant_until_ms
+        SELECT _journal, seq, id, depth, name, status, created_ms, harness.unfold(record, _long),
+            dormant_until_ms
         FROM json_populate_recordset(NULL::harness.tasks, _tasks)
         ON CONFLICT (journal, seq) DO UPDATE
             SET name = excluded.name, status = excluded.status, record = excluded.record,
@@ -82,7 +90,7 @@ BEGIN
         FROM json_populate_recordset(NULL::harness.events, _events);
     IF _signals IS NOT NULL OR _consumed IS NOT NULL THEN
         INSERT INTO harness.signals
-            SELECT _journal, seq, task, name, key, value, pending
+            SELECT _journal, seq, task, name, key, harness.unfold(value, _long), pending
             FROM json_populate_recordset(NULL::harness.signals, _signals);
         UPDATE harness.signals SET pending = false WHERE journal = _journal
             AND seq = ANY (ARRAY(SELECT json_array_elements_text(_consumed)::bigint));
@@ -120,8 +128,9 @@ END $$;
 
 -- Takes pairs of a slot and a command, and gives the count of partitions, or 0 for no journal.
 -- Nothing is stored if that isn't the count for which the caller chose the slots.
-CREATE OR REPLACE FUNCTION harness.enqueue(_whole bigint, _count integer, _letters json, _lease float8)
-RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+CREATE OR REPLACE FUNCTION harness.enqueue(
+    _whole bigint, _count integer, _letters json, _lease float8, _long bytea DEFAULT NULL
+) RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE _first harness.journals; _ids bigint[] := ARRAY[_whole];
 BEGIN
     PERFORM harness.enter_inbox(_whole);
@@ -135,7 +144,7 @@ BEGIN
     END IF;
     WITH stored AS (
         INSERT INTO harness.commands (journal, command)
-        SELECT harness.home(_ids, (letter ->> 0)::integer), letter ->> 1
+        SELECT harness.home(_ids, (letter ->> 0)::integer), harness.unfold(letter ->> 1, _long)
         FROM json_array_elements(_letters) letter RETURNING journal
     ) SELECT array_agg(DISTINCT journal) INTO _ids FROM stored;
     PERFORM harness.wake_all(_ids, _lease);

@@ -17,10 +17,11 @@ from harness_ext.postgres import schema
 from harness_ext.postgres.address import Place, Server
 from harness_ext.postgres.connection import DURABLE, Connection
 from harness_ext.postgres.database import Database
+from harness_ext.postgres.long_texts import LongTexts
 from harness_ext.postgres.queries import POSTGRES
 
 _PUT_IN_FORMAT_1 = f"SELECT harness.put($1, command, $3) FROM {DURABLE}, unnest($2::text[]) command"
-_PUT = f"""SELECT harness.enqueue((SELECT id FROM harness.journals WHERE name = $1), $2, $3, $4)
+_PUT = f"""SELECT harness.enqueue((SELECT id FROM harness.journals WHERE name = $1), $2, $3, $4, $5)
     FROM {DURABLE}"""
 _PENDING = """SELECT number, command FROM harness.commands WHERE journal = (
     SELECT id FROM harness.journals WHERE name = {0}) ORDER BY number"""
@@ -62,8 +63,10 @@ class PostgresInbox:
             connection.call(_PUT_IN_FORMAT_1, (journal, list(commands), lease_seconds))
             return 1, {}
         routed = [*route(connection, journal, self._count, commands)]
-        letters = msgspec.json.encode([(number, text) for number, text, _ in routed]).decode()
-        [(count,)] = connection.call(_PUT, (journal, self._count, letters, lease_seconds))
+        long = LongTexts()
+        letters = msgspec.json.encode([(number, long.fold(text)) for number, text, _ in routed])
+        given = journal, self._count, letters.decode(), lease_seconds, long.joined()
+        [(count,)] = connection.call(_PUT, given)
         return count, {number: uid for number, _, uid in routed if uid}
 
     def pending(self) -> list[tuple[int, str]]:
