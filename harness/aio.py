@@ -2,15 +2,12 @@
 
 import asyncio
 import contextvars
-import functools
 import math
 import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Protocol, TypeVar, Unpack
-
-import trio
+from typing import Any, Protocol, Unpack
 
 from harness.client import connect_async as connect
 from harness.define.extension import Extension
@@ -21,7 +18,6 @@ from harness.runtime.io.loop import VIRTUAL_EPOCH, Flag, Loop
 
 __all__ = ["connect", "open_harness"]
 
-T = TypeVar("T")
 _HALTED = "the harness has stopped"
 _timeouts = contextvars.ContextVar[tuple[asyncio.Timeout, ...]]("timeouts", default=())
 
@@ -153,22 +149,10 @@ class _AsyncioLoop(Loop):
             own.discard(descriptor)
             self._loop.remove_reader(descriptor)
 
-    async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
-        done, results = asyncio.Event(), list[Any]()
-
-        def finish(result: Any) -> None:
-            self.count_threads(-1)
-            results.append(result)
-            done.set()
-
-        # Not the loop's executor, whose few threads the host may have filled.
-        run = functools.partial(contextvars.copy_context().run, fn)
-        trio.lowlevel.start_thread_soon(run, lambda end: self.from_thread(lambda: finish(end)))
-        self.count_threads(1)
-        # A tool's result is kept even if it was cancelled, and its worker then ends anyway.
-        with suppress(asyncio.CancelledError) if for_tool else nullcontext():
-            await self.wait_shielded(done)
-        return results[0].unwrap()  # type: ignore[no-any-return]
+    async def wait_uncancelled(self, flag: Flag) -> None:
+        while not flag.is_set():
+            with suppress(asyncio.CancelledError):  # Its worker then ends with the job.
+                await flag.wait()
 
     def count_threads(self, change: int) -> None:
         if self._clock:

@@ -52,7 +52,14 @@ class Attempt(Job):
         self.awaiting: dict[str, int] = {}
         self.services, self.node, self.definition = services, node, definition
         # The code may change its fields or arguments, so the node must read them afresh.
-        self.value, node.value = node.value, None
+        self._value, node.value = node.value, None
+
+    @property
+    def value(self) -> Any:
+        """Its fields or arguments. Read this late, the copy seldom outlives a collection."""
+        if type(self._value) is Raw:
+            self._value = self.definition.input.decode(self._value, self.services.handles)
+        return self._value
 
     def code(self) -> Awaitable[Any]:
         """Call the author's code."""
@@ -74,8 +81,6 @@ class Attempt(Job):
             services.supervisor.set_timeout(node, self.timeout)
         result = error = None
         try:
-            if type(self.value) is Raw:  # Read this late, the copy seldom outlives a collection.
-                self.value = self.definition.input.decode(self.value, services.handles)
             if node.record.replay == "unsafe":
                 services.confirm()  # After a freeze, a new owner may have ended it as interrupted.
             result = await (self._observed() if services.registry.wrappers else _exposed(self.code))

@@ -1,6 +1,5 @@
 """Runs phases, tools' bodies and abort handlers, and stores what comes of them."""
 
-import functools
 import inspect
 import threading
 from collections.abc import Awaitable
@@ -174,18 +173,17 @@ class ToolBody(Body):
             self.prefix = keys.body_space(record.era)
 
     def code(self) -> Awaitable[Any]:
-        tool, arguments = self.definition, self.value
+        tool = self.definition
         if not tool.in_thread:
-            return tool.invoke(self, arguments)  # type: ignore[no-any-return]
+            return tool.signature.invoke(self, self.value)  # type: ignore[no-any-return]
         if tool.inline:
-            return self._in_thread_then_here(arguments)
-        body = functools.partial(self._in_thread, arguments)
-        return self.services.loop.in_thread(body, for_tool=True)
+            return self._in_thread_then_here()
+        return self.services.loop.in_thread(self._in_thread, for_tool=True)
 
-    async def _in_thread_then_here(self, arguments: Any) -> Any:
+    async def _in_thread_then_here(self) -> Any:
         """A step's `lambda` may only have made a coroutine."""
         in_thread = self.services.loop.in_thread
-        (result,) = await in_thread(lambda: [self._in_thread(arguments)], for_tool=True)
+        (result,) = await in_thread(lambda: [self._in_thread()], for_tool=True)
         if not inspect.isawaitable(result):
             return result
         self._stayed_in_thread, self.home = False, self.services.loop.current_task()
@@ -193,10 +191,10 @@ class ToolBody(Body):
             return result.close()
         return await result
 
-    def _in_thread(self, arguments: Any) -> Any:
+    def _in_thread(self) -> Any:
         self.services.confirm()
         self.home = threading.get_ident()
-        return self.definition.invoke(self, arguments)
+        return self.definition.invoke(self, self.value)
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         services, node, tool = self.services, self.node, self.definition

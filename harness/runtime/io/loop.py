@@ -8,6 +8,7 @@ task and cancel it later, so there a worker ends with the first job whose code h
 import abc
 import concurrent.futures
 import contextvars
+import functools
 import os
 import threading
 import time
@@ -21,6 +22,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import trio
 
 from harness.define.errors import HarnessError
+from harness.runtime.io.threads import Call, Threads
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.002  # How long jobs may keep the host's own tasks from running.
@@ -99,6 +101,7 @@ class Loop(abc.ABC):
         self.on_error: Callable[[BaseException], None] = lambda error: None
         self.thread = threading.get_ident()
         self._context = contextvars.copy_context()
+        self._threads = Threads(self.from_thread)
         self._ready: deque[Job] = deque()
         self._waiting: dict[Job, None] = {}
         self._last: Job | None = None
@@ -135,10 +138,6 @@ class Loop(abc.ABC):
         """Wait until there is something to read, but no longer than this, which may be infinite."""
 
     @abc.abstractmethod
-    async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
-        """Run `fn` to its end, cancelled or not. A tool's result outlives a cancellation."""
-
-    @abc.abstractmethod
     def from_thread(self, fn: Callable[[], object]) -> None:
         """Have the loop's thread call `fn` soon."""
 
@@ -161,6 +160,26 @@ class Loop(abc.ABC):
     @abc.abstractmethod
     def count_threads(self, change: int) -> None:
         """Tell a test's clock, which waits for threads, that more or fewer are at work."""
+
+    async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
+        """Run `fn` to its end, cancelled or not. A tool's result outlives a cancellation."""
+        done = self.flag()
+
+        def finish() -> None:
+            self.count_threads(-1)
+            done.set()
+
+        call = Call(functools.partial(contextvars.copy_context().run, fn), finish)
+        self._threads.start(call)
+        self.count_threads(1)
+        await (self.wait_uncancelled if for_tool else self.wait_shielded)(done)
+        if call.error is not None:
+            raise call.error
+        return call.result  # type: ignore[no-any-return]
+
+    def wait_uncancelled(self, flag: Flag) -> Awaitable[None]:
+        """As `wait_shielded`, in a job that has no scope of its own. No cancellation follows."""
+        return self.wait_shielded(flag)
 
     def watch_task(self) -> Callable[[], int] | None:
         """What gives another number once someone could cancel the running task, if anyone can."""

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 
 from harness.runtime.io.loop import VIRTUAL_EPOCH, VIRTUAL_THREAD_PATIENCE_SECONDS, Flag, Loop
-
-T = TypeVar("T")
 
 
 class TrioLoop(Loop):
@@ -24,7 +22,6 @@ class TrioLoop(Loop):
         self.virtual = hasattr(self._clock, "autojump_threshold")
         if self.virtual:
             self.wall_seconds = lambda: VIRTUAL_EPOCH + float(self._clock.current_time())
-        self._any_number = trio.CapacityLimiter(math.inf)
 
     flag = staticmethod(trio.Event)
     pause = staticmethod(trio.lowlevel.checkpoint)
@@ -48,15 +45,6 @@ class TrioLoop(Loop):
     async def wait_readable(self, descriptor: int, seconds: float) -> None:
         with trio.move_on_after(seconds):
             await trio.lowlevel.wait_readable(descriptor)
-
-    async def in_thread(self, fn: Callable[[], T], *, for_tool: bool = False) -> T:
-        self.count_threads(1)
-        try:
-            with trio.CancelScope(shield=not for_tool):
-                result = await trio.to_thread.run_sync(fn, limiter=self._any_number)
-        finally:
-            self.count_threads(-1)
-        return result
 
     def count_threads(self, change: int) -> None:
         if not self.virtual:
