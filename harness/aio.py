@@ -37,6 +37,33 @@ class _VirtualClock(Protocol):
     def count_threads(self, change: int) -> None: ...
 
 
+class _Flag:
+    """As `asyncio.Event`, at a third of the cost."""
+
+    __slots__ = ("__weakref__", "_is_set", "_loop", "_waiters")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._is_set = loop, False
+        self._waiters: dict[asyncio.Future[None], None] = {}
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self) -> None:
+        if not self._is_set:
+            self._waiters[waiter := asyncio.Future(loop=self._loop)] = None
+            try:
+                await waiter
+            finally:
+                del self._waiters[waiter]
+
+
 class _Worker(asyncio.Task[None]):
     """Notes who has a hold on it, and each `asyncio.timeout`, which asyncio has no way to list."""
 
@@ -97,7 +124,7 @@ class _AsyncioLoop(Loop):
         await super().close()
 
     def flag(self) -> Flag:
-        return asyncio.Event()
+        return _Flag(self._loop)
 
     def spawn(self, work: Callable[[Callable[[], object]], Awaitable[None]]) -> None:
         async def worker() -> None:

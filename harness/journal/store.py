@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
-import attrs
+import msgspec
 
 from harness.define.errors import JournalError
 from harness.define.policies import Bounds
@@ -19,21 +19,20 @@ Sync = Literal["full", "normal"]
 Dormant = tuple[int, int, str]  # A row's `dormant_until_ms`, `seq` and `id`.
 
 
-@attrs.define
-class Batch:
+class Batch(msgspec.Struct):
     """The changes of one commit, which are stored all together or not at all."""
 
-    inserted: dict[str, Record] = attrs.field(factory=dict)
-    updated: dict[str, Record] = attrs.field(factory=dict)
-    events: list[Event] = attrs.field(factory=list)
-    signals: list[Queued] = attrs.field(factory=list)
-    consumed: list[int] = attrs.field(factory=list)
+    inserted: dict[str, Record] = {}
+    updated: dict[str, Record] = {}
+    events: list[Event] = []
+    signals: list[Queued] = []
+    consumed: list[int] = []
     """Signals, by `seq`, that are no longer pending. They may be among `signals`."""
-    forgotten: list[str] = attrs.field(factory=list)
+    forgotten: list[str] = []
     """Roots whose records and signals are deleted, with all below them, before the rest applies."""
-    erased: list[int] = attrs.field(factory=list)
+    erased: list[int] = []
     """Events, by `seq`, that are deleted, before the rest applies."""
-    dropped: list[int] = attrs.field(factory=list)
+    dropped: list[int] = []
     """Single records and signals, by `seq`, that are deleted, before the rest applies."""
     posted: list[tuple[str, str]] = attrs.field(factory=list)
     """Commands for other partitions, each after a stored id that says which."""

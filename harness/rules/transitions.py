@@ -127,24 +127,14 @@ def checkpoint(
     record: Record, state: Raw, version: int, phase: str, wait: Wait | None, position: int
 ) -> Record:
     """The end of a phase."""
+    if record.delivery is not NULL or record.lost or record.published or record.mapped:
+        record = replace(record, lost=(), published=(), mapped=0)
+        record = replace(record, delivery=NULL, delivered=None, delivered_key=None, joined=None)
+    if record.attempt > 1 or record.crashes or record.rerun:
+        record = replace(record, attempt=1, crashes=0, rerun=False)
+    visit = record.visit + 1
     return replace(
-        record,
-        state=state,
-        version=version,
-        phase=phase,
-        wait=wait,
-        delivery=NULL,
-        delivered=None,
-        delivered_key=None,
-        joined=None,
-        lost=(),
-        published=(),
-        mapped=0,
-        visit=record.visit + 1,
-        position=position,
-        attempt=1,
-        crashes=0,
-        rerun=False,
+        record, state=state, version=version, phase=phase, wait=wait, visit=visit, position=position
     )
 
 

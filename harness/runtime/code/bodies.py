@@ -178,7 +178,15 @@ class ToolBody(Body):
             return tool.signature.invoke(self, self.value)  # type: ignore[no-any-return]
         if tool.inline:
             return self._in_thread_then_here()
-        return self.services.loop.in_thread(self._in_thread, for_tool=True)
+        return self.services.loop.in_thread(self._to_its_end, for_tool=True)
+
+    def _to_its_end(self) -> Any:
+        """Encode the result on the thread too, so that no live value waits for the event loop."""
+        result, self._value = self._in_thread(), None
+        try:
+            return self.completion(result)
+        except BadValue:
+            return result  # For `settle` to refuse, as it does any other.
 
     async def _in_thread_then_here(self) -> Any:
         """A step's `lambda` may only have made a coroutine."""
@@ -202,7 +210,7 @@ class ToolBody(Body):
         real = tool.in_thread and self._stayed_in_thread
         if error is None and (real or not (self.timed_out or self.stopped)):
             try:
-                ending = self.completion(result)
+                ending = result if type(result) is Ending else self.completion(result)
             except BadValue as refusal:
                 with suppress(Exception):  # It may be all that is known of the effect.
                     refusal.add_note(f"It returned {result!r}")

@@ -102,7 +102,7 @@ class Scheduler:
         record = node.record
         match action:
             case "run":
-                if not _loaded(node).gated or self._admit(node, _loaded(node)):
+                if not (definition := _loaded(node)).gated or self._admit(node, definition):
                     node.awaits_code = False
                     self._code.run(node, False, None)
             case "begin":
@@ -218,7 +218,7 @@ class Scheduler:
 
     def _finish(self, node: Node) -> None:
         record = transitions.finish(node.record, self.now_ms())
-        id, ending = record.id, cast("Ending", record.ending)
+        id, ending = record.id, record.ending or transitions.final_ending(record)
         self._table.save(node, record, "ended", ending.code or ending.status)
         self._writer.after(functools.partial(self._waiters.publish, node))
         self._timers.set(id, None)

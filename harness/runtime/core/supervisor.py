@@ -3,7 +3,6 @@
 import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import cast
 
 from harness.define.errors import HarnessError
 from harness.rules import transitions
@@ -67,7 +66,8 @@ class Supervisor:
 
     def schedule(self, node: Node, attempt: Attempt, early: bool) -> None:
         """Run code once all that is decided so far is durable or, if `early`, without waiting."""
-        node.attempt, job = attempt, cast("Job", attempt)
+        node.attempt = attempt
+        job: Job = attempt  # type: ignore[assignment]
         self.executing += 1
         if early:
             self._submit(job)
