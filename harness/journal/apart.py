@@ -27,15 +27,15 @@ class Apart:
 
     def encode(self, record: Record) -> bytes:
         """A record's JSON, with null for each large value. It notes those in `record.apart`."""
-        before, least = self._last_commit.get(record.seq, record.apart), large.LARGE_BYTES
-        is_large = before or record.apart or record.large or len(record.input) >= least
-        if not is_large and len(data := encode_record(record)) < least:
+        seq, least = record.seq, large.LARGE_BYTES
+        had_none = record.apart is None and seq not in self._last_commit
+        if had_none and len(data := encode_record(record)) < least:
             return data
         every = {name: getattr(record, name) for name in _FIELDS}
         every[_RESULT] = record.ending.value if record.ending else NULL
         every |= {_OF_STATE + key: value for key, value in (record.large or {}).items()}
         values = {name: value for name, value in every.items() if len(value) >= least}
-        seq, before = record.seq, before or {}
+        before = self._last_commit.get(seq, record.apart) or {}
         self._this_commit[seq] = values
         self.written += [(seq, name, v) for name, v in values.items() if before.get(name) is not v]
         self.gone += [(seq, name) for name in before if name not in values]

@@ -20,6 +20,9 @@ ALL_COMMANDS = "SELECT command FROM commands ORDER BY number"
 _PAGE_BYTES = 2048
 _ROWS_AT_ONCE = 200
 _SET_RECORD = "UPDATE tasks SET record = CAST(? AS TEXT)"
+_MOVE = f"{_SET_RECORD} WHERE seq = ? AND dormant_until_ms IS NULL"
+_WAKE = f"{_SET_RECORD}, dormant_until_ms = NULL WHERE seq = ? AND dormant_until_ms IS NOT NULL"
+_TURN = f"{_SET_RECORD}, status = ?, name = ?, dormant_until_ms = ? WHERE seq = ?"
 
 # What makes each format out of the one before. A new file takes every step.
 _STEPS = {
@@ -136,19 +139,17 @@ def _update(
     """To set a column is to rewrite its indexes, so a plain checkpoint sets only `record`."""
     moved, turned = [], []
     for record in records:
-        until_ms = record.wait and record.dormant_until_ms
-        if record.ended_ms is None and not record.round and until_ms is None:
+        if record.ended_ms is not None:
+            turned.append((encode(record), record.status, record.name, None, record.seq))
+        elif (until_ms := record.wait and record.dormant_until_ms) is None and not record.round:
             moved.append((encode(record), record.seq))
-        else:  # It has ended, is dormant, or has been reopened, perhaps as other work.
-            status = "unfinished" if record.ended_ms is None else record.status
-            turned.append((encode(record), status, record.name, until_ms, record.seq))
+        else:  # It is dormant, or has been reopened, perhaps as other work.
+            turned.append((encode(record), "unfinished", record.name, until_ms, record.seq))
     if moved:
         changes = cursor.connection.total_changes
         before = changes()
-        cursor.executemany(f"{_SET_RECORD} WHERE seq = ? AND dormant_until_ms IS NULL", moved)
+        cursor.executemany(_MOVE, moved)
         if changes() - before < len(moved):
-            woken = "dormant_until_ms = NULL WHERE seq = ? AND dormant_until_ms IS NOT NULL"
-            cursor.executemany(f"{_SET_RECORD}, {woken}", moved)
+            cursor.executemany(_WAKE, moved)
     if turned:
-        rest = "status = ?, name = ?, dormant_until_ms = ? WHERE seq = ?"
-        cursor.executemany(f"{_SET_RECORD}, {rest}", turned)
+        cursor.executemany(_TURN, turned)

@@ -34,7 +34,7 @@ class Batch(msgspec.Struct):
     """Events, by `seq`, that are deleted, before the rest applies."""
     dropped: list[int] = []
     """Single records and signals, by `seq`, that are deleted, before the rest applies."""
-    posted: list[tuple[str, str]] = attrs.field(factory=list)
+    posted: list[tuple[str, str]] = []
     """Commands for other partitions, each after a stored id that says which."""
 
     @property

@@ -48,9 +48,12 @@ class Attempt(Job):
     went_on = True  # Whether it has started anything since then.
 
     def __init__(self, services: Services, node: Node, definition: Definition) -> None:
-        self.cancelled, self.stop_worker = False, None
+        self.cancelled = False
+        self.stop_worker = None
         self.awaiting: dict[str, int] = {}
-        self.services, self.node, self.definition = services, node, definition
+        self.services = services
+        self.node = node
+        self.definition = definition
         # The code may change its fields or arguments, so the node must read them afresh.
         self._value, node.value = node.value, None
 
@@ -101,16 +104,11 @@ class Attempt(Job):
             services.supervisor.set_timeout(node, None)
         if node.output is not None or node.details is not None or node.mapped is not None:
             services.supervisor.store_report(node)
-        if self.wait_was_cut and (error is None or isinstance(error, TimeoutError)):
-            error = DefinitionError(_OWN_DEADLINE.format(node.record.id))
         try:
-            if (error is not None or self.conflict is not None) and self._is_blocked(error):
-                return
-            if error is not None and not self.went_on:
-                # It was the error that cancelled the other waits, and it may not come again.
-                lost = self.lost_before_race or ()
-                services.table.save(node, transitions.lose_waits(node.record, lost))
-            self.settle(result, error)
+            if error is not None or self.wait_was_cut or self.conflict is not None:
+                self._store_trouble(result, error)
+            else:
+                self.settle(result, None)
         except JournalError as flaw:
             services.loop.on_error(flaw)
         except Exception as flaw:  # What the code returned can hold more of its author's code.
@@ -121,6 +119,18 @@ class Attempt(Job):
     def is_rerun(self) -> bool:
         """Whether this code has run before, perhaps as an earlier release had it."""
         return self.node.restarted or self.node.record.rerun or self.node.record.attempt > 1
+
+    def _store_trouble(self, result: Any, error: BaseException | None) -> None:
+        node = self.node
+        if self.wait_was_cut and (error is None or isinstance(error, TimeoutError)):
+            error = DefinitionError(_OWN_DEADLINE.format(node.record.id))
+        if self._is_blocked(error):
+            return
+        if error is not None and not self.went_on:
+            # It was the error that cancelled the other waits, and it may not come again.
+            lost = self.lost_before_race or ()
+            self.services.table.save(node, transitions.lose_waits(node.record, lost))
+        self.settle(result, error)
 
     def _is_blocked(self, error: BaseException | None) -> bool:
         """Block code that no longer fits what is stored. Failing would undo work that is sound."""

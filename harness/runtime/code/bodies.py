@@ -74,84 +74,92 @@ class PhaseBody(Body):
         RunningContext.__init__(self, services, node, definition)
         record = node.record
         phase = self._phase = definition.phases[record.phase or ""]
-        self.retry, self.timeout, self.position = phase.retry, phase.timeout, record.position
+        self.retry = phase.retry
+        self.timeout = phase.timeout
+        self.position = record.position
         if record.replay != "safe":
             self.reruns, self.blocks = phase.retry is not None, False
         if record.era:
             self.prefix = keys.body_space(record.era)
 
     def code(self) -> Awaitable[Any]:
-        node, phase = self.node, self._phase
+        node, phase, task = self.node, self._phase, self.value
         if node.record.large:
             migrated = node.record.version != self.definition.version
-            self._texts = [] if migrated else large.texts_of(self.value, node.record.large)
+            self._texts = [] if migrated else large.texts_of(task, node.record.large)
         if not phase.receives:
-            return phase.fn(self.value, self)
+            return phase.fn(task, self)
         record, services = node.record, self.services
         if record.delivered is not None:
-            return phase.fn(
-                self.value, self, self.take_signal(phase.takes(), record, record.delivery)
-            )
+            return phase.fn(task, self, self.take_signal(phase.takes(), record, record.delivery))
         ended, node.gathering = node.gathering.ended if node.gathering else {}, None
         outcomes = [
             services.handles.read(ended.get(id) or services.table.existing(id))
             for id in msgspec.json.decode(record.delivery)
         ]
-        return phase.fn(self.value, self, outcomes[0] if record.joined == "first" else outcomes)
+        return phase.fn(task, self, outcomes[0] if record.joined == "first" else outcomes)
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         if self.stopped:
             return
         if error is None and not self.timed_out:
             try:
-                self._take(result)
+                if type(result) is Next:
+                    self._checkpoint(self.definition.phase_name(result.phase, "Next"), None)
+                elif isinstance(result, Done):
+                    self._end(self.completion(result.value))
+                else:
+                    self._park(result)
                 return
             except HarnessError as refusal:
                 error = refusal
         if not self.tries_again(error, ending := self.failure(error)):
             self.services.endings.conclude(self.node, ending, self.said_no_effect(error))
 
-    def _take(self, step: Any) -> None:
-        services, node, definition = self.services, self.node, self.definition
-        wait: Wait | None = None
-        if type(step) is Next:
-            then = definition.phase_name(step.phase, "Next")
-        elif isinstance(step, Done):
-            ending = self.completion(step.value)
+    def _park(self, step: Any) -> None:
+        services, record = self.services, self.node.record
+        then, wait = waits.wait_of(step, self.definition, record.phase or "", services.now_ms())
+        services.handles.elsewhere.partition.check_wait(record.id, wait.ids)
+        self._checkpoint(then, wait)
+
+    def _end(self, ending: Ending) -> None:
+        if self.entries or self._replies:
             self.commit_entries()
             self.commit_replies()
-            services.endings.conclude(node, ending)
-            return
+        self.services.endings.conclude(self.node, ending)
+
+    def _checkpoint(self, then: str, wait: Wait | None) -> None:
+        services, node, definition = self.services, self.node, self.definition
+        record, bytes_max = node.record, services.bounds.value_bytes_max
+        if record.large:
+            given = self._value, self._texts, record.large
+            state, apart, task = large.seal(definition.input, *given, bytes_max, services.handles)
         else:
-            phase = node.record.phase or ""
-            then, wait = waits.wait_of(step, definition, phase, services.now_ms())
-            services.handles.elsewhere.partition.check_wait(node.record.id, wait.ids)
-        bytes_max = services.bounds.value_bytes_max
-        before, codec, apart = node.record.large, definition.input, None
-        if before:
-            sealed = large.seal(codec, self.value, self._texts, before, bytes_max, services.handles)
-            state, apart, task = sealed
-        else:
-            state, task = codec.seal(self.value, bytes_max, services.handles)
+            state, task = definition.input.seal(self._value, bytes_max, services.handles)
+            apart = None
             if len(state) >= large.LARGE_BYTES:
                 state, apart = large.split(state, {})
-        record, position = node.record, self.position
         if node.restarted or record.attempt > 1 or record.rerun:
-            # An earlier run of this phase may have got further, and its keys are taken.
-            while services.table.record(f"{record.id}/{self.prefix}{position + 1}") is not None:
-                position += 1
-            node.restarted = False
-            services.starter.drop_unconfirmed(node)
+            self._pass_earlier_runs()
         if self.entries:
             self.commit_entries()
         if record.blocked_by == "signal":
             services.table.unblock(node, "signal")
         node.value = task if node.definition is definition else None
-        record = transitions.keep_large(node.record, apart) if apart or before else node.record
-        record = transitions.checkpoint(record, state, definition.version, then, wait, position)
+        record = node.record if apart is None else transitions.keep_large(node.record, apart)
+        version, position = definition.version, self.position
+        record = transitions.checkpoint(record, state, version, then, wait, position)
         services.table.save(node, record, "phase" if wait is None else "waiting", then)
         if self._replies:
             self.commit_replies()
+
+    def _pass_earlier_runs(self) -> None:
+        """An earlier run of this phase may have got further, and its keys are taken."""
+        services, node = self.services, self.node
+        while services.table.record(f"{node.record.id}/{self.prefix}{self.position + 1}"):
+            self.position += 1
+        node.restarted = False
+        services.starter.drop_unconfirmed(node)
 
 
 class ToolBody(Body):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from harness.define.definition import Definition
 from harness.define.handle import Handle
@@ -61,8 +61,7 @@ class Gathering:
     decided: bool = False
 
 
-@attrs.define(eq=False, weakref_slot=False)
-class Node:
+class Node(Struct, eq=False):
     """A record, and the `Facts` about it."""
 
     record: Record
@@ -99,6 +98,9 @@ class Node:
     output: Output | None = None
     details: Raw | None = None
     mapped: int | None = None
+
+    def __repr__(self) -> str:
+        return f"Node({self.record.id!r})"
 
     @property
     def needed(self) -> Need:
