@@ -57,7 +57,8 @@ class _Flag:
 
     async def wait(self) -> None:
         if not self._is_set:
-            self._waiters[waiter := asyncio.Future(loop=self._loop)] = None
+            waiter: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+            self._waiters[waiter] = None
             try:
                 await waiter
             finally:

@@ -21,7 +21,7 @@ _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 def split(fields: Raw, before: Large) -> tuple[Raw, Large]:
     """The other fields, and the large ones. One that hasn't changed is the object in `before`."""
-    if memoryview(fields)[:1] != b"{":  # The class is `array_like`.
+    if memoryview(fields)[0] != ord("{"):  # The class is `array_like`.
         return fields, {}
     members, large = _members(fields), {}
     for key, value in members.items():

@@ -172,7 +172,7 @@ class SqliteStore(Store):
     def mark_moved(self, move: Move) -> None:
         with explained(self.path):
             sqlite_tables.write_move(self._writer, move)
-        self._check_commits_in_place()
+        self.confirm()
         self._open_inbox().seal(move.to)
 
     def stage(self, batch: Batch) -> None:
@@ -196,15 +196,11 @@ class SqliteStore(Store):
             self._write.execute("COMMIT")
         except FAILURES as error:
             raise explain(error, self.path) from error
-        self._check_commits_in_place()  # Or the next runner won't find acknowledged work.
+        self.confirm()  # Or work would be acknowledged that the next runner here won't find.
         if self._is_news:
             self._bell.chime()
 
     def confirm(self) -> None:
-        if not locking.FOLLOWS_THE_FILE:  # Otherwise no other runner can have this file.
-            self._check_commits_in_place()
-
-    def _check_commits_in_place(self) -> None:
         self._check_in_place(self._files[:-1])  # No commit is lost with the WAL's index.
 
     def _check_in_place(self, files: list[tuple[str, tuple[int, int]]]) -> None:
@@ -286,7 +282,7 @@ class SqliteStore(Store):
             if self._writer.in_transaction:
                 self._writer.execute("ROLLBACK")
             try:
-                self._check_commits_in_place()
+                self.confirm()
             except JournalError:
                 self._salvage()
                 return

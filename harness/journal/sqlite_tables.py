@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import apsw
 import msgspec
@@ -137,7 +138,7 @@ def _update(
     cursor: apsw.Cursor, records: Iterable[Record], encode: Callable[[Record], bytes]
 ) -> None:
     """To set a column is to rewrite its indexes, so a plain checkpoint sets only `record`."""
-    moved, turned = [], []
+    moved, turned = [], list[tuple[Any, ...]]()
     for record in records:
         if record.ended_ms is not None:
             turned.append((encode(record), record.status, record.name, None, record.seq))

@@ -32,6 +32,7 @@ class Attempt(Job):
     space: Space = "body"
     before_begin: Record | None = None  # The record as it was, until the code really begins.
     timeout: float | None = None
+    on_thread = False  # Then it is there that it must `confirm`.
     reruns = True
     blocks = True  # Whether it can be left blocked, to run again on other code.
     entered = over = timed_out = idle = False
@@ -84,7 +85,7 @@ class Attempt(Job):
             services.supervisor.set_timeout(node, self.timeout)
         result = error = None
         try:
-            if node.record.replay == "unsafe":
+            if node.record.replay == "unsafe" and not self.on_thread:
                 services.confirm()  # After a freeze, a new owner may have ended it as interrupted.
             result = await (self._observed() if services.registry.wrappers else _exposed(self.code))
         except BaseException as raised:

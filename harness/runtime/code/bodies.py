@@ -171,7 +171,7 @@ class ToolBody(Body):
     def __init__(self, services: Services, node: Node, tool: Tool[..., Any]) -> None:
         RunningContext.__init__(self, services, node, tool)
         record = node.record
-        self.retry, self.timeout = tool.retry, tool.timeout
+        self.retry, self.timeout, self.on_thread = tool.retry, tool.timeout, tool.in_thread
         if tool.replay == "unsafe":
             self.in_unsafe_tool, self.blocks = True, False
             self.reruns = tool.retry is not None or tool.settles
