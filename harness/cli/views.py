@@ -33,7 +33,7 @@ from harness.define.definition import Definition
 from harness.define.errors import HarnessError
 from harness.define.outcome import FinalStatus
 from harness.journal import Event, Reader, Record
-from harness.rules.doubt import cut_off
+from harness.rules.doubt import cut_off, is_suspect
 from harness.rules.records import RESTORED, Blocker
 from harness.rules.recovery import Decision, plan_recovery
 
@@ -301,7 +301,7 @@ def _fate(
     if doubt == "reconciling" and definition and not getattr(definition, "reconciler", None):
         doubt = "ended" if after.stopping else "held"
     unsafe = definition is None or definition.has_effect
-    if action == "start" and after.kind == "tool" and unsafe and after.vouched < restored_seq:
+    if action == "start" and after.kind == "tool" and unsafe and is_suspect(after, restored_seq):
         doubt = "possible"
     steps = []
     if after.blocked_by is not None:

@@ -117,7 +117,7 @@ def next_action(record: Record, facts: Facts, conditions: Conditions) -> Action:
         # Other code may have put it to a person, whose answer this code must still hear.
         if (hooked or record.in_hooks) and facts.vetted is None and record.unbegun:
             return "vet"
-        if record.vouched < conditions.restored_seq and definition.has_effect:
+        if definition.has_effect and doubt.is_suspect(record, conditions.restored_seq):
             return "suspect"
     return "begin"
 

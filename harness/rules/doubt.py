@@ -49,12 +49,18 @@ def interrupt(record: Record, definition: Definition | None) -> Record:
     return transitions.conclude(record, INTERRUPTED, "possible")
 
 
+def is_suspect(record: Record, restored_seq: int) -> bool:
+    """Whether a call with an effect must be put in doubt before it begins."""
+    return record.vouched < restored_seq and not 0 < record.suspected == restored_seq
+
+
 def suspect(record: Record, definition: Definition, now_ms: int, restored_seq: int) -> Record:
     """Put a call in doubt without running it, since it may have been made elsewhere."""
-    retried = record.vouched < 0
-    record = vouch(transitions.begin(record, definition, now_ms), restored_seq)
-    if retried:  # Its idempotency key may be a new one, so `reconcile` can't tell.
-        return replace(arise(record, _RETRIED), doubt=Doubt(_RETRIED, by_hand=True))
+    record = transitions.begin(record, definition, now_ms)
+    if record.vouched < 0:  # Its idempotency key may be a new one, so `reconcile` can't tell.
+        record = arise(vouch(record, restored_seq), _RETRIED)
+        return replace(record, doubt=Doubt(_RETRIED, by_hand=True))
+    record = replace(record, suspected=restored_seq)
     # A failure would have its caller take another branch, or a handler undo sound work.
     if definition.settles or record.parent is not None or record.handler:
         return arise(record, _RESTORED)

@@ -166,6 +166,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     found: Raw = NULL  # Its result, if that came too late to be its ending.
     settled: int = 0  # If it ended in doubt and that was settled afterwards, the event of its end.
     doubt_below: bool = False  # A call that was aborted with it ended in doubt.
+    suspected: int = 0  # The restore for which it, though not its calls, has been put in doubt.
 
     # How it ends.
     abort_reason: Reason | None = None

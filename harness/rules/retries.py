@@ -267,6 +267,7 @@ def reopen(record: Record, now_ms: int) -> Record:
 _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
     *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
+    "suspected",
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
     *("background", "accounting", "published", "retry_of", "place", "forgot", "apart"),
 )

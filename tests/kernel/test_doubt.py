@@ -1,5 +1,7 @@
 """An unsafe call that began and didn't complete is in doubt, until code or a person settles it."""
 
+from contextlib import suppress
+
 import anyio
 import pytest
 
@@ -477,3 +479,69 @@ async def test_lookups_keep_to_the_limit_of_their_tool(opened, ext, log, autojum
         for handle in await h.start_all([charge(number) for number in range(6)]):
             await handle.result()
     assert log.count(1) == 6
+
+
+@pytest.mark.parametrize("caller", ["body", "handler"])
+async def test_the_calls_of_a_suspected_call_are_suspected_too(
+    opened, ext, log, tmp_path, caller, autojump_clock
+):
+    bank = Bank(ext, log)
+
+    @ext.tool
+    async def order(ctx: Context) -> None:
+        await ctx.call(bank.work)
+        assert "restored" in log
+
+    async def no_effect(ctx, call):
+        raise NoEffect
+
+    async def charge_a_fee(ctx, call, reason):
+        await ctx.call(bank.work)
+
+    order.reconcile(no_effect) if caller == "body" else order.on_abort(charge_a_fee)
+    async with opened(ext) as h:
+        handle = await h.start(order(), id="o", at=3600)
+        await h.backup(backup := tmp_path / "backup.db")
+        assert (await handle.outcome()).status == "failed"
+    made = [*bank.keys]
+    log.append("restored")
+    async with open_harness(await restored(backup), ext) as h:
+        await anyio.sleep(100)
+        if caller == "handler":
+            await h.abort("o")
+            await h.idle()
+        assert [each.name for each in h.live() if each.blocked_by == "doubt"] == ["charge"]
+    assert bank.keys == made
+
+
+@pytest.mark.parametrize("wait", ["question", "sleep in a copy"])
+async def test_a_wait_in_a_backup_that_an_original_had_passed_lifts_no_suspicion(
+    opened, ext, log, tmp_path, wait, autojump_clock
+):
+    bank = Bank(ext, log, reconciles=False)
+
+    @ext.tool(replay="safe")
+    async def order(ctx: Context) -> str:
+        with suppress(Failed):
+            await (ctx.ask(str, "Well?", timeout=100) if wait == "question" else ctx.sleep(100))
+        return await ctx.call(bank.work)
+
+    async with opened(ext) as h:
+        handle = await h.start(order(), id="o", at=None if wait == "question" else 1)
+        await h.idle()
+        await h.backup(backup := tmp_path / "backup.db")
+        for question in h.questions():
+            await h.answer(question.id, "yes")
+        await handle.result()
+    if wait == "sleep in a copy":
+        async with open_harness(backup, ext, paused=True) as h:
+            await h.restore()
+            await h.resume()
+            await h.idle()
+            await h.backup(backup := tmp_path / "second.db")
+    async with open_harness(backup, ext, paused=True) as h:
+        await h.restore()
+        await h.resume()
+        await anyio.sleep(1000)
+        assert h.record("o/2").blocked_by == "doubt"
+    assert len(bank.keys) == 1

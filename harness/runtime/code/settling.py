@@ -70,7 +70,7 @@ class Reconciliation(Body):
         if not doubt.is_of_restore(self._doubt) or record.parent is None:
             return False
         line = table.records([record.id, *keys.above(record.id)]).values()
-        if record.stopping if found is None else doubt.is_known_by_key(line, record.vouched):
+        if record.stopping if found is None else doubt.is_known_by_key(line, record.suspected):
             return False
         shown = None if found is None else failures.clip(bytes(found).decode(), _SHOWN_BYTES_MAX)
         table.save(self.node, doubt.hand_over(record, shown))

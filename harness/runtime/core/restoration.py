@@ -17,7 +17,9 @@ class Restoration:
         self.seq = self.at_ms = 0
         self._awaits_operator = False
         self._commands: list[str] = []  # Those that were queued in the backup, by `uid`.
-        for entry in store.latest(stream=RESTORED):
+        entries = [*store.entries(RESTORED)]
+        self._backups = [entry.seq for entry in entries if entry.detail == BACKUP]
+        for entry in entries[-1:]:
             self._awaits_operator = entry.detail == BACKUP
             if not self._awaits_operator:
                 self.seq, self.at_ms = entry.seq, entry.at_ms
@@ -58,11 +60,13 @@ class Restoration:
     def is_outwaited(self, record: Record, waiter: Record, wait: Wait) -> bool:
         """Whether the original was still in this wait when it stopped, whatever it was sent.
 
-        Only a wait that was in the backup tells. A later one counts from the copy's own time.
+        Only a wait that was in the backup tells. A later one counts from the copy's own time, and
+        that goes for a copy of a copy too. An answer could have ended a question at any time.
         """
         return (
             0 <= record.vouched < self.seq
-            and waiter.last_event < self.seq
+            and waiter.last_event < min(seq for seq in self._backups if seq > record.vouched)
+            and waiter.kind not in ("question", "request")
             and wait.is_pause
             and (wait.until_ms or 0) > self.at_ms
         )
