@@ -1,5 +1,6 @@
 """A wait that would never end is refused, and no other wait is."""
 
+import threading
 from types import SimpleNamespace
 
 import anyio
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness import Call, Context, Done, Handle, HarnessError, Join, Limit, Task, phase
 from harness.rules.cycles import Search
-from harness.runtime.core import deadlocks
+from harness.runtime.core import deadlocks, gates
 
 NODES = range(7)
 some_nodes = st.lists(st.sampled_from(NODES), max_size=3)
@@ -212,3 +213,40 @@ async def test_a_chain_of_joins_is_searched_a_few_times_only(
             last = await h.start(joiner([last]))
         assert await last.result() == ["completed"]
     assert 300 < sum(search.cost for search in searches) < 10 * 300
+
+
+async def test_a_cycle_through_the_threads_gets_one_more_and_no_more_of_any_limit(
+    opened, ext, monkeypatch
+):
+    monkeypatch.setattr(gates, "_THREADS_BUSY_MAX", 1)
+    monkeypatch.setattr(gates, "_THREADS_WAITING_MAX", 0)
+    one, go, done, seen = Limit(1), threading.Event(), anyio.Event(), []
+
+    @ext.tool(exclusive=lambda args: "key", limit=one)
+    def first() -> None:
+        seen.append(done.is_set())
+
+    @ext.tool(exclusive=lambda args: "key")
+    async def second() -> None: ...
+
+    @ext.tool
+    def busy(ctx: Context) -> None:
+        go.wait()
+        ctx.call_blocking(second())
+
+    @ext.tool(limit=one)
+    async def holder() -> None:
+        go.set()
+        while not h.record("busy/1"):
+            await anyio.sleep(0.001)
+        h._runner.deadlocks.look_now()
+        await h.append("turns", 0)
+        done.set()
+
+    async with opened(ext) as h:
+        handles = await h.start_all({"busy": busy(), "first": first(), "holder": holder()})
+        for handle in handles:
+            await handle.result()
+        events = [(each.task, each.kind) for each in h.journal.events()]
+    assert seen == [True]
+    assert events.index(("holder", "ended")) < events.index(("first", "began"))

@@ -112,8 +112,8 @@ class Deadlocks:
         why = f"this wait would never end: {path}. "
         tickets = [*filter(None, map(_ticket_of, cycle))]
         if ticket := next((each for each in tickets if each.queued_at.place == THREADS), None):
-            self._gates.force(ticket)  # That limit is ours, and no fault of the author's.
-            ticket.then()
+            ticket.any_thread = True  # That limit is ours, and no fault of the author's.
+            self._gates.try_again(ticket)
         elif tickets:
             # The newest that hasn't begun loses least, and its failure is stored for a rerun.
             ticket = max(tickets, key=_least_to_lose)

@@ -246,7 +246,7 @@ class Gates:
         ways: list[tuple[tuple[str, str], _Gate, _Slot | None]] = []
         for place in ticket.places:
             gate, slot = self._gate(place), None
-            if not self._is_free(gate):
+            if not self._is_free(gate) and not (ticket.any_thread and place == THREADS):
                 lenders = [] if place[0] == EXCLUSIVE else self._lenders(gate, ticket.node)
                 if (slot := next((h.slot for h in lenders if self._can_lend(h)), None)) is None:
                     self._enqueue(ticket, gate, lenders)

@@ -47,6 +47,7 @@ class Ticket:
     granted: bool = False
     returned: bool = False
     refusal: str = ""
+    any_thread: bool = False  # Whether it may exceed the limit on threads, to end a cycle.
     queued_at: Any = None
     holds: list[Any] = attrs.field(factory=list)
 

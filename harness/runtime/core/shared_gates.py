@@ -76,11 +76,8 @@ class SharedGates(Gates):
         self._running = False
 
     def force(self, ticket: Ticket) -> None:
-        if ticket.queued_at is None:
-            self._note_conversation(ticket)
-            super().force(ticket)
-        else:
-            self._try(ticket, any_thread=True)
+        self._note_conversation(ticket)
+        super().force(ticket)
 
     def give_back(self, ticket: Ticket) -> None:
         self._withdraw(ticket)
@@ -116,7 +113,7 @@ class SharedGates(Gates):
         if self._gates.get(gate.name) is gate:
             super()._tidy(gate)
 
-    def _try(self, ticket: Ticket, any_thread: bool = False) -> bool:
+    def _try(self, ticket: Ticket) -> bool:
         self._note_conversation(ticket)
         asked, before = self._asked.get(ticket), ticket.queued_at
         ways: _Ways = []
@@ -124,7 +121,7 @@ class SharedGates(Gates):
         closed: list[tuple[_Gate, list[_Hold]]] = []
         for place in ticket.places:
             gate, slot = self._gate(place), None
-            if not self._is_free(gate) and not (any_thread and place == THREADS):
+            if not self._is_free(gate) and not (ticket.any_thread and place == THREADS):
                 lenders = self._lenders_to(ticket, place)
                 slot = next((hold.slot for hold in lenders if self._can_lend(hold)), None)
                 wanted += [place] if slot is None and self._is_shared(gate) else []
