@@ -22,13 +22,21 @@ FEATURES = {
     "drains": 0.4,
     "client": 0.25,
     "retries": 0.5,
+    "schedules": 0.25,
+    "deletes": 0.35,
+    "retention": 0.3,
+    "restores": 0.2,
+    "large_values": 0.3,
 }
+
 FAR_SECONDS = (365 * DAY_SECONDS, -365 * DAY_SECONDS)
+SCHEDULE_VERBS = ("resume_schedule", "resume_schedule", "pause_schedule", "backfill")
 STEPS = 60
 
 
-def draw_features(rng, without=()):
-    return {name for name, share in FEATURES.items() if rng.random() > 1 - share} - set(without)
+def draw_features(rng, without=(), always=()):
+    drawn = {name for name, share in FEATURES.items() if rng.random() > 1 - share}
+    return drawn.union(always).difference(without)
 
 
 def draw_happening(world, rng):
@@ -41,6 +49,9 @@ def draw_happening(world, rng):
     def programs():
         labels = (f"r{len(world.roots) + n}" for n in range(pick((1, 1, 1, 3))))
         return [Author(rng, label, world.kinds, world.features).node() for label in labels]
+
+    def lag():
+        return pick((None, None, *SECONDS))
 
     def meddle(*verbs):
         return "ask", pick(verbs), below(1000), client()
@@ -67,6 +78,13 @@ def draw_happening(world, rng):
         ("refusals", 5, lambda: meddle("misuse", "misuse", "misuse", "answer_badly")),
         ("prunes", 2, lambda: ("prune", pick((0, 0, *SECONDS)), client())),
         ("drains", 1, lambda: ("drain_and_close", pick((0, 1, *SECONDS)))),
+        ("schedules", 2, lambda: ("pass_a_firing", pick((None, *STOPS)), pick((1, 1, 4)))),
+        ("schedules", 3, lambda: ("see_to_schedule", pick(SCHEDULE_VERBS), below(2), client())),
+        ("deletes", 4, lambda: ("delete", below(1000), client())),
+        ("retention", 3, lambda: ("grow_old",)),
+        ("restores", 1, lambda: ("back_up",)),
+        ("restores", 1, lambda: ("restore", pick(STOPS))),
+        ("restores", 2, lambda: ("restore_a_stale_backup", pick(STOPS), lag(), *programs())),
     ]
     weights, draws = zip(
         *(row[1:] for row in table if row[0] in (None, *world.features)), strict=True
@@ -74,11 +92,11 @@ def draw_happening(world, rng):
     return rng.choices(draws, weights)[0]()
 
 
-async def live_a_random_life(seed, *, without=(), location=None):
+async def live_a_random_life(seed, *, without=(), always=(), location=None):
     """One world whose every choice comes from `seed`."""
     rng = random.Random(seed)
-    features = draw_features(rng, without)
-    async with open_world(draw_kinds(rng, features), features, location) as world:
+    features = draw_features(rng, without, always)
+    async with open_world(draw_kinds(rng, features), features, rng, location) as world:
         for _ in range(STEPS):
             await world.undergo(*draw_happening(world, rng))
         await world.finish()

@@ -16,10 +16,19 @@ class Stored:
 
     def __init__(self):
         self.records, self.events, self.signals, self.values = {}, {}, set(), {}
+        self.gone_ms = {}  # When each record was deleted.
+        self._there, self._read_ms = {}, 0
 
-    def read(self, journal):
-        self.records |= {record.id: record for record in journal.records()}
-        self.events |= {event.seq: event for event in journal.events(limit=10**9)}
+    def read_events(self, journal):
+        after = next(reversed(self.events), 0)
+        self.events |= {event.seq: event for event in journal.events(after, limit=10**9)}
+
+    def read(self, journal, now_ms):
+        there = {record.id: record for record in journal.records()}
+        self.gone_ms |= {id: self._read_ms for id in self._there if id not in there}
+        self._there, self._read_ms = there, now_ms
+        self.records |= there
+        self.read_events(journal)
         signals = journal.signals(pending=False)
         self.signals |= {(each.task, each.key) for each in signals}
         whole = [each for each in signals if each.value != "null"]  # A prune can leave just a key.

@@ -11,6 +11,7 @@ from tests.crashes.cast import Ping
 from tests.crashes.history import label_of
 from tests.crashes.ledger import Broken, ledger, note, require
 from tests.crashes.programs import Kind, Node, Phase
+from tests.crashes.timetables import PERIOD_MS, moment
 
 # Neither of these is ever to be stored or run. The oracle looks for the word in them.
 STRAY = Node("refused", Kind(), [Phase([])])
@@ -93,6 +94,7 @@ class Host:
         return live[which % len(live)] if live else None
 
     async def start(self, node):
+        note(node.label, "start asked")
         await self.door.start(cast.work(node), id=node.label, priority=node.priority)
         note(node.label, "start stored")
 
@@ -161,6 +163,31 @@ class Host:
 
     async def prune(self, seconds):
         await self.door.prune(seconds)
+
+    async def delete(self, id):
+        """True once it is acknowledged."""
+        note("", "delete asked", id)
+        with suppress_refusal("only finished work"):
+            return await self.door.delete(id)
+
+    async def back_up(self, to):
+        await self.h.backup(to)
+        return True
+
+    async def pause_schedule(self, name):
+        await self.h.pause_schedule(name)
+        note("", "pause stored", name)
+        return True
+
+    async def resume_schedule(self, name):
+        note("", "firings asked", name)
+        await self.door.resume_schedule(name)
+
+    async def backfill(self, name):
+        note("", "firings asked", name)
+        now_ms = self.h.now_ms()
+        with suppress_refusal("have been pruned"):
+            await self.h.backfill(name, moment(now_ms - 2 * PERIOD_MS), moment(now_ms))
 
     async def drain(self, seconds):
         note("", "drain asked")

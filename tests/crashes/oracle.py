@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import msgspec
 
-from tests.crashes import oracle_gates
+from tests.crashes import oracle_gates, oracle_upkeep
 from tests.crashes.cast import ENDLESS
 from tests.crashes.history import History
 from tests.crashes.ledger import require
@@ -15,7 +15,7 @@ CODE = ("began", "tick", "got", "returned", "handler began", "handler ended")
 
 
 class Oracle(History):
-    """Each method that `check` calls is a promise. `oracle_gates` has those about queues."""
+    """Each method that `check` calls is a promise. The `oracle_*` modules have more."""
 
     def silent_after(self, at, nodes, whats, promise, subject):
         for node in nodes:
@@ -30,22 +30,26 @@ class Oracle(History):
         self.each_signal_is_consumed_once()
         self.a_drain_lets_unsafe_calls_finish()
         oracle_gates.check(self)
+        oracle_upkeep.check(self)
         for node in self.nodes.values():
-            self.every_attempt_has_the_hooks_arguments(node)
-            self.code_runs_inside_its_lifespan(node)
-            self.no_unsafe_body_begins_twice(node)
-            record = self.records.get(node.label)
-            if record is None:
-                self.only_harmless_work_goes_unrecorded(node)
-            else:
-                self.an_effect_is_had_once_and_never_denied(node, record)
-            if not self.may_run_again(node):
-                self.a_rerun_sees_the_same(node)
-                self.no_abandoned_work_runs(node)
-                self.handlers_run_bottom_up(node)
-                if record is not None:
-                    self.the_outcome_is_true(node, record)
-                    self.the_outcome_has_a_cause(node, record)
+            self.check_node(node)
+
+    def check_node(self, node):
+        self.every_attempt_has_the_hooks_arguments(node)
+        self.code_runs_inside_its_lifespan(node)
+        self.no_unsafe_body_begins_twice(node)
+        record = self.records.get(node.label)
+        if record is None:
+            self.only_harmless_work_goes_unrecorded(node)
+        else:
+            self.an_effect_is_had_once_and_never_denied(node, record)
+        if not self.may_run_again(node):
+            self.a_rerun_sees_the_same(node)
+            self.no_abandoned_work_runs(node)
+            self.handlers_run_bottom_up(node)
+            if record is not None:
+                self.the_outcome_is_true(node, record)
+                self.the_outcome_has_a_cause(node, record)
 
     def an_effect_is_had_once_and_never_denied(self, node, record):
         if node.replay == "safe" or node.form == "task":
@@ -79,7 +83,9 @@ class Oracle(History):
                 require(stored and msgspec.json.decode(stored) == value, promise, note, record)
             elif note.what == "event seen":
                 event = events.get(note.detail[0])
-                require(event and note.detail[1:] == [event.task, event.kind], promise, note, event)
+                # A deletion blanks the entries that it must leave.
+                forms = [[event.task, event.kind], ["", "entry"]] if event else []
+                require(note.detail[1:] in forms[: 1 + bool(event and event.stream)], promise, note)
             elif note.what == "outcome seen":
                 ending = self.records[note.label].ending
                 final = [ending.status, ending.code]
@@ -270,5 +276,6 @@ class Oracle(History):
         }
         require(causes.get(ending.code), "nothing fails without a cause", record)
         # Other reasons come from above: from an owner, or from a `Join` that has its answer.
-        above = self.waiters(node)
+        replaced = record.abort_reason == "leftover" and record.id.startswith("replace@")
+        above = self.waiters(node) or replaced
         require(reasons.get(record.abort_reason, above), "nor is it aborted without one", record)

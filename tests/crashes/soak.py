@@ -4,6 +4,7 @@ python -m tests.crashes.soak --crashes 100000 --kills 1000 --jobs 2
 
 Even seeds run on trio, and odd ones on asyncio. To see one fail again, with its traceback and its
 ledger, pass `--replay SEED`. To find what a failure needs, switch features off with `--without`.
+To look harder at some features, give them to every journal with `--always`.
 """
 
 import argparse
@@ -15,7 +16,6 @@ import multiprocessing
 import os
 import random
 import signal
-import sys
 import tempfile
 import time
 import traceback
@@ -35,9 +35,10 @@ from tests.crashes.happenings import FEATURES, draw_features, live_a_random_life
 from tests.crashes.host import Host
 from tests.crashes.ledger import Broken, Note, ledger, note, require
 from tests.crashes.programs import Author, draw_kinds
-from tests.crashes.world import open_world
+from tests.crashes.world import open_world, sized
 
 LOOPS = ("trio", "asyncio")
+ONLY_SIMULATED = ("retirements", "schedules", "retention")
 KILLS_PER_JOURNAL = 10
 LIVE_RECORDS = 60
 PATIENCE_SECONDS = 60
@@ -47,9 +48,9 @@ FAILURES_AT_MOST = 10
 class Repertoire:
     """The programs of one real journal. Each comes from its label, so any process can write it."""
 
-    def __init__(self, seed, without):
+    def __init__(self, seed, without, always):
         rng = random.Random(seed)
-        self.features = draw_features(rng, {"retirements", *without})
+        self.features = draw_features(rng, {*ONLY_SIMULATED, *without}, always)
         self.kinds = draw_kinds(rng, self.features)
 
     def program(self, label):
@@ -83,16 +84,17 @@ def serve(folder, seed, repertoire, life, opened):
     ledger.life = life
     ledger.recall(notes_in(folder))
     logging.basicConfig(filename=folder / "errors", level=logging.ERROR, force=True)
-    if seed % 2:
-        asyncio.run(keep_busy(harness.aio.open_harness, folder, seed, repertoire, opened))
-    else:
-        trio.run(keep_busy, harness.open_harness, folder, seed, repertoire, opened)
+    with sized(repertoire.features):
+        if seed % 2:
+            asyncio.run(keep_busy(harness.aio.open_harness, folder, seed, repertoire, opened))
+        else:
+            trio.run(keep_busy, harness.open_harness, folder, seed, repertoire, opened)
 
 
-def kill_again_and_again(seed, kills=KILLS_PER_JOURNAL, *, without=()):
+def kill_again_and_again(seed, kills=KILLS_PER_JOURNAL, *, without=(), always=()):
     """Kill the busy runners of one journal at random times, then finish its work and check it."""
     rng, processes = random.Random(seed), multiprocessing.get_context("fork")
-    repertoire = Repertoire(seed, without)
+    repertoire = Repertoire(seed, without, always)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for life in range(kills):
@@ -117,7 +119,7 @@ def kill_again_and_again(seed, kills=KILLS_PER_JOURNAL, *, without=()):
 
         async def finish():
             kinds, features = repertoire.kinds, repertoire.features
-            async with open_world(kinds, features, folder / "journal.db") as world:
+            async with open_world(kinds, features, rng, folder / "journal.db") as world:
                 ledger.notes += notes
                 ledger.recall(notes)
                 ledger.life = kills
@@ -141,8 +143,8 @@ def whole_note(line):
         return []
 
 
-def crash_again_and_again(seed, *, without=(), location=None):
-    life = functools.partial(live_a_random_life, seed, without=without, location=location)
+def crash_again_and_again(seed, **options):
+    life = functools.partial(live_a_random_life, seed, **options)
     world = run_on_its_loop(life, seed)
     return tally(seed, "crashes", world.crashes, world.roots, ledger.notes)
 
@@ -208,31 +210,31 @@ def soak(one_journal, unit, options):
     return failures
 
 
-def replay(seed, without):
+def replay(seed, **features):
     try:
         with watchdog():
-            crash_again_and_again(seed, without=without)
+            crash_again_and_again(seed, **features)
     finally:
         for each in ledger.notes:
             print(each.life, each.ms - ledger.notes[0].ms, each.label, each.what, *each.detail)
 
 
 def main():
-    if "PYTHONHASHSEED" not in os.environ:  # The order of sets can change a run, and so its replay.
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--crashes", type=int, default=100_000, help="simulated crashes")
     parser.add_argument("--kills", type=int, default=1000, help="real SIGKILLs")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="processes to share the seeds among")
-    parser.add_argument("--without", nargs="+", default=(), choices=FEATURES, metavar="FEATURE")
+    for flag in "--without", "--always":
+        parser.add_argument(flag, nargs="+", default=(), choices=FEATURES, metavar="FEATURE")
     parser.add_argument("--replay", type=int, metavar="SEED", help="one simulated journal, in full")
     options = parser.parse_args()
+    features = {"without": options.without, "always": options.always}
     if options.replay is not None:
-        return replay(options.replay, options.without)
+        return replay(options.replay, **features)
     failures = []
     for unit, one_journal in ("kills", kill_again_and_again), ("crashes", crash_again_and_again):
-        failures += soak(functools.partial(one_journal, without=options.without), unit, options)
+        failures += soak(functools.partial(one_journal, **features), unit, options)
     raise SystemExit(bool(failures))
 
 

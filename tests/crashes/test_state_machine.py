@@ -28,7 +28,7 @@ class Restarts(RuleBasedStateMachine):
         kinds = draw_kinds(rng, features)
 
         async def serve():
-            async with open_world(kinds, features) as world:
+            async with open_world(kinds, features, rng) as world:
                 self.replies.put(outcome.Value(world))
                 for happening in iter(self.requests.get, None):
                     await world.undergo(*happening)

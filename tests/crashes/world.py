@@ -4,18 +4,24 @@ import itertools
 import logging
 import random
 from contextlib import asynccontextmanager, closing, contextmanager
+from pathlib import Path
+from unittest import mock
 
 import anyio
 import anyio.lowlevel
 import apsw
 
 from harness import HarnessError, JournalError
+from harness.define import large
+from harness.runtime.host import pacing
 from harness.testing import simulate
-from tests.crashes import cast
+from tests.crashes import cast, oracle_upkeep
 from tests.crashes.history import Stored, label_of
 from tests.crashes.host import Host, ThroughClient
 from tests.crashes.ledger import ledger, note, require
 from tests.crashes.oracle import Oracle
+from tests.crashes.oracle_restores import RestoredOracle
+from tests.crashes.timetables import PERIOD_MS, Timetables
 
 ERRORS = {"full disk": apsw.FullError, "I/O error": apsw.IOError}
 DAY_SECONDS = 86_400
@@ -28,36 +34,57 @@ def promptly(what):
     require(not scope.cancelled_caught, "nothing hangs", what)
 
 
+def sized(features):
+    """With "large_values", nearly every value is stored apart from its record."""
+    least = 5 if "large_values" in features else large.LARGE_BYTES
+    return mock.patch.object(large, "LARGE_BYTES", least)
+
+
 class World:
     """One journal. Each public method is one thing that can happen to it."""
 
-    def __init__(self, simulation, group, kinds, features):
+    def __init__(self, simulation, group, kinds, features, rng):
         self.simulation, self.group = simulation, group
         self.kinds, self.features = kinds, features
         self.is_file = "://" not in str(simulation.location)
         self.roots, self.missing, self.stored = [], [], Stored()
         self.h = self.gone = None
-        self.faulty = self.pruned = False
+        self.faulty = self.restored = False
+        self.backup = self.deleting = None
+        self.retain = rng.choice((0.01, 1.5)) if "retention" in features else None
+        self.timetables = Timetables(rng, kinds, features, self._now_ms())
         self.crashes = self.skew_ms = 0
         self.at_moment = lambda: None
         simulation.at_moment = self._reach
         ledger.now_ms = lambda: round(simulation.now() * 1000) - self.skew_ms
 
+    def _now_ms(self):
+        return round(self.simulation.now() * 1000)
+
     def _reach(self, moment):
-        if self.pruned and moment.side == "before" and moment.of.deletes:
-            self.stored.read(self.simulation.journal)
+        if moment.side == "before" and (moment.of.forgotten or moment.of.dropped):
+            self.stored.read(self.simulation.journal, self._now_ms())
+        elif moment.side == "before" and moment.of.erased:
+            self.stored.read_events(self.simulation.journal)
         self.at_moment()
 
     async def _process(self, ready):
         async def main(h):
+            if h.paused:
+                await h.restore()
+                await h.resume()
+            if self.deleting and self._is_alive():
+                oracle_upkeep.a_deletion_leaves_no_half(h.journal, *self.deleting)
+                self.deleting = None
             self.h = h
             ready.set()
             await Host(h).watch()
 
         ledger.life += 1
         installed = [kind for kind in self.kinds if kind not in self.missing]
-        extensions = cast.extensions_for(installed, self.features)
+        extensions = [*cast.extensions_for(installed, self.features), self.timetables.extension]
         options = {"restart_limit": 3 if "retirements" in self.features else 1000}
+        options |= {"retain": self.retain, "paused": self.restored}
         try:
             await self.simulation.live(main, extensions, options)
         except JournalError:
@@ -100,7 +127,7 @@ class World:
         door = ThroughClient(self.simulation.location, self._is_open) if client else h
         try:
             with promptly(verb):
-                await getattr(Host(h, door), verb)(argument)
+                return await getattr(Host(h, door), verb)(argument)
         except HarnessError as error:
             missing = self.missing and getattr(error, "code", "") == "unknown_tool"
             if not (life.stopped_by or self.faulty or missing):
@@ -119,8 +146,74 @@ class World:
             await anyio.lowlevel.checkpoint()
 
     async def prune(self, seconds, client):
-        self.pruned = True
         await self.ask("prune", seconds, client)
+
+    async def grow_old(self):
+        """Let enough time pass for `retain=` to believe its clock, and to look."""
+        await self.jump(1)
+        await self.run(0, 0.25)
+
+    async def delete(self, which, client):
+        h = await self._up()
+        if not (roots := h.list(status=("completed", "failed", "aborted"), roots=True)):
+            return
+        root = roots[which % len(roots)]
+        if not client:  # A command that is still queued at a restart is deleted beside other work.
+            pruned = not self.features.isdisjoint(("prunes", "retention", "client"))
+            self.deleting = root.id, oracle_upkeep.rows_of(h.journal, root.id), pruned
+        if await self.ask("delete", root.id, client) and self._is_open():
+            place = Path(self.simulation.location)
+            files = place.parent.glob(f"{place.name}*") if self.is_file else ()
+            files = filter(Path.is_file, files)
+            oracle_upkeep.a_deleted_run_is_nowhere(h.journal, root.id, label_of(root), files)
+        if self._is_open():
+            self.deleting = None
+
+    async def back_up(self):
+        if self.is_file:
+            at = len(ledger.notes)
+            if await self.ask(
+                "back_up", to := self.simulation.location.with_name(f"backup-{at}.db")
+            ):
+                self.backup = to, at
+
+    async def restore(self, mode):
+        """Lose the journal for good, and go on from its last backup."""
+        if self.backup is None:
+            return
+        await self.stop(mode)
+        with promptly("the stop"):
+            await self.gone.wait()
+        (self.simulation.location, taken_at), self.stored = self.backup, Stored()
+        self.backup, self.deleting, self.restored = None, None, True
+        note("", "restored", taken_at)
+
+    async def restore_a_stale_backup(self, mode, seconds, *roots):
+        """The backup has this work near its start, and the original goes on with it."""
+        await self.start(False, *roots)
+        await self.back_up()
+        await (self.settle() if seconds is None else self.run(0, seconds))
+        await self.restore(mode)
+
+    async def see_to_schedule(self, verb, which, client):
+        if not (self.restored and verb == "backfill"):  # The original may have done just that.
+            await self.ask(verb, self.timetables.choose(which), client)
+
+    async def pass_a_firing(self, mode, periods):
+        """Let the next times of the schedules go by, with the process up or stopped."""
+        states, began_ms, life = (await self._up()).schedules(), self._now_ms(), ledger.life
+        if mode:
+            self._halt(mode)
+        await anyio.sleep(periods * PERIOD_MS / 1000)
+        await self.run(0, 0.001)
+        await self._up()
+        for state in states:
+            if state.name == "allow" and 0 < (state.next_ms or 0) - began_ms <= PERIOD_MS:
+                times = range(state.next_ms, self._now_ms() + 1, PERIOD_MS)
+                kept = len(times) if life == ledger.life else max(1, state.settings.catch_up)
+                for at_ms in times[-kept:]:
+                    if at_ms < self._now_ms():
+                        note("", "firing due", state.name, at_ms)
 
     async def drain_and_close(self, seconds):
         await self.ask("drain", seconds)
@@ -182,6 +275,9 @@ class World:
         self.at_moment, self.simulation.disk.before_io = lambda: None, lambda _: None
         await self.run(0, 0.001)
         await self.install()
+        for name in self.timetables.catch_up:
+            while not await self.ask("pause_schedule", name):
+                pass
         for round in range(200):
             h = await self._up()
             if not (live := h.live()):
@@ -201,9 +297,15 @@ class World:
         await self.stop("close")
         with promptly("the close"):
             await self.gone.wait()
-        self.stored.read(self.simulation.journal)
+        self.stored.read(self.simulation.journal, self._now_ms())
         traits = {name: name in self.features for name in ("hooks", "retirements")}
-        Oracle(self.roots, ledger.notes, self.stored, **traits).check()
+        roots = [*self.roots, *self.timetables.programs.values()]
+        oracle = (RestoredOracle if self.restored else Oracle)(
+            roots, ledger.notes, self.stored, **traits
+        )
+        oracle.check()
+        if self.retain:
+            oracle_upkeep.retention_takes_nothing_young(oracle, self.retain * 1000)
         if self.is_file:
             with closing(apsw.Connection(str(self.simulation.location))) as connection:
                 verdict = connection.pragma("integrity_check")
@@ -211,7 +313,7 @@ class World:
 
 
 @asynccontextmanager
-async def open_world(kinds, features, location=None):
+async def open_world(kinds, features, rng, location=None):
     """A `World`, in which anything that is logged as an error is a broken promise too."""
     ledger.reset()
     logged = []
@@ -220,7 +322,9 @@ async def open_world(kinds, features, location=None):
     logging.getLogger().addHandler(handler)
     try:
         async with simulate(location) as simulation, anyio.create_task_group() as group:
-            yield World(simulation, group, kinds, features)
+            # With short steps, a crash can come in the middle of pruning or deleting a small run.
+            with mock.patch.object(pacing, "STEP", rng.choice((pacing.STEP, 24))), sized(features):
+                yield World(simulation, group, kinds, features, rng)
         # On asyncio a stray cancellation ends a task group quietly, with nothing checked.
         require(not group.cancel_scope.cancel_called, "no cancellation leaks out of a harness")
     finally:
