@@ -395,3 +395,15 @@ async def test_a_shared_limit_holds_when_all_its_sharers_go_and_another_comes(
         h.registry.uninstall(ext)
         h.registry.install(other)
         assert await h.call(new()) == 10
+
+
+async def test_a_shared_rate_holds_when_all_its_sharers_go_and_another_comes(
+    opened, autojump_clock
+):
+    rate, old, new = Limit(1, every=60), Extension("old"), Extension("new")
+    first, second = timed(old, "first", rate, 0), timed(new, "second", rate, 0)
+    async with opened(old) as h:
+        await h.call(first())
+        h.registry.uninstall(old)
+        h.registry.install(new)
+        assert await h.call(second()) == 60

@@ -204,6 +204,8 @@ class Gates:
             where, (first, key) = places.get(id(gate.limit)), gate.place
             if gate.beginnings:
                 (new := self._gate((where or first, key))).beginnings = gate.beginnings
+                if new.limit is None:  # Its sharers have all gone, and any of them may come back.
+                    new.limit, new.most, new.period_ms = gate.limit, gate.most, gate.period_ms
                 self._tidy(new)
             for slot in gate.slots:
                 slot.gate = self._gate((where or slot.holds[0].place[0], key))
