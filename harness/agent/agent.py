@@ -103,6 +103,7 @@ class Agent(Generic[T]):
         )
         self._definition.keeps_own_record = self._definition.limits_itself = True
         self._definition.after_approval = offer.check_still_allowed
+        self._definition.on_change = self._change
         self._definition.description = self.description or f"Give a task to {name}."
         self._definition.result = Codec(answer | None, f"the answer of {name}")
 
@@ -135,6 +136,11 @@ class Agent(Generic[T]):
         extension.add(self._definition)
         extension.on_question(questions.announce)
         extension.lifespan(self._after_recovery)
+
+    async def _change(self, h: Any, conversation: str, change: msgspec.Raw) -> str | None:
+        from harness.agent import changing  # It imports this file.
+
+        return await changing.make(h, self, conversation, change)
 
     async def _after_recovery(self, h: Any) -> AsyncIterator[None]:
         await restarts.follow_up(h, self)

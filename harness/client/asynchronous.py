@@ -96,6 +96,7 @@ class AsyncClient(Scheduling):
         return AsyncReceipt(self._remote, Sent.of(command), finish)
 
     def _started(self, start: commands.Start, work: Work[T], uid: str) -> AsyncStarted[T]:
+        self._remote.note_start(start.id, uid)
         return AsyncStarted(keys.escape(start.id), self._remote, own_definition(work), uid)
 
     async def call(
@@ -344,11 +345,16 @@ class AsyncClient(Scheduling):
         await self._link.run(lambda: copy_journal(self._link.reader().reopen, to))
 
     async def outcome(self, id: Target, timeout: Duration | None = None) -> Outcome[Any]:
-        """Wait for the work with this id to be started and to end."""
+        """Wait for the work with this id to be started and to end.
+
+        If this client has sent its start and the runner refuses that, this raises the refusal.
+        """
         self._pack.id(id)
         deadline = deadline_of(timeout)
         if isinstance(id, AsyncHandle):
             return await id._outcome_by(deadline)
+        if isinstance(id, str):
+            await self._remote.check_start(id, deadline)
         record = await self._remote.end_of(id, deadline, must_exist=False)
         return self._remote.read(record, id if isinstance(id, Handle) else None)
 
@@ -395,7 +401,8 @@ class AsyncClient(Scheduling):
 
     async def _listed(self, wanted: browsing.Filter, limit: int | None) -> builtins.list[Record]:
         await self._link.catch_up()
-        coming = await self._remote.coming(wanted.admits)
+        may_come = wanted.admits_status("pending") or wanted.admits_status("waiting")
+        coming = await self._remote.coming(wanted.admits, wanted.name or "") if may_come else []
         committed = await self._link.read(lambda reader: wanted.select(reader, limit)) or []
         ids = {record.id for record in committed}
         queued = [each.record for each in coming[::-1] if each.record.id not in ids]

@@ -1,21 +1,41 @@
-"""What a client does with a conversation. Changing its history or settings is for its runner."""
+"""What a client does with a conversation."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from harness.agent import importing
 from harness.agent.agent import Agent, Prompt
-from harness.agent.entries import Delta, Item, Offer, Retracted, State, item_of, stream_of
+from harness.agent.budget import Budget
+from harness.agent.changing import Change, Fork
+from harness.agent.entries import (
+    Added,
+    Delta,
+    Item,
+    Offer,
+    Retracted,
+    Settings,
+    State,
+    item_of,
+    stream_of,
+)
 from harness.agent.model import Message
 from harness.agent.questions import ChatQuestion, tied_to_conversations
 from harness.agent.run import WhenBusy
 from harness.agent.state import value_of
 from harness.agent.submitting import check_conversation_id
+from harness.agent.toolbox import names_of
 from harness.agent.transcript import Transcript, read_conversation, submissions_among
 from harness.client import forms
+from harness.client.packing import new_uid
 from harness.client.receipts import AsyncHandle, AsyncStarted
+from harness.define.errors import DefinitionError
+from harness.define.tool import Call
 from harness.journal import Event, Reader, browsing
-from harness.rules import keys
+from harness.rules import commands, keys
 
 if TYPE_CHECKING:
     from harness.client.asynchronous import AsyncClient
@@ -71,6 +91,68 @@ class AsyncConversation(Generic[T]):
         for submission in submissions:
             await submission.outcome()
         return len(submissions)
+
+    async def add(self, *messages: str | Message, id: str | None = None) -> None:
+        """Add history or notes without a turn. The same `id` again adds nothing."""
+        id = new_uid() if id is None else self._client._pack.text(id, "the id of added messages")
+        await self._change(Added(id, importing.checked(messages)))
+
+    async def compact(self, keep: int = 0, *, metadata: Mapping[str, Any] | None = None) -> None:
+        """In its turn, have the model sum up all but the last `keep` messages."""
+        await self._client.call(self._chore("compact", keep), metadata=metadata)
+
+    async def reset(self) -> None:
+        """In its turn, make the model start afresh. The transcript, state and spend are kept."""
+        await self._client.call(self._chore("reset", 0))
+
+    def _chore(self, action: str, keep: int) -> Any:
+        if isinstance(self.agent, str):
+            fields = {"prompt": None, "conversation": self.id, "action": action, "keep": keep}
+            return Call(self.agent, fields)
+        return self.agent.chore(self.id, action, keep)
+
+    async def configure(
+        self,
+        *,
+        agent: Agent[Any] | str | UnsetType | None = UNSET,
+        instructions: str | UnsetType | None = UNSET,
+        tools: Iterable[Any] | UnsetType | None = UNSET,
+        budget: Budget | UnsetType | None = UNSET,
+    ) -> None:
+        """Override what the agent's code says, from the next request on. None clears it."""
+        if not isinstance(instructions, str | UnsetType | None):
+            raise DefinitionError("`instructions` are stored, so give a function to `Agent`")
+        given: dict[str, Any] = {
+            "agent": agent.name if isinstance(agent, Agent) else agent,
+            "instructions": instructions,
+            "tools": tools if tools is None or tools is UNSET else names_of(tools, self.id),
+            "budget": budget,
+        }
+        given = {name: value for name, value in given.items() if value is not UNSET}
+        cleared: Any = tuple(name for name, value in given.items() if value is None)
+        await self._change(Settings(**given, cleared=cleared))
+
+    async def set_budget(self, budget: Budget | None) -> None:
+        """Replace the caps, or lift them with None. What has been spent still counts."""
+        await self.configure(budget=Budget() if budget is None else budget)
+
+    async def set_state(self, value: object) -> None:
+        """Replace the state of this value's class, once no call is changing the state."""
+        data = msgspec.json.decode(self._client._pack.value(value, type(value)))
+        while (holder := await self._change(State(type(value).__name__, data))) is not None:
+            await self._client.outcome(AsyncHandle(holder, self._client._remote))
+
+    async def fork(self, id: str, *, at: int | None = None) -> "AsyncConversation[T]":
+        """A new conversation that shares this one's history up to the cursor `at`, or all of it."""
+        fork = AsyncConversation(self._client, id, self.agent)
+        await self._change(Fork(id, at))
+        return fork
+
+    async def _change(self, change: Change) -> Any:
+        name = self.agent if isinstance(self.agent, str) else self.agent.name
+        data = self._client._pack.value(change, type(change))
+        receipt = await self._client._put(commands.Change(new_uid(), self.id, name, data))
+        return await receipt.reply()
 
     async def questions(self) -> list[ChatQuestion]:
         """Its open questions and approvals, and its subagents', oldest first."""
@@ -131,9 +213,19 @@ class ClientConversation(Generic[T]):
     def __init__(self, conversation: AsyncConversation[T]) -> None:
         self._async, self.id, self.agent = conversation, conversation.id, conversation.agent
 
+    def fork(self, id: str, *, at: int | None = None) -> "ClientConversation[T]":
+        """A new conversation that shares this one's history up to the cursor `at`, or all of it."""
+        return ClientConversation(forms.finish(self._async.fork(id, at=at)))
+
     abort = forms.waits(AsyncConversation.abort)
+    add = forms.waits(AsyncConversation.add)
+    compact = forms.waits(AsyncConversation.compact)
+    configure = forms.waits(AsyncConversation.configure)
     questions = forms.waits(AsyncConversation.questions)
     read = forms.waits(AsyncConversation.read)
+    reset = forms.waits(AsyncConversation.reset)
+    set_budget = forms.waits(AsyncConversation.set_budget)
+    set_state = forms.waits(AsyncConversation.set_state)
     state = forms.waits(AsyncConversation.state)
     transcript = forms.waits(AsyncConversation.transcript)
     watch = forms.iterates(AsyncConversation.watch)

@@ -148,10 +148,10 @@ class Link:
         """Whether a live process has the journal open."""
         return bool(await self.read(lambda reader: reader.has_runner(), deadline))
 
-    async def queued(self) -> list[str]:
-        """Every client's commands that no runner has dropped yet, oldest first."""
+    async def queued(self, holding: str) -> list[str]:
+        """Every client's waiting commands whose JSON holds some text, oldest first."""
         with suppress(NoJournal):
-            return await self.run(lambda: self.reader().pending_commands())
+            return await self.run(lambda: self.reader().pending_commands(holding))
         return []
 
     def note_applied(self, uid: str) -> None:

@@ -1,6 +1,8 @@
 """What a command gives, and the handles through which a client follows work."""
 
 import math
+import re
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +26,7 @@ from harness.rules.records import NULL
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+_STARTS_KEPT = 10_000
 
 
 class Remote:
@@ -41,6 +44,25 @@ class Remote:
         self.link, self.definitions, self._present = link, definitions, present
         self.retries: dict[Sent, str] = {}
         """The id that each retry names, until it is known to have been applied."""
+        self._starts: OrderedDict[str, Sent] = OrderedDict()  # The latest ones, by id.
+
+    def note_start(self, id: str, uid: str) -> None:
+        """Keep a start in mind for `check_start`."""
+        self._starts[id] = Sent(uid)
+        if len(self._starts) > _STARTS_KEPT:
+            self._starts.popitem(last=False)
+
+    async def check_start(self, id: str, deadline: float) -> None:
+        """Raise the refusal of this client's start, if that has left no work with this id."""
+
+        async def is_missing() -> bool:
+            return not await self.link.read(lambda reader: reader.resolve(id), deadline)
+
+        if (sent := self._starts.get(id)) is not None and await is_missing():
+            reply = await self.reply_to(sent, deadline)
+            self._starts.pop(id, None)
+            if reply.error is not None and reply is not GONE and await is_missing():
+                reply.unwrap()
 
     def handle_for(self, id: str) -> Handle[Any]:
         """The handle that a stored value holds."""
@@ -135,14 +157,18 @@ class Remote:
         await self.link.catch_up()
         if (record := await self.link.read(committed)) is None:
             ids = {target.id} if isinstance(target, Handle) else {target, keys.escape(target)}
-            if coming := await self.coming(lambda record: record.id in ids):
+            # The id that the start was given has this, whichever form of it this is.
+            plain = max(
+                re.split("%.?.?", target.id if isinstance(target, Handle) else target), key=len
+            )
+            if coming := await self.coming(lambda record: record.id in ids, plain):
                 return coming[0]
             record = await self.link.read(committed)  # A runner may have just taken it.
         return None if record is None else queued.Queued("", record)
 
-    async def coming(self, wanted: Callable[[Record], bool]) -> list[queued.Queued]:
-        """The wanted work whose start is queued, oldest first."""
-        texts = await self.link.queued()
+    async def coming(self, wanted: Callable[[Record], bool], text: str) -> list[queued.Queued]:
+        """The wanted work whose start is queued, oldest first. Its id or its name holds `text`."""
+        texts = await self.link.queued(msgspec.json.encode(text).decode()[1:-1])
         if not texts:
             return []
         every = await self.link.run(lambda: queued.starts_in(texts, self.definitions))

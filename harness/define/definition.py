@@ -43,6 +43,10 @@ class Definition:
     """Whether its limits apply inside `ctx.limited`, and not to whole phases."""
     after_approval: "Callable[[Any], Awaitable[None]] | None" = None
     """Gets the context of its model's call once a person has granted it, and may block it."""
+    on_change: "Callable[[Any, str, Raw], Awaitable[Any]] | None" = None
+    """Gets the harness, and the `id` and `change` of a client's command. No other is applied
+    meanwhile, and a crash can make it run again.
+    """
 
     def __init__(self, name: str, replay: Replay, limit: Limits, exclusive: Exclusive) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():

@@ -59,11 +59,15 @@ class Filter:
         """The committed ones, newest first."""
         return [*itertools.islice(reader.records(**attrs.asdict(self, recurse=False)), limit)]
 
+    def admits_status(self, status: str) -> bool:
+        """Whether it can select unfinished work that has this status."""
+        statuses = {self.status} if isinstance(self.status, str) else set(self.status or ())
+        return not statuses or not statuses.isdisjoint({"unfinished", status})
+
     def admits(self, new: Record) -> bool:
         """Whether it would select root work that is about to be started."""
-        statuses = {self.status} if isinstance(self.status, str) else set(self.status or ())
         return (
-            (not statuses or not statuses.isdisjoint({"unfinished", new.status}))
+            self.admits_status(new.status)
             and self.name in (None, new.name)
             and (self.since_ms is None or self.since_ms <= new.created_ms)
             and (self.until_ms is None or new.created_ms < self.until_ms)

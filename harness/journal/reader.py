@@ -83,8 +83,11 @@ class Reader(abc.ABC):
         """Another reader of this journal, for another thread."""
 
     @abc.abstractmethod
-    def pending_commands(self) -> list[str]:
-        """The commands from clients that no runner has dropped yet, oldest first."""
+    def pending_commands(self, holding: str = "") -> list[str]:
+        """The commands from clients that no runner has dropped yet, oldest first.
+
+        Only those whose JSON holds the text `holding` are given.
+        """
 
     @abc.abstractmethod
     def has_runner(self) -> bool:

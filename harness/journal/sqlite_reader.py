@@ -15,10 +15,11 @@ from harness.journal.lingering import Lingering
 from harness.journal.queries import NO_LARGE_VALUES
 from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.sqlite_file import beside, explained, retry_soon
-from harness.journal.sqlite_tables import ALL_COMMANDS, read_move
+from harness.journal.sqlite_tables import read_move
 
 T = TypeVar("T")
 _WAL_HEADER_BYTES = 32
+_HOLDING = "SELECT command FROM commands WHERE instr(command, ?) ORDER BY number"
 
 
 class _Unsettled(JournalError):
@@ -180,15 +181,15 @@ class SqliteReader(Reader):
     def reopen(self) -> Reader:
         return SqliteReader(self.path)
 
-    def pending_commands(self) -> list[str]:
+    def pending_commands(self, holding: str = "") -> list[str]:
         def carried(reader: Reader) -> list[tuple[Any, ...]]:
-            return self.rows(ALL_COMMANDS) if self.stored_format() > 1 else []
+            return self.rows(_HOLDING, (holding,)) if self.stored_format() > 1 else []
 
         def queued() -> list[tuple[Any, ...]]:
             try:
                 with _reading(beside(self.path, "inbox")) as inbox:
                     made = inbox.table_exists("main", "commands")
-                    return inbox.execute(ALL_COMMANDS).fetchall() if made else []
+                    return inbox.execute(_HOLDING, (holding,)).fetchall() if made else []
             except NoJournal:
                 return []
 

@@ -108,9 +108,9 @@ class Store(Reader):
     def confirm(self) -> None:
         """Raise unless this is still the one runner. A store that can be taken over checks here."""
 
-    def pending_commands(self) -> list[str]:
+    def pending_commands(self, holding: str = "") -> list[str]:
         with self.reopen() as reader:
-            return reader.pending_commands()
+            return reader.pending_commands(holding)
 
     def mark_moved(self, move: Move) -> None:
         """Store durably that the journal is going or gone. It then refuses runners and commands."""

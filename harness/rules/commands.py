@@ -128,6 +128,14 @@ class Append(_Command, frozen=True):
     entry: Raw
 
 
+class Change(_Command, frozen=True):
+    """Have the code of the task `name` change something that it keeps, which `id` names."""
+
+    id: str
+    name: str
+    change: Raw
+
+
 class Prune(_Command, frozen=True):
     """Remove old finished work. The result is how many records went."""
 
@@ -198,6 +206,7 @@ Command = (
     | Settle
     | Retry
     | Append
+    | Change
     | Prune
     | Delete
     | Erase
@@ -303,6 +312,8 @@ def names_needed(command: Command, find: Callable[[str], Record | None]) -> list
     """The tools and tasks whose code a runner should have, if it is to apply a command."""
     if isinstance(command, Retry | Settle) and (record := find(command.id)):
         return [record.name]
+    if isinstance(command, Change):
+        return [command.name]
     return [start.name for start in starts_of(command)]
 
 

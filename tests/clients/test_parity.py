@@ -54,7 +54,7 @@ def test_a_client_has_each_method_of_a_host_with_the_same_parameters(client):
 
 def test_a_clients_conversation_has_the_parameters_of_a_hosts():
     host, own = methods_of(Conversation), methods_of(AsyncConversation)
-    assert methods_of(ClientConversation).keys() == own.keys()
+    assert methods_of(ClientConversation).keys() == own.keys() == host.keys() - {"delete"}
     for name in own:
         assert parameters_of(own[name]) == parameters_of(host[name]), name
 

@@ -163,3 +163,22 @@ def test_a_client_backs_a_journal_up(client, location, tmp_path):
         client.backup(tmp_path / "backup.db")
     with open_reader(tmp_path / "backup.db") as backup:
         assert backup.record("d") == client.read(lambda journal: journal.record("d"))
+
+
+def test_a_wait_for_an_id_raises_the_refusal_of_its_start(client, location):
+    client.start(Call("double", {"n": "many"}), id="wrong")
+    client.start(double(1), id="taken"), client.start(double(2), id="taken")
+    with open_harness(location, app):
+        with pytest.raises(Failed, match="Expected `int`"):
+            client.result("wrong")
+        assert client.result("taken") == 2
+    client.start(double(1), id="taken")
+    assert client.result("taken", timeout=0) == 2
+
+
+@pytest.mark.parametrize("id", ["a/b", "a%2Fb", "%", '@"tea"\\\n', "%/é", "=1"])
+def test_a_queued_start_is_found_by_each_form_of_its_id(client, id):
+    client.start(double(0), id="other")
+    started = client.start(Call('"é"', {}), id=id)
+    assert {client.record(each).id for each in (id, started, started.id)} == {started.id}
+    assert [record.id for record in client.list(name='"é"', status="pending")] == [started.id]

@@ -126,9 +126,10 @@ class PostgresReader(Reader):
         reader.partition = self.partition
         return reader
 
-    def pending_commands(self) -> list[str]:
+    def pending_commands(self, holding: str = "") -> list[str]:
         sql = "SELECT number, command FROM harness.commands WHERE journal = {0}"
-        return [*dict.fromkeys(command for _, command in sorted(self.rows(sql)))]
+        rows = self.rows(sql + " AND strpos(command, {1}) > 0", (holding,))
+        return [*dict.fromkeys(command for _, command in sorted(rows))]
 
     def has_runner(self) -> bool:
         return bool(

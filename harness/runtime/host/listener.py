@@ -9,7 +9,7 @@ from typing import Any, assert_never
 
 import msgspec
 
-from harness.define.errors import BadValue, HarnessError, JournalError
+from harness.define.errors import BadValue, DefinitionError, HarnessError, JournalError
 from harness.define.handle import Handle
 from harness.define.outcome import Failed
 from harness.define.tool import Call
@@ -88,7 +88,10 @@ class Listener:
                     prunes.append((number, command))
                     continue
                 if command is not None:
-                    self._reply(command, await self._reply_to(command))
+                    reply = await self._reply_to(command)
+                    if reply.error is not None and self._runner.life.is_over:
+                        return []  # The close may be the cause, so it stays for the next runner.
+                    self._reply(command, reply)
                 self._applied.append(number)
             lot = self._sort(await self._commands_after(number, until), seen)
         return prunes
@@ -152,6 +155,8 @@ class Listener:
                 await self._operations.until_end_is_durable(self._target(command))
             if isinstance(command, commands.Prune):
                 return Reply(await self._prune(command))
+            if isinstance(command, commands.Change):
+                return Reply(await self._change(command))
             return Reply(self._apply(command))
         except (JournalError, Closing):
             raise
@@ -168,6 +173,15 @@ class Listener:
         scope = forgetting.scope_of(command.streams, command.keys, chars_max)
         seconds = command.older_than_seconds
         return (await self._pruning.prune(seconds, scope, breathe=self.apply_all)).records
+
+    async def _change(self, command: commands.Change) -> Any:
+        definition = self._runner.registry.definitions.get(command.name)
+        if definition is None or definition.on_change is None:
+            raise DefinitionError(
+                f"the runner has no {command.name!r} that can change {command.id}: check the "
+                "name, or deploy its code"
+            )
+        return await definition.on_change(self._runner.harness, command.id, command.change)
 
     def _erase(self, command: commands.Delete | commands.Erase) -> object:
         if self._eraser.has_command(command.uid):  # A crash left it here.
@@ -230,8 +244,8 @@ class Listener:
             case commands.Backfill():
                 span = command.since_ms, command.until_ms
                 return do.schedules.backfill(command.id, *span, command.repeat_pruned, command.uid)
-            case commands.Prune():
-                raise HarnessError("a prune is applied in steps")
+            case commands.Prune() | commands.Change():
+                raise HarnessError("such a command is applied in steps")
             case _:
                 assert_never(command)
 
