@@ -279,6 +279,11 @@ async def test_a_conversation_has_one_partition_and_so_must_its_forks_and_runs(u
         first, second = await take(client.conversation(THERE, clerk).watch(0), 2)
         assert await take(client.conversation(THERE, clerk).watch(first.cursor), 1) == [second]
 
+        await (second_copy := await copy.fork(THERE + "#second")).add("A note.")
+        assert len(await second_copy.transcript()) == 9
+        with pytest.raises(DefinitionError, match="can't be a fork"):
+            await copy.fork(HERE)
+
 
 @on("asyncio")
 async def test_a_watch_misses_nothing_and_refuses_a_cursor_that_cannot_say_enough(url):
