@@ -1,9 +1,11 @@
 """What a restart does with unfinished work. The runner and `harness inspect` share this plan."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Literal
 
 import attrs
+import msgspec
 
 from harness.define.definition import Definition
 from harness.define.errors import BadValue
@@ -26,8 +28,7 @@ Action = Literal[
 ]
 
 
-@attrs.frozen
-class Decision:
+class Decision(msgspec.Struct, frozen=True, gc=False):
     """What becomes of one unfinished record. `after` is `before` if nothing has to be stored."""
 
     action: Action
@@ -70,10 +71,10 @@ def plan_recovery(
     crashed: bool,
     restart_limit: int,
     host: Host | None = None,
-) -> list[Decision]:
+) -> Iterator[Decision]:
     """A decision for each record, owners first. Without `definitions`, the code is as it was."""
-    records = sorted(unfinished, key=lambda record: record.seq)
-    owners = {record.owner for record in records}
+    records = sorted(unfinished, key=attrgetter("seq"))
+    owners: set[str | None] | None = None
     # Suspects have their last tries one at a time, so the latest such try was the one running.
     last_tries = [record for record in records if record.crashes >= restart_limit]
     culprit = max(last_tries, key=lambda record: record.last_event, default=None)
@@ -82,9 +83,12 @@ def plan_recovery(
         owner = decided.get(record.owner)
         definition = loading.definition_of(record, definitions) if definitions else None
         action, why, after = _fate(record, owner.after if owner else None, definition)
-        # An owner was most likely just waiting. If so, its count is cleared when it waits again.
-        spared = record.id in owners and (restart_limit == 1 or action != "rerun")
-        if crashed and _was_executing(record, action) and not spared:
+        blamed = crashed and _was_executing(record, action)
+        if blamed and (restart_limit == 1 or action != "rerun"):
+            # An owner was most likely just waiting. If it reruns, waiting again clears its count.
+            owners = owners or {each.owner for each in records}
+            blamed = record.id not in owners
+        if blamed:
             if record is culprit or restart_limit == 1:
                 action, why, after = _retire(after, restart_limit)
             else:
@@ -97,8 +101,8 @@ def plan_recovery(
         stuck = after.blocked_by != "effect" or record.replay is None
         if after.blocked and stuck and action in ("wait", "start", "rerun", "settle", "clean_up"):
             action, why = "block", after.blocked
-        decided[record.id] = Decision(action, why, record, after)
-    return list(decided.values())
+        decided[record.id] = decision = Decision(action, why, record, after)
+        yield decision
 
 
 def _fate(

@@ -27,6 +27,7 @@ FEATURES = {
     "retention": 0.3,
     "restores": 0.2,
     "large_values": 0.3,
+    "small_slices": 0.4,
 }
 
 FAR_SECONDS = (365 * DAY_SECONDS, -365 * DAY_SECONDS)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import random
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +21,7 @@ from tests.crashes.host import Host, ThroughClient
 from tests.crashes.ledger import ledger, note, require
 from tests.crashes.oracle import Oracle
 from tests.crashes.oracle_restores import RestoredOracle
+from tests.crashes.small_slices import small_slices
 from tests.crashes.timetables import PERIOD_MS, Timetables
 
 ERRORS = {"full disk": apsw.FullError, "I/O error": apsw.IOError}
@@ -320,6 +321,9 @@ async def open_world(kinds, features, rng, location=None):
     handler = logging.Handler(logging.ERROR)
     handler.emit = lambda entry: logged.append(handler.format(entry))
     logging.getLogger().addHandler(handler)
+    sizes = ExitStack()
+    if "small_slices" in features:
+        sizes.enter_context(small_slices(items=1 + len(features) % 3))
     try:
         async with simulate(location) as simulation, anyio.create_task_group() as group:
             # With short steps, a crash can come in the middle of pruning or deleting a small run.
@@ -328,5 +332,6 @@ async def open_world(kinds, features, rng, location=None):
         # On asyncio a stray cancellation ends a task group quietly, with nothing checked.
         require(not group.cancel_scope.cancel_called, "no cancellation leaks out of a harness")
     finally:
+        sizes.close()
         logging.getLogger().removeHandler(handler)
     require(not logged, "nothing is logged as an error", *logged)

@@ -16,6 +16,7 @@ from harness import (
     phase,
 )
 from harness.journal import encode_record, open_store
+from harness.runtime.io import slices
 from tests.kernel.conftest import open_harness
 
 app = Extension("app")
@@ -110,7 +111,10 @@ async def cost_of(work, path):
 @pytest.mark.parametrize(
     "work", [Siblings, one_by_one, Countdown], ids=["siblings", "calls", "phases"]
 )
-async def test_ten_times_the_work_costs_ten_times_the_bytes(tmp_path, work, mock_clock):
+async def test_ten_times_the_work_costs_ten_times_the_bytes(
+    tmp_path, work, mock_clock, monkeypatch
+):
+    monkeypatch.setattr(slices, "BATCH_MAX", 100)  # Both overflow a commit, so both write twice.
     small = await cost_of(work(1000), tmp_path / "small.db")
     large = await cost_of(work(10_000), tmp_path / "large.db")
     assert 9 < large.bytes / small.bytes < 11

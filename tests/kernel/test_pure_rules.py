@@ -66,7 +66,7 @@ def forests(draw):
 
 
 def plan(records, crashed=True):
-    decisions = plan_recovery(records, None, crashed=crashed, restart_limit=LIMIT)
+    decisions = list(plan_recovery(records, None, crashed=crashed, restart_limit=LIMIT))
     return {decision.before.id: decision for decision in decisions}
 
 

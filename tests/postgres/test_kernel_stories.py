@@ -6,6 +6,7 @@ import pytest
 from tests.agent.test_restarts import *
 from tests.kernel.conftest import crashing, ending, ext, log, opened
 from tests.kernel.test_deploys import *
+from tests.kernel.test_dormancy import *
 from tests.kernel.test_doubt import *
 from tests.kernel.test_large_values import *
 from tests.kernel.test_live_streams import *

@@ -15,11 +15,12 @@ from harness.define.steps import Done, Next
 from harness.define.task import TaskDefinition
 from harness.define.tool import Tool
 from harness.rules import failures, keys, transitions, waits
-from harness.rules.records import Effect, Ending, Space, Wait
+from harness.rules.records import Effect, Ending, Record, Space, Wait
 from harness.runtime.code.context import RunningContext
 from harness.runtime.code.hooks import end_call
 from harness.runtime.code.services import Services
 from harness.runtime.core.node import Node
+from harness.runtime.io import slices
 
 
 def back_off(services: Services, node: Node, retry: Retry, why: str) -> None:
@@ -89,15 +90,22 @@ class PhaseBody(Body):
             self._texts = [] if migrated else large.texts_of(task, node.record.large)
         if not phase.receives:
             return phase.fn(task, self)
-        record, services = node.record, self.services
+        record = node.record
         if record.delivered is not None:
             return phase.fn(task, self, self.take_signal(phase.takes(), record, record.delivery))
         ended, node.gathering = node.gathering.ended if node.gathering else {}, None
-        outcomes = [
-            services.handles.read(ended.get(id) or services.table.existing(id))
-            for id in msgspec.json.decode(record.delivery)
-        ]
-        return phase.fn(task, self, outcomes[0] if record.joined == "first" else outcomes)
+        return self._after_join(ended, msgspec.json.decode(record.delivery))
+
+    async def _after_join(self, ended: dict[str, Record], ids: list[str]) -> Any:
+        services, outcomes = self.services, list[Any]()
+        for page in slices.of(ids):
+            if outcomes:
+                await services.loop.pause()
+            ended |= services.table.records([id for id in page if id not in ended])
+            records = [ended.pop(id) if id in ended else services.table.existing(id) for id in page]
+            outcomes += map(services.handles.read, records)
+        first = self.node.record.joined == "first"
+        return await self._phase.fn(self.value, self, outcomes[0] if first else outcomes)
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         if self.stopped:

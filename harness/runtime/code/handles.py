@@ -16,6 +16,7 @@ from harness.runtime.core.life import Life
 from harness.runtime.core.node import Node
 from harness.runtime.core.table import Table
 from harness.runtime.core.waiters import Waiter, Waiters
+from harness.runtime.io import slices
 from harness.runtime.io.loop import Loop, protected
 from harness.runtime.io.writer import Barrier, Writer
 
@@ -60,6 +61,7 @@ class Handles:
         self._registry, self._table = registry, table
         self._endings, self._waiters, self.elsewhere = endings, waiters, elsewhere
         self.readying: set[object] = set()  # The tasks of lifespans that have yet to yield.
+        self._at_hand = slices.Count()  # Of the ends that needed no wait.
 
     def handle_for(self, id: str) -> Handle[Any]:
         """The handle that a stored value holds."""
@@ -119,15 +121,27 @@ class Handles:
         if code is not None and code.to_lose and id in code.to_lose:
             await code.lose(id)
         record: Record | None = handle.ended
+        at_hand = True
         if record is None:
             self._life.check_alive()
             node = self._table.nodes.get(id)
             record = self.elsewhere.existing(id) if node is None else node.record
-            if node is not None or record.ended_ms is None:
+            if not (at_hand := node is None and record.ended_ms is not None):
                 record = await self._until_ended(record, code)
+        if at_hand and self._at_hand.is_full():  # As in the replay of a long loop.
+            await self._pause(id, code)
         if code is not None:
             code.wait_ended()
         return record
+
+    async def _pause(self, id: str, code: Waiting | None) -> None:
+        failures_before = code.failures_seen if code else 0
+        try:
+            await self._loop.pause()
+        except BaseException:
+            if code is not None:
+                code.wait_was_cancelled(id, failures_before)
+            raise
 
     async def _until_ended(self, record: Record, code: Waiting | None) -> Record:
         id, failures_before = record.id, code.failures_seen if code else 0

@@ -112,6 +112,7 @@ class Keyed(Attempt):
             return node.restarted or node.record.attempt > 1 or node.record.rerun
         if node.keys is None or part in node.keys:
             return True
+        node.keys = node.keys or set()
         node.keys.add(part)
         if len(node.keys) > _KEYS_REMEMBERED_MAX:
             node.keys = None

@@ -1,34 +1,47 @@
-"""The work that is to be looked at. Nothing here waits, so no two decisions interleave."""
+"""The work that is to be looked at. No step waits, so no two decisions interleave."""
 
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 
 from harness.runtime.core.node import Node
+from harness.runtime.io import slices
 from harness.runtime.io.loop import protected
+from harness.runtime.io.writer import Writer
 
 
 @protected
 class Agenda:
-    """It starts out on hold. `step` is the scheduler's."""
+    """It starts out on hold. `step` is the scheduler's, and `later` the supervisor's.
+
+    After a slice of steps, it holds itself until the code that is ready has had its turn. So a
+    cascade of any length neither stalls the event loop nor has all its code in memory at once.
+    """
 
     step: Callable[[Node], None]
+    later: Callable[[Callable[[], None]], None]
 
-    def __init__(self) -> None:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
         self._due: deque[Node] = deque()
         self._holds = 1
+        self._in_order = True
 
     def advance(self, node: Node) -> None:
         """Take whatever steps are due for some work. Calling it needlessly does no harm."""
         if self._holds:  # One step leads to others, and a chain of them can be long.
             self._due.append(node)
-            return
-        self._holds = 1
-        try:
-            self.step(node)
-            while self._due and self._holds == 1:
-                self.step(self._due.popleft())
-        finally:
-            self._holds -= 1
+        elif len(self._writer.batch.events) > slices.BATCH_MAX:
+            self._due.append(node)
+            self._put_off()
+        else:
+            self._holds = 1
+            try:
+                self.step(node)
+            finally:
+                self._holds -= 1
+            if self._due:
+                self._take_steps()
 
     def hold(self) -> None:
         """Take no step until each such call has had its `release`."""
@@ -36,7 +49,30 @@ class Agenda:
 
     def release(self) -> None:
         """Take the steps that were put off, in the order of the queues."""
+        self._in_order = not self._due
+        self._go_on()
+
+    def _go_on(self) -> None:
         self._holds -= 1
+        if not (self._holds or self._in_order):
+            # As by `Node.rank`, whose tuples would take several times as long.
+            nodes = sorted(dict.fromkeys(self._due), key=attrgetter("record.seq"))
+            nodes.sort(key=attrgetter("record.priority"), reverse=True)
+            self._due, self._in_order = deque(nodes), True
+        self._take_steps()
+
+    def _take_steps(self) -> None:
+        left = slices.ITEMS_MAX
+        self._holds += 1
+        try:
+            while self._due and self._holds == 1 and left:
+                left -= 1
+                self.step(self._due.popleft())
+        finally:
+            self._holds -= 1
         if self._due and not self._holds:
-            self._due = deque(sorted(dict.fromkeys(self._due), key=Node.rank))
-            self.advance(self._due.popleft())
+            self._put_off()
+
+    def _put_off(self) -> None:
+        self._holds += 1
+        self.later(self._go_on)

@@ -6,7 +6,9 @@ from harness.rules.records import Effect, Ending, Record
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.node import Node
 from harness.runtime.core.table import Table
+from harness.runtime.io import slices
 from harness.runtime.io.loop import protected
+from harness.runtime.io.slices import Sliced
 from harness.runtime.io.writer import Writer
 
 
@@ -39,10 +41,7 @@ class Endings:
         else:
             self._table.save(node, record)
         if node.children:
-            reason = transitions.reason_below(record) or "leftover"
-            for id in list(node.children):
-                if child := self._table.live(id):
-                    self.abort(child, reason, swept=True)
+            self.abort_all([*node.children], transitions.reason_below(record) or "leftover", True)
 
     def request_abort(self, record: Record | None, reason: Reason = "requested") -> bool:
         """Abort by a record. False if there is no such unfinished work."""
@@ -51,20 +50,41 @@ class Endings:
         self.abort(self._table.node_of(record), reason)
         return True
 
-    def abort(self, node: Node, reason: Reason, *, swept: bool = False) -> None:
+    def abort(self, node: Node, reason: Reason) -> None:
         """Mark some work and all that it owns."""
-        marked = [node]
-        for each in marked:
-            attempt = each.attempt
-            if attempt is not None and not each.record.stopping:
-                attempt.call_off()
-            record = transitions.mark(each.record, reason, swept=swept or each is not node)
-            if record is not each.record:
-                self._table.save(each, record, "abort", reason)
-                each.gathering, each.unfit = None, False
-                if each.attempt is not None and each.attempt.space in ("body", "hook"):
-                    # Durable first: code that saw its cancellation must never be resumed.
-                    self._writer.after(each.attempt.cancel)
-                marked += filter(None, map(self._table.live, each.children or ()))
-        for each in marked:
-            self._agenda.advance(each)
+        self._writer.in_one_commit(self._abort([node], self._mark(node, reason), reason, True))
+
+    def abort_all(self, ids: list[str], reason: Reason, swept: bool) -> None:
+        """As `abort`, for those of some ids that are unfinished."""
+        self._writer.in_one_commit(self._abort([], ids, reason, swept))
+
+    def _abort(self, marked: list[Node], ids: list[str], reason: Reason, swept: bool) -> Sliced:
+        """All are marked before any goes on, so that none begins in a slot that another frees."""
+        count = slices.Count()
+        while ids:
+            below: list[str] = []
+            for page in slices.of(ids):
+                if count.is_full(len(page)):
+                    yield
+                for node in self._table.all_live(page):
+                    marked.append(node)
+                    below += self._mark(node, reason, swept)
+            ids, swept = below, True
+        for node in marked:
+            if count.is_full():
+                yield
+            self._agenda.advance(node)
+
+    def _mark(self, node: Node, reason: Reason, swept: bool = False) -> list[str]:
+        """Mark one piece of work, and give the ids that the abort goes on to."""
+        if node.attempt is not None and not node.record.stopping:
+            node.attempt.call_off()
+        record = transitions.mark(node.record, reason, swept=swept)
+        if record is node.record:
+            return []
+        self._table.save(node, record, "abort", reason)
+        node.gathering, node.unfit = None, False
+        if node.attempt is not None and node.attempt.space in ("body", "hook"):
+            # Durable first: code that saw its cancellation must never be resumed.
+            self._writer.after(node.attempt.cancel)
+        return [*(node.children or ())]

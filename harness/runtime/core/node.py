@@ -14,6 +14,8 @@ from harness.rules.actions import Need
 from harness.rules.records import Record, Space, Wait
 from harness.runtime.io.output import Output
 
+NO_KEYS: set[str] = set()  # Shared, since a set for each node slows the garbage collector.
+
 
 class Attempt(Protocol):
     """Some of an author's code that is running, or about to. It is a job of the loop."""
@@ -60,6 +62,7 @@ class Gathering:
     pending: dict[str, None]
     ended: dict[str, Record] = attrs.field(factory=dict)
     decided: bool = False
+    surveyed: bool = False  # Whether it is known which of the work had already ended.
 
 
 class Node(Struct, eq=False):
@@ -93,6 +96,7 @@ class Node(Struct, eq=False):
     takes: Family | None = None  # For a keyed wait that code is listening to: its signals...
     answer: Codec | None = None  # ...or what its answer must fit.
     suspended: bool = False  # It waits while work that may crash the process runs alone.
+    let_go: bool = False  # It is parked, and its row stands for it again.
     drain_need: Need = 0
 
     # Reports that are still to be stored.

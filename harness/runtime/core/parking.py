@@ -47,6 +47,8 @@ class Parking:
             if (gathering := node.gathering) is None:
                 gathering = self._waiters.gather(node, wait)
                 self._deadlocks.note_wait(node, gathering.pending)
+            if not gathering.surveyed:
+                return False
             ended = joined(gathering)
         if wait.signals:
             try:

@@ -90,6 +90,10 @@ class Scheduler:
 
     def step(self, node: Node) -> None:
         """Take steps until some work has to wait."""
+        if node.let_go:  # While it was on the agenda.
+            if current := self._table.live(node.record.id):
+                self.step(current)
+            return
         if self._deadlocks.watching:
             self._deadlocks.look_soon()
         if node.record.deadline_ms is not None and not (node.record.stopping or node.suspended):

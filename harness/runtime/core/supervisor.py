@@ -1,7 +1,7 @@
 """Keeps track of running code: when it may begin, whether it waits, its time and its reports."""
 
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from harness.define.errors import HarnessError
@@ -16,7 +16,7 @@ from harness.runtime.core.suspects import Suspects
 from harness.runtime.core.table import Table
 from harness.runtime.io.loop import Flag, Job, Loop, protected
 from harness.runtime.io.timers import Timers
-from harness.runtime.io.writer import Writer
+from harness.runtime.io.writer import Barrier, Writer
 
 _REPORT_MS = 100
 
@@ -30,6 +30,7 @@ class Supervisor:
         loop: Loop,
         life: Life,
         writer: Writer,
+        barrier: Barrier,
         table: Table,
         agenda: Agenda,
         gates: Gates,
@@ -39,7 +40,7 @@ class Supervisor:
     ) -> None:
         self._loop, self._life, self._writer, self._table = loop, life, writer, table
         self._agenda, self._gates, self._admission = agenda, gates, admission
-        self._deadlocks, self._suspects = deadlocks, suspects
+        self._barrier, self._deadlocks, self._suspects = barrier, deadlocks, suspects
         self.executing = 0
         self._idle: Flag | None = None
         self._ready: list[Job] = []
@@ -79,6 +80,20 @@ class Supervisor:
             self._ready.append(job)
         else:
             self._loop.submit(job)
+
+    def later(self, fn: Callable[[], None]) -> None:
+        """Call `fn` after the jobs that are ready, and any large commit. It counts as executing."""
+
+        async def call() -> None:
+            try:
+                if self._writer.is_crowded:
+                    await self._barrier.durable()
+                fn()
+            finally:
+                self.count_down()
+
+        self.executing += 1
+        self._loop.start(call)
 
     def let_code_run(self) -> None:
         """Submit what was scheduled while the runner was starting."""

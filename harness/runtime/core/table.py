@@ -2,6 +2,7 @@
 
 import functools
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import force_setattr
@@ -11,7 +12,7 @@ from harness.define.handle import Handle
 from harness.journal import Store
 from harness.rules import keys, transitions
 from harness.rules.records import Blocker, EventKind, Record
-from harness.runtime.core.node import Node
+from harness.runtime.core.node import NO_KEYS, Node
 from harness.runtime.io.writer import Writer
 
 _PARKED_KEPT = 256
@@ -25,6 +26,7 @@ class Table:
         self.nodes: dict[str, Node] = {}
         self._parked: deque[Node] = deque()
         self._evicting = False
+        self.on_let_go: Callable[[str], None] = lambda name: None
 
     def record(self, id: str) -> Record | None:
         """The latest record with this stored id, durable or not."""
@@ -37,7 +39,7 @@ class Table:
             raise HarnessError(f"there is no {id} in this journal: it is another's, or was pruned")
         return record
 
-    def records(self, ids: list[str]) -> dict[str, Record]:
+    def records(self, ids: Sequence[str]) -> dict[str, Record]:
         """The latest records of those of these ids that have one."""
         found = self._store.records_by_id([id for id in ids if id not in self.nodes])
         return found | {id: self.nodes[id].record for id in ids if id in self.nodes}
@@ -61,6 +63,12 @@ class Table:
         record = self.record(id)
         return None if record is None or record.ended_ms is not None else self.node_of(record)
 
+    def all_live(self, ids: Sequence[str]) -> list[Node]:
+        """As `live`, with one query for all."""
+        found = self.records(ids)
+        records = (found[id] for id in ids if id in found)
+        return [self.node_of(record) for record in records if record.ended_ms is None]
+
     def node_of(self, record: Record) -> Node:
         """The node of an unfinished record."""
         return self.nodes.get(record.id) or self._adopt(record)
@@ -81,7 +89,7 @@ class Table:
         self._writer.event(id, "started", record.name, 0)
         self._writer.batch.inserted[id] = record
         node = self.nodes[id] = Node(record, record if parent is None else parent.root)
-        node.keys = set()
+        node.keys = NO_KEYS
         if parent is not None:
             node.caller_name = parent.record.name
             if not record.background:
@@ -158,3 +166,5 @@ class Table:
                 self._parked.append(node)
             elif record.only_waits and not (node.children or node.helpers or node.attempt):
                 self.drop(node)
+                node.let_go = True
+                self.on_let_go(record.name)

@@ -1,5 +1,6 @@
 """Who waits for whose end: running code, the host, and stored waits that name other work."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -10,7 +11,10 @@ from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.node import Gathering, Node
 from harness.runtime.core.table import Table
+from harness.runtime.io import slices
 from harness.runtime.io.loop import Flag, Loop, protected
+from harness.runtime.io.slices import Sliced
+from harness.runtime.io.writer import Writer
 
 
 @attrs.define(eq=False)
@@ -28,9 +32,13 @@ class Waiter:
 class Waiters:
     """A stored wait hears of an end in the same commit, and a waiter once that is durable."""
 
-    def __init__(self, loop: Loop, table: Table, agenda: Agenda, endings: Endings) -> None:
+    def __init__(
+        self, loop: Loop, writer: Writer, table: Table, agenda: Agenda, endings: Endings
+    ) -> None:
         self._loop, self._table, self._agenda, self._endings = loop, table, agenda, endings
+        self._writer = writer
         self._waiters: dict[str, dict[Waiter, None]] = {}
+        # A dict of one is never changed, so that all the ids of a wait can share it.
         self._joiners: dict[str, dict[Node, None]] = {}
 
     def add(self, id: str, waiter: Waiter) -> None:
@@ -91,23 +99,36 @@ class Waiters:
     def gather(self, node: Node, wait: Wait) -> Gathering:
         """Begin to follow the work that a stored wait names."""
         gathering = node.gathering = Gathering(wait, dict.fromkeys(wait.ids))
-        ended = []
-        for id in gathering.pending:
-            record = self._table.record(id)
-            if record is not None and record.ended_ms is None:
-                self._joiners.setdefault(id, {})[node] = None
-            else:
-                ended.append((record.end_seq if record else 0, id, record))
-        for _, id, record in sorted(ended) if wait.policy == "first" else ended:
-            self._arrive(gathering, id, record)
+        if not self._writer.in_one_commit(self._survey(node, gathering)):
+            self._writer.after(functools.partial(self._agenda.advance, node))
         return gathering
+
+    def _survey(self, node: Node, gathering: Gathering) -> Sliced:
+        count, alone = slices.Count(), {node: None}
+        for ids in slices.of([*gathering.pending]):
+            if count.is_full(len(ids)):
+                yield
+            if node.gathering is not gathering:
+                return
+            records, ended = self._table.records(ids), []
+            for id in filter(gathering.pending.__contains__, ids):
+                if (record := records.get(id)) is None or record.ended_ms is not None:
+                    ended.append((id, record))
+                elif len(others := self._joiners.get(id, ())) > 1:
+                    self._joiners[id][node] = None
+                else:
+                    self._joiners[id] = dict.fromkeys((*others, node)) if others else alone
+            for id, record in ended:
+                self._arrive(gathering, id, record)
+        gathering.surveyed = True
 
     def stop_gathering(self, node: Node) -> None:
         """Stop following the losers of a race."""
         for id in node.gathering.pending if node.gathering else ():
-            if (joiners := self._joiners.get(id)) is not None:
-                joiners.pop(node, None)
-                if not joiners:
+            if node in (joiners := self._joiners.get(id, {})):
+                if len(joiners) > 1:
+                    del joiners[node]
+                else:
                     del self._joiners[id]
 
     def tell_joiners(self, record: Record) -> None:
@@ -127,14 +148,12 @@ class Waiters:
             reason := waits.dooms_the_rest(gathering.wait.policy, record)
         ):
             gathering.decided = True
-            for other in list(gathering.pending):
-                if node := self._table.live(other):
-                    self._endings.abort(node, reason)
+            self._endings.abort_all([*gathering.pending], reason, False)
 
 
 def joined(gathering: Gathering) -> waits.Joined | None:
     """The work that ends a wait, if enough has ended."""
-    if gathering.wait.policy == "first":
-        for id, record in gathering.ended.items():
-            return waits.Joined((id,), record.end_seq)
+    if gathering.wait.policy == "first" and gathering.ended:
+        first = min(gathering.ended.values(), key=lambda record: record.end_seq)
+        return waits.Joined((first.id,), first.end_seq)
     return None if gathering.pending else waits.Joined(gathering.wait.ids, 0)

@@ -14,6 +14,7 @@ from harness.runtime.core.accounts import Accounts
 from harness.runtime.core.admission import Admission
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.deadlocks import Deadlocks
+from harness.runtime.core.dormancy import Dormancy
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.gates import Gates
 from harness.runtime.core.life import Life
@@ -51,9 +52,10 @@ class Runner:
         def now_ms() -> int:
             return round(clock() * 1000)
 
-        def on_timer(id: str) -> None:
-            if node := table.live(id):
+        def on_timer(id: str) -> bool:
+            if not (turned := dormancy.turn_page(id)) and (node := table.live(id)):
                 agenda.advance(node)
+            return turned
 
         def harness() -> Any:
             return self.harness
@@ -65,9 +67,10 @@ class Runner:
         timers = self.timers = Timers(loop, now_ms, on_timer)
         life = self.life = Life(writer)
         table = self.table = Table(store, writer)
-        agenda = self.agenda = Agenda()
+        dormancy = self.dormancy = Dormancy(store, writer, timers, registry, table)
+        agenda = self.agenda = Agenda(writer)
         endings = self.endings = Endings(table, agenda, writer)
-        waiters = self.waiters = Waiters(loop, table, agenda, endings)
+        waiters = self.waiters = Waiters(loop, writer, table, agenda, endings)
         self.elsewhere = Elsewhere(store.partition, store.whole(), loop, writer, table, waiters)
         host = self.handles = Handles(
             loop, life, writer, barrier, registry, table, endings, waiters, self.elsewhere
@@ -88,7 +91,7 @@ class Runner:
         self.questions, self.sending = questions, Sending(table, mail, starter, bounds, host)
         suspects = self.suspects = Suspects(loop, life, table, agenda, restart_limit)
         supervisor = self.supervisor = Supervisor(
-            loop, life, writer, table, agenda, gates, admission, deadlocks, suspects
+            loop, life, writer, barrier, table, agenda, gates, admission, deadlocks, suspects
         )
         self.services = Services(
             loop=loop,
@@ -137,4 +140,4 @@ class Runner:
             supervisor=supervisor,
             code=Dispatch(self.services),
         )
-        agenda.step = self.scheduler.step
+        agenda.step, agenda.later = self.scheduler.step, supervisor.later

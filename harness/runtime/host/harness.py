@@ -315,7 +315,7 @@ class Harness(Locals, Scheduling):
     def next_due_ms(self) -> int | None:
         """When a stored timer, a rate limit or a schedule next lets work go on."""
         runner = self._runner
-        times = runner.timers.next_ms(), runner.gates.next_ms(), self._do.schedules.next_ms()
+        times = runner.dormancy.next_ms(), runner.gates.next_ms(), self._do.schedules.next_ms()
         return min(filter(None, times), default=None)
 
     async def idle(self) -> None:
@@ -326,6 +326,8 @@ class Harness(Locals, Scheduling):
             await self._durable()
             if supervisor.executing:
                 await supervisor.next_idle().wait()
+            elif self._runner.timers.is_behind:
+                await self._runner.loop.pause()
             elif (upkeep := self._pruning.under_way()) is not None:
                 await upkeep.wait()
             elif not self._runner.deadlocks.look_now() and not self._runner.writer.busy:
@@ -370,7 +372,7 @@ class Harness(Locals, Scheduling):
 
     async def delete(self, id: Target) -> bool:
         """Erase one finished run and all that it wrote, from every file. False if there is none."""
-        self._life.check_alive()
+        await self._pruning.until_let_in()
         eraser = self._pruning.eraser
         await eraser.until_done(ticket := eraser.begin([id], authored=True))
         return ticket.erasure.found
@@ -386,7 +388,7 @@ class Harness(Locals, Scheduling):
 
         As with `delete`, no cancellation or crash leaves a part, and no file holds it afterwards.
         """
-        self._life.check_alive()
+        await self._pruning.until_let_in()
         eraser = self._pruning.eraser
         return await eraser.until_done(eraser.begin(work, streams, entries))
 

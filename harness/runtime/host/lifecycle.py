@@ -11,13 +11,16 @@ from harness.define.errors import JournalError
 from harness.rules import transitions
 from harness.rules.records import CLOSED, LOOPS, NULL, OPENED, RUNS, Ending, Record
 from harness.rules.recovery import Recovery, plan_recovery
+from harness.runtime.core.node import Attempt
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.listener import Listener
 from harness.runtime.host.pruning import Pruning
 from harness.runtime.host.recovering import Plan
 from harness.runtime.host.retaining import Retention
 from harness.runtime.host.timekeeper import Timekeeper
+from harness.runtime.io import slices
 from harness.runtime.io.loop import Flag, Job, protected
+from harness.runtime.io.slices import Sliced
 
 _SHUT_DOWN = Ending("aborted", NULL, "aborted", "the harness shut down, and its asker can't resume")
 
@@ -50,27 +53,39 @@ class Lifecycle:
         self.stop_host: Callable[[], object] | None = None
         self._lifespans: dict[Callable[[Any], AsyncIterator[None]], _Lifespan] = {}
         self._listening: Job | None = None
-        self._opened_seq = 0
+        self._to_cancel: list[Attempt] = []
+        self._recovering, self._opened_seq = False, 0
         runner.loop.on_error = self.halt
 
-    def preview(self) -> Plan:
+    async def preview(self) -> Plan:
         """Decide what a recovery would do now, and store nothing."""
         plan = Plan(self._runner)
+        for _ in plan.make():
+            await self._runner.loop.pause()
+            self._life.check_alive()
         self.recovery = plan.summary
         return plan
 
-    async def resume(self) -> None:
-        """Record the recovery, ready the extensions, and let work run."""
+    def _record(self, plan: Plan) -> Sliced:
         runner = self._runner
-        while (upkeep := self._pruning.under_way()) is not None:
-            await upkeep.wait()
-            self._life.check_alive()
-        runner.restoration.check()
-        self.preview().carry_out()
+        yield from plan.carry_out()
         self._life.move("starting")
         if runner.store.loops()[-1:] != [runner.loop.name]:
             runner.writer.entry(LOOPS, f'"{runner.loop.name}"')
         self._opened_seq = runner.writer.entry(RUNS, OPENED)
+        runner.registry.on_change = runner.dormancy.on_new_code
+
+    async def resume(self) -> None:
+        """Record the recovery, ready the extensions, and let work run."""
+        runner = self._runner
+        async with self._pruning.kept_out():
+            if self._recovering:
+                return
+            runner.restoration.check()
+            plan, self._recovering = await self.preview(), True
+            if not runner.writer.in_one_commit(self._record(plan)):
+                await runner.barrier.durable()
+            del plan  # It holds the first form of every record.
         await self._pruning.eraser.catch_up()  # No code may find half of what was deleted.
         self._schedules.load()
         if any(each.lifespans for each in runner.registry.extensions.values()):
@@ -108,6 +123,7 @@ class Lifecycle:
             runner.agenda.hold()
             runner.supervisor.executing += 1
             runner.loop.start(ready_first)
+        runner.dormancy.on_new_code(changed)
         runner.scheduler.on_new_code(changed)
         self._schedules.on_new_code()
 
@@ -152,10 +168,12 @@ class Lifecycle:
         self._life.move("closing")
         runner.agenda.hold()
         runner.registry.on_change = None
-        for node in list(runner.table.nodes.values()):
-            if (attempt := node.attempt) is not None:
-                attempt.call_off()
-                attempt.cancel()
+        attempts = [node.attempt for node in runner.table.nodes.values() if node.attempt]
+        for attempt in attempts:
+            attempt.call_off()
+        for attempt in attempts[: slices.ITEMS_MAX]:  # The close cancels the rest.
+            attempt.cancel()
+        self._to_cancel = attempts[slices.ITEMS_MAX :]
 
     def _release_waiters(self) -> None:
         runner = self._runner
@@ -190,6 +208,10 @@ class Lifecycle:
         runner.elsewhere.stop()
         if self._listening is not None:
             self._listening.cancel()
+        for attempts in slices.of(self._to_cancel):
+            await runner.loop.pause()
+            for attempt in attempts:
+                attempt.cancel()
         for lifespan in self._lifespans.values():
             if not lifespan.ready.is_set():
                 await runner.loop.pause()
@@ -199,6 +221,9 @@ class Lifecycle:
         for lifespan in reversed(self._lifespans.values()):
             lifespan.stop.set()
             await lifespan.gone.wait()
+        if self._recovering and not self._opened_seq:  # The recovery is still being recorded.
+            with suppress(JournalError):
+                await runner.barrier.durable()
         if self._opened_seq:
             self._cancel_doomed_questions()
             runner.gates.stop(runner.admission.step_aside)
@@ -210,8 +235,8 @@ class Lifecycle:
     def _cancel_doomed_questions(self) -> None:
         runner, table = self._runner, self._runner.table
         records: dict[str, Record] = {}
-        for node in table.nodes.values():
-            above = node if node.record.kind == "question" and not node.record.stopping else None
+        for node in runner.questions.open.values():
+            above = None if node.record.stopping else node
             while above is not None:
                 records[above.record.id], above = above.record, above.owner
         definitions = runner.registry.definitions

@@ -82,7 +82,7 @@ async def open_on(
         try:
             with loop.host_scope() as life.stop_host:
                 if paused:
-                    life.preview()
+                    await life.preview()
                 else:
                     await life.resume()
                 yield runner.harness

@@ -1,7 +1,8 @@
 """Removes old finished work, and the old history of work that goes on."""
 
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from harness.journal.outlines import Outline
 from harness.rules import forgetting, keys
 from harness.rules.commands import REPLIES
 from harness.rules.forgetting import CLOCK, PRUNED, Erasure, Horizon, Scope
-from harness.rules.records import RATES, RUNS
+from harness.rules.records import FITS, RATES, RUNS
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.erasing import Eraser
 from harness.runtime.host.needs import Needs, Tree
@@ -37,10 +38,30 @@ class Pruning:
         self._runner = runner
         self.eraser = Eraser(runner)
         self._turn: Flag | None = None
+        self._kept_out: Flag | None = None
 
     def under_way(self) -> Flag | None:
         """A flag for the end of a prune or an erasure, if there is one."""
         return self.eraser.under_way() if self._turn is None else self._turn
+
+    @asynccontextmanager
+    async def kept_out(self) -> AsyncIterator[None]:
+        """A block in which nothing is deleted, so that what a recovery has read stays true."""
+        while (upkeep := self.under_way()) is not None:
+            await upkeep.wait()
+            self._runner.life.check_alive()
+        self._turn = self._kept_out = turn = self._runner.loop.flag()
+        try:
+            yield
+        finally:
+            self._turn = self._kept_out = None
+            turn.set()
+
+    async def until_let_in(self) -> None:
+        """What must come before `eraser.begin`, unless the recovery is sure to be over."""
+        while self._kept_out is not None:
+            await self._kept_out.wait()
+        self._runner.life.check_alive()
 
     async def prune(
         self,
@@ -229,7 +250,8 @@ class _Prune:
 
     def _entry_test(self) -> Callable[[Outline, str, bool], bool]:
         runner, scope = self._runner, self._scope
-        last_run = max((each.seq for each in runner.store.latest(stream=RUNS)), default=0)
+        # Of these the last entry counts: one tells whether its runner crashed.
+        last = {name: each.seq for name, each in runner.store.latest_of([RUNS, FITS]).items()}
         periods_ms = (limit.period_ms for limit, _ in runner.registry.limits.values())
         rates_ms = max(_REPLY_MS_MIN, max(periods_ms, default=0))
         # The rate limits may not be installed, and a reply may guard a queued command.
@@ -239,8 +261,8 @@ class _Prune:
             if stream.startswith((REPLIES, RATES)):
                 kept_ms = rates_ms if stream.startswith(RATES) else _REPLY_MS_MIN
                 return not paused and row.at_ms < self._now_ms - kept_ms
-            if stream == RUNS:
-                return row.seq < last_run  # The last one tells whether its runner crashed.
+            if stream in last:
+                return row.seq < last[stream]
             if stream in (PRUNED, CLOCK):
                 return True
             return scope.has_stream(stream) and not (writer_lives and self._is_reread(row))

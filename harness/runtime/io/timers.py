@@ -3,22 +3,29 @@
 import heapq
 from collections.abc import Callable
 
+from harness.runtime.io import slices
 from harness.runtime.io.loop import Flag, Loop
 
 # The event loop's clock stands still while the machine is suspended, and ignores a set clock.
 _RECHECK_SECONDS = 1
-_FIRED_AT_ONCE = 256
 
 
 class Timers:
-    """Calls `fire(key)` once `now_ms()` has reached the time that was last set for the key."""
+    """Calls `fire(key)` once `now_ms()` has reached the time that was last set for the key.
 
-    def __init__(self, loop: Loop, now_ms: Callable[[], int], fire: Callable[[str], None]) -> None:
+    `fire` gives True if it has done a whole slice of work.
+    """
+
+    def __init__(
+        self, loop: Loop, now_ms: Callable[[], int], fire: Callable[[str], bool | None]
+    ) -> None:
         self._loop, self._now_ms, self._fire = loop, now_ms, fire
         self._due: dict[str, int] = {}
         self._heap: list[tuple[int, str]] = []  # It also has times that no longer hold.
         self._alarm: Flag | None = None
         self._running = False
+        self.is_behind = False
+        """Whether timers that are due are waiting for their turn."""
 
     def set(self, key: str, due_ms: int | None) -> None:
         """Set, move or, with None, cancel a timer."""
@@ -29,18 +36,29 @@ class Timers:
             return
         self._due[key] = due_ms
         if len(self._heap) > 2 * len(self._due) + 64:
-            self._heap = sorted((due, key) for key, due in self._due.items())
+            self._rebuild()
             self.recheck()
         elif not self._heap or due_ms < self._heap[0][0]:
             self.recheck()
         heapq.heappush(self._heap, (due_ms, key))
 
-    def next_ms(self) -> int | None:
-        """When the first timer is due."""
-        heap = self._heap
+    def _rebuild(self) -> None:
+        self._heap = list(zip(self._due.values(), self._due, strict=True))
+        heapq.heapify(self._heap)
+
+    def next_key(self) -> str | None:
+        """The key of the first timer."""
+        heap, worth_popping = self._heap, len(self._heap) // 16 + 64
         while heap and self._due.get(heap[0][1]) != heap[0][0]:
             heapq.heappop(heap)
-        return heap[0][0] if heap else None
+            if not (worth_popping := worth_popping - 1):
+                self._rebuild()
+                heap = self._heap
+        return heap[0][1] if heap else None
+
+    def next_ms(self) -> int | None:
+        """When the first timer is due."""
+        return None if self.next_key() is None else self._heap[0][0]
 
     def recheck(self) -> None:
         """Look at the clock soon."""
@@ -51,16 +69,19 @@ class Timers:
             self._loop.start(self._run)
 
     async def _run(self) -> None:
-        fired = 0
+        left, self.is_behind = slices.ITEMS_MAX, False
         while (due_ms := self.next_ms()) is not None:
             seconds = (due_ms - self._now_ms()) / 1000
+            if seconds <= 0 and not left:  # The rest come after the jobs that these have made.
+                self.is_behind = True
+                self._loop.start(self._run)
+                return
             if seconds <= 0:
                 _, key = heapq.heappop(self._heap)
                 del self._due[key]
-                self._fire(key)
-                if not (fired := (fired + 1) % _FIRED_AT_ONCE):
-                    await self._loop.pause()
+                left = 0 if self._fire(key) else left - 1
                 continue
+            left = slices.ITEMS_MAX
             self._alarm = self._loop.flag()
             patience = seconds if self._loop.virtual else min(seconds, _RECHECK_SECONDS)
             await self._loop.wait(self._alarm, patience)

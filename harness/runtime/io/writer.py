@@ -2,14 +2,18 @@
 
 import functools
 import logging
+import math
 import time
+from collections import deque
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from harness.define.errors import JournalError
 from harness.journal import Batch, Event, Store
 from harness.rules.records import EventKind
+from harness.runtime.io import slices
 from harness.runtime.io.loop import Flag, Job, Loop
+from harness.runtime.io.slices import Sliced
 
 log = logging.getLogger("harness")
 # A hop to a thread costs as much as a sync on a fast disk, so only slow commits make it.
@@ -33,6 +37,7 @@ class Writer(Job):
         self.on_commit: list[Callable[[float], object]] = []
         self._after: list[Callable[[], object]] = []
         self._after_this: list[Callable[[], object]] = []
+        self._unfinished: deque[Sliced] = deque()
         self._watchers: WeakValueDictionary[str | None, Flag] = WeakValueDictionary()
         self._watched = False
         self._seconds = 0.0  # How long the last commit took.
@@ -41,6 +46,12 @@ class Writer(Job):
     def busy(self) -> bool:
         """Whether some change is not yet durable."""
         return self.dirty or self.committing
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether so much waits to be durable that more had better not be begun."""
+        waiting = len(self._after) + len(self._after_this)
+        return max(waiting, self.seq - self.durable_seq) > slices.BATCH_MAX
 
     def check(self) -> None:
         """Raise if a commit has failed."""
@@ -77,6 +88,14 @@ class Writer(Job):
         else:
             fn()
 
+    def in_one_commit(self, work: Sliced) -> bool:
+        """Do a slice of some work, and the rest ahead of the next commit. True if it is done."""
+        for _ in work:
+            self._unfinished.append(work)
+            self.touch()
+            return False
+        return True
+
     def next_event(self, stream: str | None) -> Flag:
         """A flag that is set by the next commit with an event, or with an entry of `stream`."""
         self._watched = True
@@ -95,22 +114,39 @@ class Writer(Job):
     async def run(self) -> None:
         if self.failed or self.cancelled:
             return
-        batch, seq = self.batch, self.seq
-        self.batch, self._after_this, self._after = Batch(), self._after, []
-        self.dirty, self.committing, self.committing_batch = False, True, batch
         try:
-            self._store.stage(batch)
+            while self._unfinished:
+                await self._loop.pause()
+                for _ in self._unfinished.popleft():
+                    await self._loop.pause()
+            batch, seq = self.batch, self.seq
+            self.batch, self._after_this, self._after = Batch(), self._after, []
+            self.dirty, self.committing, self.committing_batch = False, True, batch
+            if batch.rows <= slices.ROWS_MAX:
+                self._store.stage(batch)
+            else:
+                for part in batch.parts(slices.ROWS_MAX):
+                    await self._loop.pause()
+                    self._store.stage(part)
+                self._seconds = math.inf
             if (
                 self._seconds > _INLINE_SECONDS_MAX or self._store.remote
             ) and not self._loop.virtual:
                 await self._loop.in_thread(self._commit)
             else:
                 self._commit()
+            self.durable_seq = seq
+            # While it counts as committing, later callbacks line up behind these.
+            while len(due := self._after_this) > slices.ITEMS_MAX:
+                for fn in due[: slices.ITEMS_MAX]:
+                    fn()
+                del due[: slices.ITEMS_MAX]
+                await self._loop.pause()
         except BaseException:
             # Its outcome is unknown. `committing` stays set, so nothing more is called durable.
             self.failed = True
             raise
-        self.committing, self.committing_batch, self.durable_seq = False, None, seq
+        self.committing, self.committing_batch = False, None
         if self.dirty:
             self._loop.submit_last(self)
         due, self._after_this = self._after_this, []
