@@ -116,6 +116,8 @@ def path_of(value: Any, culprit: Any, path: str = "$") -> str | None:
 
 def difference(given: Any, read: Any) -> str | None:
     """The first way in which `read`, which came back from JSON, is not `given`."""
+    if type(given) is type(read) and type(given) in _CONTAINERS and not (given or read):
+        return None
     found = _change(given, read)
     return found and found[1].replace("@", f"`${found[0]}`", 1)
 

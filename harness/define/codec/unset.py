@@ -38,7 +38,7 @@ def _unset(value: Any, kept: list[bool]) -> dict[Any, Any]:
             if name in given:
                 continue
             item = members.get(name)
-            if default is not _KEPT and (item is default or not difference(item, default)):
+            if item is default or (default is not _KEPT and not difference(item, default)):
                 found[name] = True
             else:
                 kept.append(True)
@@ -48,12 +48,13 @@ def _unset(value: Any, kept: list[bool]) -> dict[Any, Any]:
         if value.__pydantic_extra__:
             kept.append(True)
     elif cls is list or cls is tuple or cls is dict:
-        if all(map(_is_inert, set(map(type, value.values() if cls is dict else value)))):
+        kinds = set(map(type, value.values() if cls is dict else value))
+        if kinds <= _SCALARS or all(map(_is_inert, kinds)):
             return found
         for key, item in value.items() if cls is dict else enumerate(value):
             if type(key) is not int and (type(key) is not str or key == "__all__"):
                 kept.append(True)  # No tree can name such a key.
-            elif inner := _unset(item, kept):
+            elif type(item) not in _SCALARS and (inner := _unset(item, kept)):
                 found[key] = inner
     elif issubclass(cls, RootModel):
         return _unset(value.root, kept)
