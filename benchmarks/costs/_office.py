@@ -59,6 +59,18 @@ async def decline() -> None:
     raise NoEffect("declined")
 
 
+@office.tool(replay="safe")
+async def race(ctx: Context, id: str) -> None:
+    await ctx.send(id, Ping(), start=Account())
+    await ctx.first([ctx.start(Child(1)), Ping], timeout=3600)
+    ctx.append(id, "won", live=True)
+
+
+@office.tool(replay="safe", limit=1)
+async def queue(ctx: Context) -> None:
+    await ctx.receive(Ping)
+
+
 class Polite(Model):
     name = "polite"
 
@@ -80,6 +92,8 @@ def yearly(name: str) -> Schedule:
 
 async def fill(h: Harness, n: int) -> None:
     """Store `n` finished tasks, a fifth as many parked ones, and less of all else."""
+    await h.start_all({f"old-{i}": Child(i) for i in range(100)})
+    await h.start_all([queue() for _ in range(1 + n // 20)])
     for first in range(0, n, _AT_ONCE):
         count = min(_AT_ONCE, n - first)
         await h.start_all([*map(Child, range(count)), *(Account() for _ in range(count // 5))])

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, chdir
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from benchmarks.costs._office import (
     clerk,
     decline,
     fill,
+    queue,
+    race,
     yearly,
 )
 from benchmarks.drivers.work import Child
@@ -38,12 +41,16 @@ _ids = (f"id-{i}" for i in itertools.count())
 
 
 class Operation(NamedTuple):
-    """`do(door, id)` is timed, with a host or a client as the door. `ready(h, id)` comes first."""
+    """`do(door, id)` is timed, with a host or a client as the door. `ready(h, id)` comes first.
+
+    An operation with `old` gets the id of some of the journal's oldest work.
+    """
 
     name: str
     do: Callable[[Any, str], Any]
     command: str | None = None
     ready: Callable[[Harness, str], Any] | None = None
+    old: bool = False
 
 
 def having(work: Callable[[], Any]) -> Callable[[Harness, str], Any]:
@@ -76,6 +83,13 @@ _DONE, _PARKED = having(lambda: Child(1)), having(Account)
 OPERATIONS = [
     Operation("call", lambda d, id: d.call(Child(1), id=id)),
     Operation("start", lambda d, id: d.start(Account(), id=id), "start j.db Account"),
+    Operation("start 100", lambda d, id: d.start_all([Child(1)] * 100)),
+    Operation(
+        "start, with a priority",
+        lambda d, id: d.start(queue(), priority=1),
+        "start j.db queue --priority 1",
+    ),
+    Operation("call a tool that sends and races", lambda d, id: d.call(race(id))),
     Operation("send", lambda d, id: d.send(id, Ping()), "send j.db {id} Ping", _PARKED),
     Operation("send, with a start", lambda d, id: d.send(id, Ping(), start=Account())),
     Operation(
@@ -101,6 +115,11 @@ OPERATIONS = [
     Operation(
         "trigger one", lambda d, id: d.trigger(id), "schedule trigger j.db {id}", _add_schedule
     ),
+    Operation(
+        "backfill 10 firings",
+        lambda d, id: d.backfill(id, *(datetime(year, 1, 1, tzinfo=UTC) for year in (2001, 2010))),
+        ready=_add_schedule,
+    ),
     Operation("list schedules", lambda d, id: d.schedules(), "schedule list j.db"),
     Operation("record", lambda d, id: d.record(id), "inspect j.db {id}", _DONE),
     Operation("record, of no work", lambda d, id: d.record(id)),
@@ -111,9 +130,12 @@ OPERATIONS = [
     Operation("chat: ask", in_chat(lambda chat, id: chat.ask("Tea?"))),
     Operation("chat: transcript", in_chat(lambda c, id: c.transcript()), "inspect j.db long"),
     Operation("chat: state", in_chat(lambda chat, id: chat.state(Cart))),
+    Operation("chat: set_state", in_chat(lambda chat, id: chat.set_state(Cart(1)))),
+    Operation("chat: fork", in_chat(lambda chat, id: chat.fork(id))),
     Operation("chat: submissions", in_chat(lambda chat, id: chat.submissions())),
     Operation("chat: questions", in_chat(lambda chat, id: chat.questions())),
     Operation("delete", lambda d, id: d.delete(id), "delete j.db {id}", _DONE),
+    Operation("delete an old run", lambda d, id: d.delete(id), "delete j.db {id}", old=True),
     Operation("prune nothing", lambda d, id: d.prune(3600), "prune j.db --older-than 1h"),
     Operation("backup", lambda d, id: d.backup(f"{id}.db"), "backup j.db {id}.db"),
 ]
@@ -122,6 +144,7 @@ OPERATIONS = [
 async def finish(given: Any) -> Any:
     """Wait for what a method gives, and for a receipt's reply."""
     value = await given if inspect.isawaitable(given) else given
+    value = value[-1] if isinstance(value, list) and value else value
     return await value.reply() if hasattr(value, "reply") else value
 
 
@@ -141,9 +164,10 @@ async def run_command(line: str, id: str) -> None:
 
 async def measure(operations: list[Operation], n: int, repeats: int) -> list[list[float | None]]:
     """For each operation and way, the CPU of the runner and its caller together."""
+    old_ids = (f"old-{i}" for i in itertools.count())
 
     async def once(operation: Operation, way: str) -> float:
-        id = next(_ids)
+        id = next(old_ids if operation.old else _ids)
         if operation.ready:
             await operation.ready(h, id)
         await h.idle()

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, Self, TypeVar, get_args
 
 import msgspec
+from msgspec.structs import astuple
 
 from harness.define.errors import BadValue, JournalError
 from harness.define.outcome import FinalStatus
@@ -30,8 +31,19 @@ FINAL_STATUSES: tuple[str, ...] = get_args(FinalStatus)
 STATUSES = ("pending", "held", "running", "waiting", "blocked", "ending", *FINAL_STATUSES)
 _PAGE_ROWS = 500
 _FAR = 2**62
-_EVENT_ROWS = list[tuple[int, int, str, EventKind, str, int, str | None]]
 _SIGNAL_ROWS = list[tuple[int, str, str, str | None, str, bool | int]]
+
+
+class _EventRow(msgspec.Struct, array_like=True):
+    """Not a tuple, whose annotations msgspec would read again for each query."""
+
+    seq: int
+    at_ms: int
+    task: str
+    kind: EventKind
+    detail: str
+    previous: int
+    stream: str | None
 
 
 def _pages(names: Sequence[str]) -> Iterator[str]:
@@ -307,7 +319,7 @@ class Reader(abc.ABC):
 
     def _events(self, sql: str, *given: Any) -> list[Event]:
         rows = self.rows(sql, given)  # Checking them costs more than a query that finds none.
-        return [Event(*row) for row in self.typed(rows, _EVENT_ROWS)] if rows else []
+        return [Event(*astuple(row)) for row in self.typed(rows, list[_EventRow])] if rows else []
 
     def _signals(self, sql: str, *given: Any) -> list[Queued]:
         rows = self.typed(self.rows(sql, given), _SIGNAL_ROWS)
