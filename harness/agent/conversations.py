@@ -35,6 +35,7 @@ from harness.agent.transcript import (
     Transcript,
     read_conversation,
     submissions_among,
+    unfinished_runs,
 )
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
@@ -120,7 +121,8 @@ class Conversation(Generic[T]):
 
     async def submissions(self) -> list[Submission[T]]:
         """Those that haven't ended, oldest first."""
-        handles = [await self._h.handle(id) for id in submissions_among(self._h.live(), self.id)]
+        runs = unfinished_runs(self._h.journal, self.id)
+        handles = [await self._h.handle(id) for id in submissions_among(runs, self.id)]
         return [Submission(self._h, handle) for handle in handles if handle]
 
     def questions(self) -> list[ChatQuestion]:

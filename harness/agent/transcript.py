@@ -31,6 +31,7 @@ from harness.agent.entries import (
 from harness.agent.model import Message, ModelMessage, Text, ToolResult, Usage, UserMessage
 from harness.agent.prices import NANO
 from harness.journal import Reader, Record
+from harness.rules import partitions
 
 _MESSAGES = (UserMessage, ModelMessage, ToolResult)
 _SHARED_WITH_FORKS = (
@@ -189,6 +190,19 @@ def conversation_of(record: Record) -> str | None:
     if address.kind != RUN_TAG or (record.kind == "tool" and record.began_ms is not None):
         return None
     return address.conversation or "@" + record.id
+
+
+def unfinished_runs(reader: Reader, conversation: str) -> list[Record]:
+    """One conversation's runs, oldest first. It reads hardly any other parked work."""
+    reader = reader.reader_of(partitions.owner_of_conversation(conversation))
+    found = [*reader.records(status="unfinished", dormant=False)]
+    # A run is dormant only until the time that it was started for.
+    for name in reader.dormant_names() if reader.stored_format() > 1 else ():
+        samples = reader.records_by_id([id for _, _, id in reader.dormant(name, None, 1)])
+        if any(map(conversation_of, samples.values())):
+            found += reader.records(status="unfinished", name=name)
+    mine = {record.seq: record for record in found if conversation_of(record) == conversation}
+    return [mine[seq] for seq in sorted(mine)]
 
 
 def submissions_among(records: list[Record], conversation: str) -> list[str]:

@@ -28,7 +28,12 @@ from harness.agent.run import WhenBusy
 from harness.agent.state import value_of
 from harness.agent.submitting import check_conversation_id
 from harness.agent.toolbox import names_of
-from harness.agent.transcript import Transcript, read_conversation, submissions_among
+from harness.agent.transcript import (
+    Transcript,
+    read_conversation,
+    submissions_among,
+    unfinished_runs,
+)
 from harness.client import forms
 from harness.client.packing import new_uid
 from harness.client.receipts import AsyncHandle, AsyncStarted
@@ -80,7 +85,10 @@ class AsyncConversation(Generic[T]):
 
     async def submissions(self) -> list[AsyncHandle[T]]:
         """Those that haven't ended, oldest first."""
-        ids = submissions_among(await self._client.live(), self.id)
+        await self._client._link.catch_up()
+        coming = await self._client._remote.coming(lambda record: True, self.id)
+        runs = await self._client.read(lambda reader: unfinished_runs(reader, self.id)) or []
+        ids = submissions_among([*runs, *(each.record for each in coming)], self.id)
         return [handle for id in ids if (handle := await self._client.handle(id))]
 
     async def abort(self) -> int:

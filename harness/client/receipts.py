@@ -167,7 +167,7 @@ class Remote:
         return None if record is None else queued.Queued("", record)
 
     async def coming(self, wanted: Callable[[Record], bool], text: str) -> list[queued.Queued]:
-        """The wanted work whose start is queued, oldest first. Its id or its name holds `text`."""
+        """The wanted work whose start is queued, oldest first. Its command holds `text`."""
         texts = await self.link.queued(msgspec.json.encode(text).decode()[1:-1])
         if not texts:
             return []

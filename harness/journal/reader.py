@@ -17,6 +17,7 @@ from harness.rules.partitions import Partition
 from harness.rules.records import (
     BACKUP,
     LOOPS,
+    NEVER_MS,
     OPENED,
     RESTORED,
     RUNS,
@@ -29,6 +30,7 @@ from harness.rules.records import (
 T = TypeVar("T")
 FINAL_STATUSES: tuple[str, ...] = get_args(FinalStatus)
 STATUSES = ("pending", "held", "running", "waiting", "blocked", "ending", *FINAL_STATUSES)
+Dormant = tuple[int, int, str]  # A row's `dormant_until_ms`, `seq` and `id`.
 _PAGE_ROWS = 500
 _FAR = 2**62
 _SIGNAL_ROWS = list[tuple[int, str, str, str | None, str, bool | int]]
@@ -219,6 +221,19 @@ class Reader(abc.ABC):
             page = self._records(sql, before, name, *span, most)
             before, most = page[-1].seq if len(page) == most else 0, min(4 * most, _PAGE_ROWS)
             yield from page if exact else (each for each in page if each.status in wanted)
+
+    def dormant_names(self) -> Iterator[str]:
+        """The names that some dormant record has."""
+        name = ""
+        while found := self.rows(self.queries.dormant_name, (name,)):
+            [(name,)] = self.typed(found, list[tuple[str]])
+            yield name
+
+    def dormant(self, name: str, after: Dormant | None, limit: int) -> list[Dormant]:
+        """The next dormant rows of a name, those that are due first."""
+        until_ms, seq, _ = after or (-NEVER_MS, 0, "")
+        rows = self.rows(self.queries.dormant, (name, until_ms, seq, limit))
+        return self.typed(rows, list[Dormant])
 
     def status_tests(self, stored: Sequence[str], dormant: bool = True) -> str:
         """The `FILTERS` for rows with any of these values of `status`, or with any at all."""

@@ -13,10 +13,9 @@ from harness.define.policies import Bounds
 from harness.journal.formats import FORMAT, read_records
 from harness.journal.reader import Move, Reader
 from harness.journal.sharing import SharedLimits
-from harness.rules.records import NEVER_MS, Event, Queued, Record, encode_record
+from harness.rules.records import Event, Queued, Record, encode_record
 
 Sync = Literal["full", "normal"]
-Dormant = tuple[int, int, str]  # A row's `dormant_until_ms`, `seq` and `id`.
 
 
 class Batch(msgspec.Struct):
@@ -115,19 +114,6 @@ class Store(Reader):
     def mark_moved(self, move: Move) -> None:
         """Store durably that the journal is going or gone. It then refuses runners and commands."""
         raise JournalError(f"{self.name} is in a store that can't record a move: back it up")
-
-    def dormant_names(self) -> Iterator[str]:
-        """The names that some dormant record has."""
-        name = ""
-        while found := self.rows(self.queries.dormant_name, (name,)):
-            [(name,)] = self.typed(found, list[tuple[str]])
-            yield name
-
-    def dormant(self, name: str, after: Dormant | None, limit: int) -> list[Dormant]:
-        """The next dormant rows of a name, those that are due first."""
-        until_ms, seq, _ = after or (-NEVER_MS, 0, "")
-        rows = self.rows(self.queries.dormant, (name, until_ms, seq, limit))
-        return self.typed(rows, list[Dormant])
 
     def _records(self, sql: str, *given: Any) -> list[Record]:
         return read_records(self.name, FORMAT, self.rows(sql, given))

@@ -9,6 +9,7 @@ from harness import BadValue, Call, Context, DefinitionError, KeyConflict, conne
 from harness.agent import Agent, Budget, change_state, conversation
 from harness.blocking import open_harness
 from harness.testing import ScriptedModel
+from tests.clients.counting import Tally, app
 
 
 @dataclass
@@ -107,3 +108,15 @@ def test_a_synchronous_client_forks_and_compacts(location, ext):
         assert fork.ask("Again") == "Two."
         assert "She said hello." in texts(model.requests[-1].messages)[0]
         assert texts(chat.transcript()) == ["Hello", "One."]
+
+
+async def test_submissions_include_a_delayed_one_and_skip_other_parked_work(location, opened, ext):
+    clerk = ext.add(Agent("clerk", model=ScriptedModel("One.")))
+    async with opened(ext, app) as h, connect_async(location) as client:
+        await h.start_all([Tally(), Tally()], at=3600)
+        await h.start(clerk("Not mine", conversation="other"), at=60)
+        later = [await h.start(clerk("Hello", conversation="c"), at=at) for at in (7200, 3600)]
+        chat, hosts = client.conversation("c", clerk), await conversation(h, "c", clerk)
+        for submissions in (await chat.submissions(), await hosts.submissions()):
+            assert [each.id for each in submissions] == [each.id for each in later]
+        assert await chat.abort() == 2

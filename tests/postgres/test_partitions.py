@@ -283,6 +283,8 @@ async def test_a_conversation_has_one_partition_and_so_must_its_forks_and_runs(u
         assert len(await second_copy.transcript()) == 9
         with pytest.raises(DefinitionError, match="can't be a fork"):
             await copy.fork(HERE)
+        later = await client.start(clerk("Later", conversation=THERE), at=3600)
+        assert await client.conversation(THERE, clerk).submissions() == [later]
 
 
 @on("asyncio")

@@ -5,7 +5,7 @@ import msgspec
 from harness.define.registry import Registry
 from harness.journal import Store
 from harness.journal.formats import damaged
-from harness.journal.store import Dormant
+from harness.journal.reader import Dormant
 from harness.rules.fitting import Marks, fits, marks_of
 from harness.rules.records import FITS, NEVER_MS
 from harness.runtime.core.table import Table
