@@ -1,4 +1,4 @@
-"""The program whose journals are kept here."""
+"""The program whose journals of format 1 are kept here, as release 0.1.0 wrote them."""
 
 import gzip
 import sys

@@ -1,4 +1,4 @@
-"""A journal of each format opens whole, and its unfinished work finishes."""
+"""A journal of format 1 opens whole, and its unfinished work finishes."""
 
 import gzip
 from pathlib import Path
