@@ -50,6 +50,7 @@ class Codec:
         except (TypeError, NameError, ImportError) as error:
             raise DefinitionError(f"{subject} can't be stored as JSON: {error}") from error
         self._load = self._form.loader()
+        self._encode_sure: Callable[[Any], bytes] = encode if self._form.is_native else self._encode
         self._has_handles = any(shape.cls is Handle for shape in shapes)
 
     def _check(self, shape: Shape) -> None:
@@ -107,8 +108,16 @@ class Codec:
         return schema_of(self.annotation)
 
     def _make_guard(self) -> Guard:
-        self._guard = Guard(self._shape, lambda shape: self._forms.model(shape).shape)
-        return self._guard
+        guard = Guard(self._shape, lambda shape: self._forms.model(shape).shape)
+        if guard.models and not guard.has_aliases:
+            from harness.define.codec.unset import encoder_of
+
+            self._encode_sure = encoder_of(guard.models)
+        self._guard = guard
+        return guard
+
+    def _encode(self, value: Any, way: int = 0) -> bytes:
+        return encode(self._form.write(value, way))
 
     def decode(self, data: Any, host: Host | None = None, strict: bool | None = None) -> Any:
         """Read stored JSON, or with `strict`, JSON-like data. Handles in it belong to `host`."""
@@ -133,9 +142,9 @@ class Codec:
 
     def _rewrite(self, value: Any) -> bytes:
         with contextlib.suppress(Exception):  # An excluded field may hold a live object.
-            return encode(self._form.write(value, 0))
+            return self._encode(value)
         try:
-            return encode(self._form.write(value, 1))
+            return self._encode(value, 1)
         except Exception as error:
             raise self._refusal(str(error)) from None
 
@@ -176,7 +185,7 @@ class Codec:
 
     def show(self, value: Any) -> bytes:
         """A value's JSON for outsiders, as `schema_of(..., shown=True)` describes it."""
-        return encode(self._form.write(value, SHOWN))
+        return self._encode(value, SHOWN)
 
     def seal_named(
         self,
@@ -212,7 +221,7 @@ class Codec:
             except (AttributeError, KeyError):  # A field that was never set.
                 is_sure = False
             if is_sure:
-                data = self._write(value, 0, bytes_max, guard.unbounded)
+                data = self._write(value, self._encode_sure, bytes_max, guard.unbounded)
                 return data, self.decode(data, host) if guard.limited else data
             refusals = []
             for way in range(3 if self._models else 1):
@@ -237,15 +246,17 @@ class Codec:
         return False
 
     def _compare(self, value: Any, way: int, bytes_max: int, host: Host | None) -> tuple[Raw, Any]:
-        data = self._write(value, way, bytes_max, True)
+        data = self._write(value, functools.partial(self._encode, way=way), bytes_max, True)
         read = self.decode(data, host)
         if found := exactness.difference(value, read):
             raise self._refusal(found)
         return data, read
 
-    def _write(self, value: Any, way: int, bytes_max: int, may_nest: bool) -> Raw:
+    def _write(
+        self, value: Any, to_json: Callable[[Any], bytes], bytes_max: int, may_nest: bool
+    ) -> Raw:
         try:
-            data = encode(value if self._form.is_native else self._form.write(value, way))
+            data = to_json(value)
         except Unsupported as error:
             (culprit,) = error.args
             path = exactness.path_of(value, culprit) or "$"

@@ -186,6 +186,8 @@ class Reader(abc.ABC):
 
     def records_by_id(self, ids: Sequence[str]) -> dict[str, Record]:
         """Those of these stored ids that have a record."""
+        if len(ids) == 1:  # Its own query takes half as long.
+            return {each.id: each for each in self._records(self.queries.record, *ids)}
         sql = self.queries.records_by_id
         return {each.id: each for page in _pages(ids) for each in self._records(sql, page)}
 

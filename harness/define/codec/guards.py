@@ -67,6 +67,10 @@ class Guard:
         """Whether an accepted value must still be read, since it may break a constraint."""
         self.unbounded = False
         """Whether an accepted value can nest to any depth."""
+        self.models: set[type] = set()
+        """The pydantic models that an accepted value can hold..."""
+        self.has_aliases = False
+        """...and whether a field of one is stored under another name than its own."""
         self._inner = inner
         self._names: dict[str, Any] = {"is_plain": is_plain, "fixed": _has_fixed_offset}
         self._functions: dict[Shape, str] = {}
@@ -139,6 +143,9 @@ class Guard:
         is_model = hasattr(cls, "model_fields_set")
         if is_model or (not is_struct(cls) and not issubclass(cls, tuple) and cls.__dictoffset__):
             lines += [f"{members} = {v}.__dict__", f"if len({members}) != {count}: return False"]
+        if is_model:
+            self.models.add(cls)
+            self.has_aliases |= any(field.key != field.name for field in shape.fields)
         if is_model and all(field.required for field in shape.fields):
             lines.append(f"if len({v}.__pydantic_fields_set__) != {count}: return False")
         for field in shape.fields:

@@ -7,10 +7,12 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
+import msgspec
 from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticUndefined
 
 from harness.define.codec.exactness import difference
+from harness.define.codec.forms import to_builtin
 from harness.define.codec.shapes import SCALARS, shape_of
 
 _SCALARS = frozenset(SCALARS)
@@ -27,6 +29,28 @@ def leaving_out_unset(value: Any) -> dict[str, Any]:
     return {"exclude": tree} if kept else {"exclude_unset": True}
 
 
+def encoder_of(models: set[type]) -> Callable[[Any], bytes]:
+    """What gives the same JSON more quickly, for a value with these models that a guard accepts."""
+    defaults = {cls: plan[0] if (plan := _plan(cls)) else [] for cls in models}
+
+    def stored_fields(value: Any) -> Any:
+        if (own := defaults.get(type(value))) is None:
+            return to_builtin(value)
+        members = value.__dict__
+        if own and len(given := value.__pydantic_fields_set__) < len(members):
+            members = members.copy()
+            for name, default in own:
+                if name not in given and _is_default(members[name], default):
+                    del members[name]
+        return members
+
+    return msgspec.json.Encoder(enc_hook=stored_fields).encode
+
+
+def _is_default(item: Any, default: Any) -> bool:
+    return item is default or (default is not _KEPT and not difference(item, default))
+
+
 def _unset(value: Any, kept: list[bool]) -> dict[Any, Any]:
     """The tree of fields to exclude. `kept` grows if an unset field has to be written."""
     cls: Any = type(value)
@@ -37,8 +61,7 @@ def _unset(value: Any, kept: list[bool]) -> dict[Any, Any]:
         for name, default in defaults:
             if name in given:
                 continue
-            item = members.get(name)
-            if item is default or (default is not _KEPT and not difference(item, default)):
+            if _is_default(members.get(name), default):
                 found[name] = True
             else:
                 kept.append(True)

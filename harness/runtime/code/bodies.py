@@ -191,14 +191,14 @@ class ToolBody(Body):
     def code(self) -> Awaitable[Any]:
         tool = self.definition
         if not tool.in_thread:
-            return tool.signature.invoke(self, self.value)  # type: ignore[no-any-return]
+            return self._invoke()  # type: ignore[no-any-return]
         if tool.inline:
             return self._in_thread_then_here()
         return self.services.loop.in_thread(self._to_its_end, for_tool=True)
 
     def _to_its_end(self) -> Any:
         """Encode the result on the thread too, so that no live value waits for the event loop."""
-        result, self._value = self._in_thread(), None
+        result = self._in_thread()
         try:
             return self.completion(result)
         except BadValue:
@@ -218,7 +218,11 @@ class ToolBody(Body):
     def _in_thread(self) -> Any:
         self.services.confirm()
         self.home = threading.get_ident()
-        return self.definition.invoke(self, self.value)
+        return self._invoke()
+
+    def _invoke(self) -> Any:
+        arguments, self._value = self.value, None  # They live no longer than the body needs them.
+        return self.definition.invoke(self, arguments)
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         services, node, tool = self.services, self.node, self.definition
