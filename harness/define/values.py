@@ -222,7 +222,13 @@ class Codec:
                 is_sure = False
             if is_sure:
                 data = self._write(value, self._encode_sure, bytes_max, guard.unbounded)
-                return data, self.decode(data, host) if guard.limited else data
+                if not guard.altered:
+                    return data, self.decode(data, host) if guard.limited else data
+                # Two values that a guard accepts are the same if their JSON is.
+                with contextlib.suppress(BadValue, AttributeError, KeyError, UnicodeError):
+                    read = self.decode(data, host)
+                    if guard.accepts(read) and Raw(self._encode_sure(read)) == data:
+                        return data, read
             refusals = []
             for way in range(3 if self._models else 1):
                 try:

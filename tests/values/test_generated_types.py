@@ -153,6 +153,11 @@ class Generator:
 
         return cls, value
 
+    def validators(self):
+        """Perhaps one that leaves each value as it is."""
+        kinds = [pydantic.model_validator(mode="after"), pydantic.field_validator("two")]
+        return {"check": self.random.choice(kinds)(lambda value: value)} if self.flip(0.4) else {}
+
     def model(self, name, fields):
         hint, make_two = fields["two"]
         options = self.random.choice(
@@ -161,7 +166,7 @@ class Generator:
         has_default = self.flip(0.5)
         two = pydantic.Field(make_two(0) if has_default else ..., **options)
         declared = {key: (each, ...) for key, (each, _) in fields.items()} | {"two": (hint, two)}
-        cls = pydantic.create_model(name, **declared)
+        cls = pydantic.create_model(name, __validators__=self.validators(), **declared)
 
         def value(risk):
             given = {key: make(risk) for key, (_, make) in fields.items()}

@@ -457,3 +457,21 @@ async def test_what_an_unsafe_call_returned_is_kept_as_text_if_it_is_refused(tmp
         outcome = await (await h.start(charge())).outcome()
     assert outcome.in_doubt and "It returned Charge(id='ch_81')" in outcome.traceback
     assert "ch_81" not in outcome.message
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Annotated[int, pydantic.AfterValidator(lambda n: n + 1)], 1),
+        (Annotated[int, pydantic.AfterValidator(bool)], 1),
+        (Annotated[list[int], pydantic.AfterValidator(tuple)], [1]),
+        (Annotated[str, pydantic.BeforeValidator(str.upper)], "a"),
+        (Annotated[str, pydantic.WrapValidator(lambda text, read: read(text) * 2)], "a"),
+        (Annotated[str, pydantic.StringConstraints(strip_whitespace=True)], " a"),
+        (dict[Annotated[str, pydantic.AfterValidator(str.upper)], int], {"a": 1}),
+    ],
+)
+def test_a_well_typed_value_that_reading_would_alter_is_refused(annotation, value):
+    model = pydantic.create_model("Altered", field=(annotation, ...))
+    with pytest.raises(BadValue, match=r"`\$\[0\]\.field"):
+        Codec(list[model], "the value").dump([model.model_construct(field=value)], 1000)

@@ -65,6 +65,8 @@ class Guard:
     def __init__(self, shape: Shape, inner: Callable[[Shape], Shape]) -> None:
         self.limited = False
         """Whether an accepted value must still be read, since it may break a constraint."""
+        self.altered = False
+        """Whether it must also be seen to be unchanged, since a validator has a say."""
         self.unbounded = False
         """Whether an accepted value can nest to any depth."""
         self.models: set[type] = set()
@@ -86,6 +88,10 @@ class Guard:
         self._names[name := f"c{next(self._count)}"] = value
         return name
 
+    def _note(self, shape: Shape) -> None:
+        self.limited |= shape.limited or shape.altered
+        self.altered |= shape.altered
+
     def _function(self, shape: Shape) -> str:
         if shape in self._functions:
             self.unbounded |= shape in self._within
@@ -99,7 +105,7 @@ class Guard:
 
     def _statements(self, shape: Shape, v: str, *, inline: bool) -> list[str]:
         """Lines that return False unless the variable `v` is sure to come back."""
-        self.limited |= shape.limited
+        self._note(shape)
         if shape.kind == "pydantic":
             return self._statements(self._inner(shape), v, inline=inline)
         if shape.kind == "noted" and (inline or not shape.recursive):
@@ -154,7 +160,8 @@ class Guard:
         return lines
 
     def _key_test(self, shape: Shape, v: str) -> str:
-        self.limited |= any(each.limited for each in shape.reach())
+        for each in shape.reach():
+            self._note(each)
         bare = shape.bare
         if bare.kind == "any":
             return f"type({v}) is str"
@@ -162,7 +169,7 @@ class Guard:
 
     def _test(self, shape: Shape, v: str) -> str:
         """An expression that is true only if `v` is sure to come back."""
-        self.limited |= shape.limited
+        self._note(shape)
         if shape.kind == "opaque":
             return "False"
         if shape.kind == "pydantic":

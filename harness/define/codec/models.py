@@ -38,6 +38,10 @@ _HARMLESS |= {"cls", "members", "sub_type", "config", "root_model", "generic_ori
 _HARMLESS |= {"discriminator", "from_attributes", "schema_ref", "definitions"}
 _HARMLESS |= {"title", "extra_fields_behavior", "loc_by_alias", "hide_input_in_errors"}
 _HARMLESS |= {"validate_by_name", "validate_by_alias", "serialize_by_alias"}
+# What can change a value as it is read, but has no say in how it is written.
+_ALTERING = {"strip_whitespace", "to_lower", "to_upper"}
+_ALTERING |= {f"str_{key}" for key in _ALTERING}
+_VALIDATORS = ("function-before", "function-after", "function-wrap")
 _NOT_SCHEMAS = ("metadata", "default", "config", "expected", "members")
 
 
@@ -155,14 +159,18 @@ class Model:
 
     @functools.cached_property
     def shape(self) -> Shape:
-        """Its values' shape, which is opaque wherever a validator or a serializer has a say."""
+        """Its values' shape, which is opaque wherever a serializer has a say."""
         return self._shape(self._root, {})
 
     def _shape(self, node: Node, seen: dict[int, Shape]) -> Shape:
         kind = node["type"]
+        if kind in _VALIDATORS and "serialization" not in node and "schema" in node:
+            shape = self._shape(node["schema"], seen)
+            shape.altered, shape.recursive = True, shape.recursive or "ref" in node
+            return shape
         config = node.get("config", {})
         said = {key for key, value in (node | config).items() if value is not False} - _HARMLESS
-        if said - _LIMITS or config.get("extra_fields_behavior") == "allow":
+        if said - _LIMITS - _ALTERING or config.get("extra_fields_behavior") == "allow":
             return Shape("opaque")
         if kind == "definition-ref":
             return self._shape(self._refs[node["schema_ref"]], seen)
@@ -171,6 +179,7 @@ class Model:
         if id(node) in seen:
             return seen[id(node)]
         shape = seen[id(node)] = Shape("opaque", cls=node.get("cls"), limited=bool(said))
+        shape.altered = bool(said & _ALTERING)
 
         def fill(kind: Any, cls: Any, *members: Node | None) -> None:
             shape.kind, shape.cls = kind, cls
@@ -215,7 +224,7 @@ class Model:
             ):
                 shape.kind = "opaque"
         inside = [*shape.members, *(field.shape for field in shape.fields)]
-        shape.recursive = "ref" in node and any(shape in each.reach() for each in inside)
+        shape.recursive |= "ref" in node and any(shape in each.reach() for each in inside)
         return shape
 
     @functools.cached_property

@@ -73,6 +73,7 @@ class Shape:
     text: str | None = None
     limited: bool = False
     """Whether reading may refuse a value of the right type."""
+    altered: bool = False  # Reading runs a validator, which may change the value.
     recursive: bool = False
 
     def reach(self) -> Iterator["Shape"]:
