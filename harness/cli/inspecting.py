@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from harness.cli import terminal, views
 from harness.cli.arguments import seconds
 from harness.cli.loading import load_extensions
 from harness.cli.work import Subject, find, stored
-from harness.define.definition import Definition
 from harness.define.errors import HarnessError
 from harness.define.registry import Registry
 from harness.define.values import storable
@@ -70,7 +68,7 @@ def inspect(
         _print({"view": "journals", "journals": rows}, None if as_json else terminal.journals(rows))
         return
     limit = None if everything else limit
-    definitions = Registry(load_extensions(app, installed=True)).definitions if app else None
+    code = Registry(load_extensions(app, installed=True)) if app else None
     with open_reader(journal) as reader:
         subject = _subject(reader, id, conversation)
         if subject.conversation is not None and (filtered or if_restarted or app):
@@ -84,7 +82,7 @@ def inspect(
         elif follow:
             _follow(reader, subject, limit, as_json)
         elif if_restarted or app:
-            _preview(reader, subject.id, limit, as_json, definitions, restart_limit)
+            _preview(reader, subject.id, limit, as_json, code, restart_limit)
         elif filtered:
             _list(reader, subject.id, limit, as_json, **filters)
         else:
@@ -147,14 +145,14 @@ def _preview(
     id: str | None,
     limit: int | None,
     as_json: bool,
-    definitions: Mapping[str, Definition] | None,
+    code: Registry | None,
     restart_limit: int,
 ) -> None:
     with reader.snapshot():
-        view = views.restart(reader, id, definitions, restart_limit)
+        view = views.restart(reader, id, code, restart_limit)
     _print(view, None if as_json else terminal.restart(view, limit))
     blocked = sum(fate.blocked_by == "code" for fate in view.decisions)
-    if blocked and definitions is not None:
+    if blocked and code is not None:
         raise HarnessError(f"this code would leave {blocked:,} blocked: see the reasons above")
 
 

@@ -15,6 +15,7 @@ from harness.cli.attention import Attention
 from harness.cli.chat_page import chat_section, request_lanes, request_times
 from harness.cli.chats import Chat, chat_of
 from harness.cli.markup import Html, extent, tag
+from harness.cli.schedule_rows import summary
 from harness.cli.text import clip, moment, span
 from harness.cli.timeline import Axis
 from harness.cli.work import Subject, Work, stored
@@ -106,6 +107,7 @@ def _page(content: _Content) -> str:
         "body",
         tag("header", tag("h1", name, title=view.journal), tag("p", state)),
         _attention(content.attention),
+        _schedules(view) if isinstance(view, views.Overview) else [],
         tag("h2", "Timeline"),
         _timeline(content) if content.rows else tag("p", "There is no work in this journal."),
         *map(chat_section, content.chats),
@@ -125,6 +127,16 @@ def _attention(items: list[Attention]) -> Iterator[Html]:
             tag("div", tag("b", item.work.id), about),
             [tag("code", str(step)) for step in item.next],
         )
+
+
+def _schedules(view: views.Overview) -> Iterator[Html]:
+    if view.schedules:
+        yield tag("h2", "Schedules")
+    for row in view.schedules:
+        about = tag("div", tag("b", row.name), f" {summary(row)}")
+        yield tag("div.need", tag("span.word", row.status), about)
+    if more := sum(view.schedule_counts.values()) - len(view.schedules):
+        yield tag("p", f"{more:,} more are not shown: add --all")
 
 
 def _timeline(content: _Content) -> Html:

@@ -1,9 +1,13 @@
 """Schedules as `inspect` and `harness schedule list` show them."""
 
+from collections.abc import Collection, Mapping
+
 from msgspec import Struct
 
 from harness.cli.text import span
+from harness.define.schedule import Schedule
 from harness.journal import Reader, browsing
+from harness.rules import schedules
 from harness.rules.schedules import ScheduleState, stamp
 
 
@@ -25,9 +29,44 @@ class ScheduleRow(Struct):
     skipped: int
 
 
+class ScheduleFate(Struct):
+    """A schedule as a restart would leave it, and the firings that it would start in turn."""
+
+    schedule: ScheduleRow
+    firings: list[str]
+
+
 def schedule_rows(reader: Reader) -> list[ScheduleRow]:
     """Every schedule, by name."""
-    states = browsing.schedules(reader)
+    return _rows(reader, browsing.schedules(reader))
+
+
+def schedule_fates(
+    reader: Reader, declared: Mapping[str, Schedule] | None, going_on: Collection[str], now_ms: int
+) -> list[ScheduleFate]:
+    """What a restart does with each, on code that declares these, or else on the last runner's."""
+    stored, states = {state.name: state for state in browsing.schedules(reader)}, []
+    for name in sorted({*stored, *(declared or ())}):
+        if declared is not None and name in declared:
+            settings = declared[name].settings
+            new = schedules.first(name, settings, None, "", 0, now_ms)
+            state = schedules.change(stored.get(name, new), settings, None, now_ms)
+        elif declared is not None and stored[name].work is None:
+            state = schedules.undeclare(stored[name])
+        else:
+            state = stored[name]
+        if not state.undeclared and schedules.needs_look(state, now_ms):
+            state = schedules.look(state, state.last in going_on, now_ms)
+        states.append(state)
+    return [
+        ScheduleFate(
+            row, [schedules.firing_id(row.name, at) for at in schedules.in_turn(state, now_ms)]
+        )
+        for state, row in zip(states, _rows(reader, states), strict=True)
+    ]
+
+
+def _rows(reader: Reader, states: list[ScheduleState]) -> list[ScheduleRow]:
     lasts = reader.records_by_id([state.last for state in states if state.last])
     statuses = {id: record.status for id, record in lasts.items()}
     return [_row(state, statuses.get(state.last or "")) for state in states]

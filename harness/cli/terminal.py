@@ -13,7 +13,7 @@ from harness.agent.entries import item_of, stream_of
 from harness.cli.advice import Step, command
 from harness.cli.attention import Attention
 from harness.cli.chats import Chat, Said, cost_text, costs, news_of, parts_of, request_text
-from harness.cli.schedule_rows import summary
+from harness.cli.schedule_rows import ScheduleRow, summary
 from harness.cli.text import as_json, clip, inert, moment, one_line, span, with_flags
 from harness.cli.views import (
     UNSUCCESSFUL_SCANNED,
@@ -220,7 +220,7 @@ def overview(view: Overview) -> Lines:
     if view.schedules:
         yield from title("Schedules", view.schedule_counts)
         for row in view.schedules:
-            yield line("  ", (row.status, "dim"), "  ", (row.name, "bold"), "  ", summary(row))
+            yield _schedule(row)
         yield from _more(len(view.schedules) == sum(view.schedule_counts.values()))
     if view.finished:
         yield from title("Latest finished")
@@ -364,13 +364,27 @@ def restart(view: Restart, limit: int | None) -> Lines:
     yield from heading(view)
     start = "A restart after a crash" if view.crashed else "A restart"
     start = start if view.halted is None else "The first start that is allowed"
-    yield from title(start if view.decisions else f"{start} has nothing to do", view.counts)
+    firing = [fate for fate in view.schedules if fate.firings]
+    idle = not (view.decisions or firing)
+    yield from title(f"{start} has nothing to do" if idle else start, view.counts)
     seen = dict.fromkeys(view.counts, 0)
     for fate in view.decisions:
         seen[fate.action] += 1
         if limit is None or seen[fate.action] <= limit:
             yield from _fate(fate, view.now_ms, limit)
     yield from _more(limit is None or max(seen.values(), default=0) <= limit)
+    if view.schedules:
+        yield from title("Schedules")
+        for each in [*firing, *(fate for fate in view.schedules if not fate.firings)][:limit]:
+            yield _schedule(each.schedule)
+            for id in each.firings[:limit]:
+                yield line("    ", ("fires", "dim"), "  ", id)
+        most = max(len(view.schedules), *(len(each.firings) for each in view.schedules))
+        yield from _more(limit is None or most <= limit)
+
+
+def _schedule(row: ScheduleRow) -> Text:
+    return line("  ", (row.status, "dim"), "  ", (row.name, "bold"), "  ", summary(row))
 
 
 def journals(rows: list[dict[str, Any]]) -> Lines:

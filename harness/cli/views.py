@@ -17,7 +17,7 @@ from harness.cli import advice
 from harness.cli.advice import Step
 from harness.cli.attention import Attention, Need, Survey, is_unexpected
 from harness.cli.chats import Chat, chat_of
-from harness.cli.schedule_rows import ScheduleRow, schedule_rows
+from harness.cli.schedule_rows import ScheduleFate, ScheduleRow, schedule_fates, schedule_rows
 from harness.cli.work import (
     DoubtStage,
     NoHost,
@@ -32,6 +32,7 @@ from harness.cli.work import (
 from harness.define.definition import Definition
 from harness.define.errors import HarnessError
 from harness.define.outcome import FinalStatus
+from harness.define.registry import Registry
 from harness.journal import Event, Reader, Record
 from harness.rules.doubt import cut_off, is_suspect
 from harness.rules.records import RESTORED, Blocker
@@ -133,6 +134,7 @@ class Restart(View):
     crashed: bool
     counts: dict[str, int]
     decisions: list[Fate]
+    schedules: list[ScheduleFate]
 
 
 def _heading(reader: Reader) -> tuple[str, Runner, int, Halted | None]:
@@ -268,10 +270,11 @@ def conversation(reader: Reader, limit: int | None, id: str) -> Conversation:
 def restart(
     reader: Reader,
     top: str | None,
-    definitions: Mapping[str, Definition] | None,
+    code: Registry | None,
     restart_limit: int,
 ) -> Restart:
     """The plan that a recovery would make now, by the recovery's own code."""
+    definitions, heading = code.definitions if code else None, _heading(reader)
     crashed = reader.left_open()
     host: Any = NoHost()
     unfinished = reader.records(status="unfinished")
@@ -286,7 +289,10 @@ def restart(
         if within(decision.before.id, top)
     ]
     counts = dict(Counter(fate.action for fate in fates))
-    return Restart(*_heading(reader), crashed, counts, fates)
+    going_on = {each.after.id for each in plan if each.after.handler or not each.after.stopping}
+    declared = code.schedules if code else None
+    firings = [] if top else schedule_fates(reader, declared, going_on, heading[2])
+    return Restart(*heading, crashed, counts, fates, firings)
 
 
 def _fate(

@@ -7,6 +7,7 @@ The clock can be wrong in either direction, so no single time says how far a sch
   that isn't in the future count as missed.
 """
 
+from collections.abc import Iterator
 from datetime import datetime
 from itertools import chain, islice, pairwise, takewhile
 from typing import Any
@@ -199,9 +200,15 @@ def look(state: ScheduleState, busy: bool, now_ms: int) -> ScheduleState:
     )
 
 
+def in_turn(state: ScheduleState, now_ms: int) -> Iterator[int]:
+    """The times of the firings that wait to be started, in their order."""
+    waiting = () if state.undeclared else (*state.owed, *state.ordered)
+    return (at_ms for at_ms in waiting if at_ms <= now_ms)
+
+
 def next_in_turn(state: ScheduleState, now_ms: int) -> int | None:
-    """The time of the firing that is to be started next, if any waits."""
-    return next((at_ms for at_ms in (*state.owed, *state.ordered) if at_ms <= now_ms), None)
+    """The first of those, if there is any."""
+    return next(in_turn(state, now_ms), None)
 
 
 def fire(state: ScheduleState, at_ms: int, now_ms: int) -> ScheduleState:

@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
@@ -102,3 +103,25 @@ def test_a_client_reads_a_stream_from_before_its_writer_starts_to_its_end(cli):
 def test_a_run_ends_although_a_schedule_is_installed(cli):
     assert cli("run", "shop.db", f"{__name__}:report", '{"team": "eu"}', "-q") == '"eu"\n'
     assert cli.json()["schedule_counts"] == {"active": 1}
+
+
+def test_the_preview_of_a_restart_names_the_firing_that_it_then_starts(cli):
+    long_ago = datetime(2001, 1, 1, tzinfo=UTC).timestamp
+    blocking.open_harness("shop.db", ext, clock=long_ago).close()
+    (fate,) = cli.json("--if-restarted")["schedules"]
+    shown = cli("inspect", "shop.db", "--if-restarted")
+    assert f"fires  {fate['firings'][0]}" in shown and "nothing to do" not in shown
+    (dropped,) = cli.json("--app", "tests.cli.shop")["schedules"]
+    assert (dropped["schedule"]["status"], dropped["firings"]) == ("undeclared", [])
+    assert cli.json("--app", __name__)["schedules"] == [fate]
+    with blocking.open_harness("shop.db", ext) as h:
+        assert [record.id for record in h.list()] == fate["firings"]
+        assert h.schedules()[0].next_ms == fate["schedule"]["next_ms"]
+
+
+def test_the_page_lists_the_schedules_as_text(cli, h):
+    h.add_schedule(Schedule("<script>", report(), cron="0 0 29 2 *"))
+    cli("inspect", "shop.db", "--html", "page.html")
+    page = Path("page.html").read_text()
+    assert "<b>leap</b> 0 0 29 2 * in Europe/Berlin; next at" in page
+    assert "<b>&lt;script&gt;</b>" in page
