@@ -80,6 +80,21 @@ class Erasure(Struct, frozen=True, omit_defaults=True):
     authored: bool = False  # Whether the entries that the work added to any stream go too.
     command: str | None = None  # The `uid` of the command that waits for the reply...
     found: bool = False  # ...which is this.
+    losses: dict[str, Forgot] = {}  # What the owner of each piece of nested work must remember.
+    refusal: str = ""  # Why nothing was deleted after all.
+
+
+def why_shared(stream: str | None, work: Collection[str]) -> str:
+    """Why work that wrote to this stream can't be deleted by itself, if it can't."""
+    if stream is None or not stream.startswith(SPARED[0]):
+        return ""
+    name = stream.removeprefix(SPARED[0])
+    if name.startswith("@") and any(id in work for id in (name[1:], *keys.above(name[1:]))):
+        return ""
+    return (
+        f"it took part in the conversation {name!r}, which has its text and goes only whole: "
+        "delete that first, with `chat.delete()`"
+    )
 
 
 def names_in(json: bytes) -> Iterator[str]:

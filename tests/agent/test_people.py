@@ -4,7 +4,7 @@ import pydantic
 import pytest
 import trio
 
-from harness import Approval, Context, Extension, HarnessError, Limit, NoEffect
+from harness import Approval, Context, Extension, HarnessError, Limit, NoEffect, connect_async
 from harness.agent import (
     Answered,
     Asked,
@@ -281,3 +281,29 @@ async def test_a_deletion_that_is_cut_off_can_be_repeated(trial):
         )
 
     assert await trial.drive(main) == (["other"], [], None)
+
+
+@pytest.mark.parametrize("id", ["order", "order/1"])
+async def test_a_run_that_spoke_in_a_named_conversation_is_deleted_only_after_it(
+    opened, location, id
+):
+    shop = Extension("shop")
+
+    @shop.tool(replay="safe")
+    async def order(ctx: Context) -> None:
+        await ctx.call(greeter("my SSN", conversation="ann"))
+
+    async with opened(private, shop) as h:
+        await h.call(greeter("another SSN"), id="alone")
+        await h.call(order(), id="order")
+        before = h.list()
+        with pytest.raises(HarnessError, match=r"conversation 'ann'.*chat\.delete"):
+            await h.delete(id)
+        async with connect_async(location) as client:
+            with pytest.raises(HarnessError, match="conversation 'ann'"):
+                await (await client.delete(id)).reply()
+        assert h.list() == before
+        assert await h.delete("alone")
+        await (await conversation(h, "ann", greeter)).delete()
+        assert await h.delete(id)
+    assert [f.name for f in location.parent.iterdir() if b"SSN" in f.read_bytes()] == []

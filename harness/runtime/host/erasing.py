@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote
@@ -64,6 +64,11 @@ class Eraser:
         """Whether some work that the store still has is being deleted, alone or with more."""
         return bool(self._going) and any(each in self._going for each in (id, *keys.above(id)))
 
+    def takes_part_of(self, root: str) -> bool:
+        """Whether some work in this run, but not all of it, is being deleted."""
+        owners = (id for ticket in self._tickets for id in ticket.erasure.losses)
+        return any(id.partition("/")[0] == root for id in owners)
+
     def has_command(self, uid: str) -> bool:
         """Whether this command's erasure is under way."""
         return any(ticket.erasure.command == uid for ticket in self._tickets)
@@ -113,20 +118,17 @@ class Eraser:
         found = [(target, self._table.resolve(target)) for target in work]
         records = {record.id: record for _, record in found if record is not None}
         self._check_finished(records)
-        losses = [
-            (owner.id, forgetting.loss_by_erasing(record, owner))
-            for record in records.values()
-            if not any(each in records for each in keys.above(record.id))
-            if (owner := self._table.record(record.parent) if record.parent else None)
-        ]
-        for id, loss in losses:
-            if not self.is_going(id):
-                self.mark_owner(self._table.existing(id), loss)
+        losses: dict[str, Forgot] = {}
+        for record in records.values():
+            owner = self._table.record(record.parent) if record.parent else None
+            if owner and not any(each in records for each in keys.above(record.id)):
+                loss = forgetting.loss_by_erasing(record, owner)
+                losses[owner.id] = forgetting.worse(losses.get(owner.id, "nothing"), loss)
         seqs = {id: record.seq for id, record in records.items()}
         for target, record in found:
             if record is None and authored:  # A prune may have left what it wrote.
                 seqs[target.id if isinstance(target, Handle) else keys.escape(target)] = 0
-        given = (*streams,), (*entries,), True, authored, command, bool(records)
+        given = (*streams,), (*entries,), True, authored, command, bool(records), losses
         return self.store(Erasure(seqs, *given))
 
     def _check_entry(self, seq: int) -> None:
@@ -220,37 +222,58 @@ class Eraser:
     def _conclude(self, ticket: Ticket, wiped: bool) -> None:
         erasure = ticket.erasure
         reply = Reply(erasure.found if erasure.authored else ticket.count)
+        error = erasure.refusal
         if wiped or not erasure.thorough:
             self._pace.deleting().erased.append(ticket.seq)
         else:  # Its entry stays, so the next runner tries again.
-            log.warning("%s: %s", self._store.name, _STILL_READ)
-            ticket.error = HarnessError(_STILL_READ)
-            reply = Reply(_STILL_READ, HarnessError.__name__)
+            log.warning("%s: %s", self._store.name, error := _STILL_READ)
+        if error:
+            ticket.error, reply = HarnessError(error), Reply(error, HarnessError.__name__)
         if erasure.command is not None:
             stream = commands.reply_stream(erasure.command)
             self._writer.entry(stream, msgspec.json.encode(reply).decode())
 
     async def _delete(self, ticket: Ticket) -> None:
         erasure, pace = ticket.erasure, self._pace
-        for stream in erasure.streams:
-            await self._delete_stream(stream, ticket.seq)
-        for seq in erasure.entries:
-            await pace.spend(RECORD)
-            pace.deleting().erased.append(seq)
-        if erasure.thorough and erasure.work:
-            await self._delete_events(ticket)
-        for id, seq in erasure.work.items():
-            # After a crash it may be gone, and its id may be other work's.
-            if (top := self._table.record(id)) is not None and top.seq == seq:
-                ticket.count += await self._delete_tree(top)
         # What it named is text too. All that is left to remember is the wipe.
-        rest = replace(erasure, work={}, streams=(), entries=())
+        rest = replace(erasure, work={}, streams=(), entries=(), losses={})
+        if refusal := await self._refusal(ticket):
+            rest = replace(rest, thorough=False, refusal=refusal)
+        else:
+            await self._delete_named(ticket)
         if rest != erasure:
             pace.deleting().erased.append(ticket.seq)
             ticket.erasure, ticket.seq = rest, self._entry(rest)
             await pace.rest()
             self._count_going([id for id, seq in erasure.work.items() if seq], -1)
         ticket.deleted.set()
+
+    async def _refusal(self, ticket: Ticket) -> str:
+        """Why some text of the work would be left, if any would."""
+        if ticket.erasure.authored and self._store.latest(stream=SPARED[1]):
+            async for row in self._events_of(ticket):
+                if why := forgetting.why_shared(row.label, ticket.erasure.work):
+                    return why
+        return ""
+
+    async def _delete_named(self, ticket: Ticket) -> None:
+        erasure, pace = ticket.erasure, self._pace
+        for id, loss in erasure.losses.items():
+            if not self.is_going(id) and (owner := self._table.record(id)) is not None:
+                self.mark_owner(owner, loss)
+        for stream in erasure.streams:
+            await self._delete_stream(stream, ticket.seq)
+        for seq in erasure.entries:
+            await pace.spend(RECORD)
+            pace.deleting().erased.append(seq)
+        if erasure.thorough:
+            async for row in self._events_of(ticket):
+                await pace.spend(cost_of(row, EVENT))
+                self._delete_event(row, erasure.authored)
+        for id, seq in erasure.work.items():
+            # After a crash it may be gone, and its id may be other work's.
+            if (top := self._table.record(id)) is not None and top.seq == seq:
+                ticket.count += await self._delete_tree(top)
 
     async def _delete_stream(self, stream: str, before_seq: int) -> None:
         pace = self._pace
@@ -259,8 +282,10 @@ class Eraser:
             if chunk[-1].seq >= before_seq:
                 return
 
-    async def _delete_events(self, ticket: Ticket) -> None:
+    async def _events_of(self, ticket: Ticket) -> AsyncIterator[Outline]:
         pace, work = self._pace, ticket.erasure.work
+        if not work:
+            return
         # Until its record goes, an id can't be other work's, so later events are its own too.
         tops = self._table.records([*work])
         held = {id for id, top in tops.items() if top.seq == work[id]}
@@ -278,8 +303,7 @@ class Eraser:
 
         async for chunk in pace.chunks(pace.outlines.events(min(work.values()) - 1), GLANCE):
             for row in filter(is_its, chunk):
-                await pace.spend(cost_of(row, EVENT))
-                self._delete_event(row, ticket.erasure.authored)
+                yield row
             if chunk[-1].seq >= last_seq:
                 return
 

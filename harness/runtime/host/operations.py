@@ -212,6 +212,8 @@ class Operations:
     def retry(self, target: Target, told: retries.Consent) -> Handle[Any]:
         """Reopen failed work, or let unfinished work go on that doubt or a retry has stopped."""
         runner, record = self._runner, self.existing(target)
+        if self._pruning.eraser.takes_part_of(record.root):
+            raise HarnessError(f"a part of {record.root} is being deleted: retry once that is done")
         ignores = told.ignore_unaccounted or told.ignore_restore
         runner.agenda.hold()
         try:
