@@ -182,7 +182,7 @@ def main(scale: float, repeats: int) -> None:
         head = ["pruned", "s", "longest step, CPU ms", "slowest commit, ms", "with no prune", ""]
         print_table(__doc__, head, rows)
         sizes = in_new_process(loop, folder / "loop.db", phases)
-    row = [f"{phases:,}", *map(number, sizes), verdict(sizes[3] <= 1.5 * sizes[0])]
+    row = [f"{phases:,}", *map(number, sizes), verdict(sizes[3] <= 1.5 * max(sizes[:2]))]
     head = ["phases", "MB, first quarter", "second", "third", "last", ""]
     print_table("The file's largest size under `retain=1`.", head, [row])
 

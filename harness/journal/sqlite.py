@@ -31,6 +31,7 @@ class SqliteStore(Store):
     """A journal file. `vfs` names an apsw VFS, through which tests fail or drop its writes."""
 
     _is_news = False
+    _place_page: tuple[int, int] | None = None  # Its size and offset.
 
     def __init__(
         self, path: Path, sync: Sync = "full", *, vfs: str | None = None, moved_ok: bool = False
@@ -76,6 +77,15 @@ class SqliteStore(Store):
         held = os.fstat(self._descriptor)
         self._files = [(self.name, (held.st_ino, held.st_dev))]
         self._files += [(f"{path}-{end}", identity(beside(path, end)) or (0, 0)) for end in ends]
+        page = "SELECT page_size, (rootpage - 1) * page_size FROM sqlite_schema, pragma_page_size"
+        self._place_page = self._writer.execute(f"{page} WHERE name = 'place'").get
+        if self._is_overwritten():  # A reader has kept its path in the WAL.
+            self._place_page = None
+
+    def _is_overwritten(self) -> bool:
+        """Whether the file no longer has this journal's path in it, as after a `cp` over it."""
+        page = self._place_page
+        return page is not None and os.fsencode(self.name) not in os.pread(self._descriptor, *page)
 
     def _check_before_locking(self) -> None:
         """Refuse somebody else's file without leaving a lock file beside it."""
@@ -208,6 +218,11 @@ class SqliteStore(Store):
             for file, held in files:
                 if identity(file) != held:
                     raise self._displaced(file)
+            if self._is_overwritten():
+                raise JournalError(
+                    f"{self.path} was written over while it was open, so its runner has stopped: "
+                    "move its -wal, -shm and -inbox files away, and copy the file there again"
+                )
         except OSError as error:
             raise explain(error, self.path) from error
 
@@ -284,7 +299,10 @@ class SqliteStore(Store):
             try:
                 self.confirm()
             except JournalError:
-                self._salvage()
+                if self._is_overwritten():  # Or its WAL would go into the other file.
+                    self._writer.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+                else:
+                    self._salvage()
                 return
             self._checkpoint()  # This lets a copy of the one file be whole.
             if self._inbox is not None:

@@ -220,3 +220,14 @@ def test_a_backup_is_not_opened_under_the_wal_of_the_journal_that_it_replaced(tm
     wal.write_bytes(its_own[1])
     with closing(open_store(path)) as store:
         assert sorted(ids(store.records())) == ["a", "b"]
+
+
+def test_a_runner_stops_if_a_backup_is_written_over_its_file(store, path, tmp_path):
+    copy_journal(store.reopen, backup := tmp_path / "backup.db")
+    commit(store, record(5, "later"))
+    path.write_bytes(backup.read_bytes())
+    assert_stopped(store, "was written over")
+    assert path.read_bytes() == backup.read_bytes()
+    for end in ("wal", "shm"):
+        beside(path, end).unlink()
+    assert stored(path) == ["acknowledged"]
