@@ -77,11 +77,13 @@ class _Tree:
         if effect == "possible" and told.repeat_interrupted:
             effect = "waived"
         elif effect == "possible" and not getattr(definition, "reconciler", None):
-            raise HarnessError(
-                f"{record.id} is in doubt, and may have had its effect: find out and `settle` it, "
-                "or order a repeat with `repeat_interrupted`"
-            )
+            raise _in_doubt(record)
         undone = self._was_undone(record, told.repeat_compensated, definition)
+        if undone and record.compensated and not told.repeat_interrupted:
+            # A handler can't have been sure of undoing these, and they would get new keys.
+            for each in self.within(record):
+                if each is not record and self.effect_of(each) == "possible":
+                    raise _in_doubt(each)
         marked = replace(record, effect=effect, undone=undone, compensated=False)
         if undone or effect == "certain":
             return [marked]
@@ -175,6 +177,13 @@ class _Tree:
             if child.ended_ms is not None and child.status != "completed" and not child.background
             if is_redone(child)
         }
+
+
+def _in_doubt(record: Record) -> HarnessError:
+    return HarnessError(
+        f"{record.id} is in doubt, and may have had its effect: find out and `settle` it, or order "
+        "a repeat with `repeat_interrupted`"
+    )
 
 
 def awaits_retry(record: Record) -> bool:

@@ -501,3 +501,123 @@ async def test_a_call_that_was_moved_out_of_completed_work_is_not_repeated(
             await h.retry("o", ignore_unaccounted=True)
         await h.call(order(), id="o")
     assert log == [450, "mended", 9 if mended == "another amount" else 450]
+
+
+async def test_a_call_that_was_aborted_after_it_began_is_not_repeated(opened, shop, log):
+    shop.hang = {"tea"}
+    shop.calls(shop.charge("tea"))
+    async with opened(shop.ext) as h:
+        handle = await h.start(shop.Order(), id="o")
+        await log.reaches("tea")
+        await handle.abort()
+        await handle.outcome()
+        with pytest.raises(HarnessError, match="o/1 is in doubt"):
+            await h.retry("o")
+    assert log == ["tea"]
+
+
+@pytest.mark.parametrize("cause", ["result", "hook raises", "hook fails it"])
+async def test_a_call_that_failed_after_its_body_returned_is_not_repeated(opened, shop, log, cause):
+    @shop.ext.tool
+    async def mail() -> int:
+        log.append("mail")
+        return object() if cause == "result" else 1
+
+    async def check(ctx, call, outcome):
+        if cause == "hook raises":
+            raise RuntimeError("a bug in the hook")
+        return outcome.replace(status="failed", code="error")
+
+    if cause != "result":
+        shop.ext.after_tool(check)
+    async with opened(shop.ext) as h:
+        await shop.fail(h, mail())
+        with pytest.raises(HarnessError, match="o/1 is in doubt"):
+            await h.retry("o")
+    assert log == ["mail"]
+
+
+@pytest.mark.parametrize("kind", ["tool", "task"])
+async def test_interrupted_unsafe_root_work_needs_leave(crashing, opened, ext, log, kind):
+    @ext.tool
+    async def deploy() -> None:
+        await log.stall_once("deploy")
+
+    @ext.task(replay="unsafe")
+    class Deploy(Task[None]):
+        @phase
+        async def run(self, ctx):
+            return Done(await log.stall_once("deploy"))
+
+    async with crashing(ext) as h:
+        await h.start(deploy() if kind == "tool" else Deploy(), id="o")
+        await log.reaches("deploy")
+    async with opened(ext) as h:
+        await h.idle()
+        with pytest.raises(HarnessError, match="o is in doubt"):
+            await h.retry("o")
+        assert (await retried(h, repeat_interrupted=True)).status == "completed"
+    assert log == ["deploy", "deploy"]
+
+
+async def test_an_answer_never_passes_for_another_question_and_metadata_stays(opened, shop):
+    async def order(ctx):
+        assert not await ctx.ask(bool, prompt)
+        return ctx.metadata["user"]
+
+    shop.order, prompt = order, "Delete one file?"
+    async with opened(shop.ext) as h:
+        handle = await h.start(shop.Order(), id="o", metadata={"user": "ann"})
+        await h.idle()
+        await h.answer("o/1", True)
+        await handle.outcome()
+        prompt = "Delete all files?"
+        await h.retry("o")
+        await h.idle()
+        (question,) = h.questions()
+        assert question.prompt == prompt
+        await h.answer(question.id, False)
+        assert await handle.result() == "ann"
+
+
+async def test_two_branches_that_each_make_the_same_call_still_make_two(opened, shop, log):
+    broken = {"first"}
+
+    async def part(ctx, label):
+        assert label not in broken
+        return await ctx.call(shop.charge("tea"))
+
+    async def order(ctx):
+        handles = [ctx.start(shop.Part(each)) for each in ("first", "second")]
+        return [outcome.unwrap() for outcome in [await each.outcome() for each in handles]]
+
+    shop.part, shop.order = part, order
+    async with opened(shop.ext) as h:
+        await (await h.start(shop.Order(), id="o")).outcome()
+        broken.clear()
+        assert (await retried(h)).value == ["paid tea"] * 2
+    assert log == ["tea", "tea"]
+
+
+async def test_repeating_what_a_handler_undid_leaves_a_call_in_doubt_alone(opened, ext, log):
+    shop = Shop(ext, log, refunds=True)
+    shop.lose = {"tea"}
+    async with opened(ext) as h:
+        await shop.fail(h, shop.charge("cake"), shop.charge("tea"))
+        with pytest.raises(HarnessError, match="o/2 is in doubt"):
+            await h.retry("o", repeat_compensated=True)
+    assert log == ["cake", "tea", "refund"]
+
+
+async def test_safe_calls_that_a_handler_may_have_undone_run_again(opened, ext, log):
+    shop = Shop(ext, log, refunds=True)
+
+    async def reserve(ctx, label):
+        log.append(label)
+
+    shop.part = reserve
+    async with opened(ext) as h:
+        await shop.fail(h, shop.Part("reserve"))
+        shop.calls(shop.Part("reserve"))
+        assert (await retried(h, repeat_compensated=True)).status == "completed"
+    assert log == ["reserve", "refund", "reserve"]
