@@ -57,7 +57,7 @@ async def test_no_request_follows_a_turn_that_uses_up_the_budget(
             spent = chat.read().spent
     assert (spent.tokens, spent.nanodollars) == (usage.tokens, usage.tokens * 100_000)
     (request,) = clerk.model.requests
-    assert 50 < request.output_tokens_max < 100  # What the input leaves.
+    assert request.output_tokens_max == 67  # What the input leaves.
     async with opened(ext) as h:
         chat = await conversation(h, "c", clerk)
         await chat.set_budget(Budget(tokens=1000))

@@ -270,7 +270,6 @@ async def test_a_run_is_erased_from_a_copy_too(opened, app, file, tmp_path):
 @pytest.mark.only_on("trio")
 async def test_a_delete_that_is_cut_off_is_all_or_nothing(app, tmp_path, monkeypatch, mode):
     monkeypatch.setattr(pacing, "STEP", 40)
-    ends = set()
     for point in itertools.count(1):
         async with simulate(file := tmp_path / f"{point}.db") as sim:
             h = await sim.open(app)
@@ -284,9 +283,9 @@ async def test_a_delete_that_is_cut_off_is_all_or_nothing(app, tmp_path, monkeyp
                 break
             await sim.until(lambda: sim.life is None)
             h = await sim.open(app)
-            assert ids(h) in ([], ["r", "r/1", "r/2", "r/3"])
+            gone = point > 1 or mode == "close"  # Once its first commit is made.
+            assert ids(h) == ([] if gone else ["r", "r/1", "r/2", "r/3"])
             assert h.journal.latest()[0].seq > last.seq
-            ends.add(gone := not ids(h))
             await sim.until(lambda: not sim.journal.latest(stream="@erasing"))
             assert bool(traces(file, SECRET)) != gone
-    assert point > 8 and True in ends
+    assert point > 8

@@ -371,6 +371,7 @@ async def test_a_prune_is_in_small_commits_however_large_the_tree(opened, app, m
 @pytest.mark.parametrize("mode", ["crash", "close"])
 async def test_a_prune_can_be_cut_off_at_any_commit(app, tmp_path, log, monkeypatch, mode):
     monkeypatch.setattr(pacing, "STEP", 30)
+    left = []
     for point in itertools.count(1):
         async with simulate(tmp_path / f"{point}.db") as sim:
             h = await sim.open(app)
@@ -387,9 +388,10 @@ async def test_a_prune_can_be_cut_off_at_any_commit(app, tmp_path, log, monkeypa
             await sim.until(lambda: sim.life is None)  # A close that raised would fail here.
             h = await sim.open(app)
             assert h.journal.latest(stream="@runs")[0].seq > last.seq
-            assert sum(id.startswith("failed") for id in ids(h)) in (0, 5)
+            left.append(sum(id.startswith("failed") for id in ids(h)))
             await go(h, "h")
             await h.prune(0)
             assert ids(h) == ["t", "t/4"]
-            assert {event.task for event in h.journal.events()} <= {"", "t/4"}
+            assert {event.task for event in h.journal.events()} == {"", "t/4"}
     assert point > 10
+    assert [count for count, _ in itertools.groupby(left)] == [5, 0]  # It goes at one commit.

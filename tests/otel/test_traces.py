@@ -142,7 +142,7 @@ async def test_work_that_is_retried_in_place_never_has_one_span_id_twice(process
             await trio.sleep(0.01)
         await (await h.retry("r")).outcome()
     first, *further = process.spans
-    assert first.parent is None and (at_once or further)
+    assert (first.parent, len(further)) == (None, 0 if at_once else 1)
     for span in further:
         assert span.parent.span_id == first.context.span_id != span.context.span_id
     assert "harness.reopened" in [event.name for event in process.spans[-1].events]

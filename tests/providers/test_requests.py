@@ -314,7 +314,8 @@ async def test_a_call_can_be_forced(provider):
     for forced in (False, True, "answer"):
         await ask(model, tools=tools, force_tool=forced)
     free, any_tool, named = (body.get("tool_choice") for body in provider.bodies)
-    assert free is None and any_tool in ("required", {"type": "any"})
+    required = {"type": "any"} if provider.dialect.path.endswith("/messages") else "required"
+    assert (free, any_tool) == (None, required)
     assert named.get("function", named)["name"] == "answer"
 
 

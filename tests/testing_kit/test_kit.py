@@ -233,7 +233,7 @@ def test_a_loose_asyncio_task_dies_with_its_process():
         sent.clear()
         await trial.run(shielded())
         await asyncio.sleep(3600)
-        assert len(sent) == 1 or "before its result was stored" in trial.stops[0]
+        assert len(sent) == 1 + any("before its result was stored" in at for at in trial.stops)
 
     sweep()
 

@@ -260,6 +260,8 @@ async def test_a_copy_has_the_signals_and_commands_that_wait(opened, app, locati
         await h.restore()
         await h.resume()
         assert (await (await h.handle("q")).outcome()).in_doubt  # The original may have run it.
+        await h.settle("q", no_effect=True)
+        assert await (await h.retry("q")).result() == "queued"
         assert await (await h.handle("w")).result() == "alone"
         assert await h.send("w", Go(), key="once") == "duplicate"
 
