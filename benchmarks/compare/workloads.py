@@ -42,7 +42,7 @@ WORKLOADS = [
     *_orders("def", 150, 1000, PYTHON_PEERS),
     *_orders("dataclass", 150, 1000, PYTHON_PEERS),
     *_orders("struct", 150, 1000, ("restate", "dbos")),  # LangGraph can't store a Struct.
-    *_orders("100kb", 40, 192, ALL_PEERS),
+    *_orders("100kb", 40, 128, ALL_PEERS),
     Workload("steps", 4000, {"harness": 2.4, "sqlite": None}, slow=PYTHON_PEERS),
     Workload("tasks", 2000, {"harness": 12, "asyncio": None}, slow=_THREADED),
     Workload("fanout", 2000, {"harness": 12}, slow=("dbos",)),
