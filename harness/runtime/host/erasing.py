@@ -119,10 +119,10 @@ class Eraser:
         records = {record.id: record for _, record in found if record is not None}
         self._check_finished(records)
         losses: dict[str, Forgot] = {}
-        for record in records.values():
-            owner = self._table.record(record.parent) if record.parent else None
-            if owner and not any(each in records for each in keys.above(record.id)):
-                loss = forgetting.loss_by_erasing(record, owner)
+        for each in records.values():
+            owner = self._table.record(each.parent) if each.parent else None
+            if owner and not any(id in records for id in keys.above(each.id)):
+                loss = forgetting.loss_by_erasing(each, owner)
                 losses[owner.id] = forgetting.worse(losses.get(owner.id, "nothing"), loss)
         seqs = {id: record.seq for id, record in records.items()}
         for target, record in found:
