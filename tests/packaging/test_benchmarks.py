@@ -1,12 +1,15 @@
 """The benchmark command works, and its shortcuts never flatter Harness."""
 
+import importlib.util
 import json
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks import page
 from benchmarks.compare import launch
 from benchmarks.compare.race import race
 from benchmarks.compare.report import report
@@ -73,3 +76,20 @@ def test_a_client_races_restate_and_orders_need_the_lower_p99(monkeypatch):
     assert row(result, "64 callers").endswith("2.50x 2x and a lower p99 MISSED")
     assert row(result, "`connect_async`") == "200 100 2.00x 2x met"
     assert row(result, "`connect`") == "199 100 1.99x 2x MISSED"
+
+
+def test_a_table_of_the_page_is_what_its_command_prints(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCH_DIR", str(tmp_path))
+    before = page.PAGE.read_text()
+    for module in re.findall(r"<!-- python -m (\S+)", before):
+        assert importlib.util.find_spec(module), module
+    monkeypatch.setattr(page, "PAGE", copy := tmp_path / "page.md")
+    copy.write_text(before)
+    monkeypatch.setattr(sys, "argv", ["page", "--only", "costs.values", "--scale", "0.01"])
+
+    page.main()
+
+    head, _, rest = copy.read_text().partition("<!-- python -m benchmarks.costs.values")
+    table, _, tail = rest.partition("<!-- end -->")
+    assert re.search(r"call with text +\| +1 \|", table)
+    assert before.startswith(head) and before.endswith(tail)
