@@ -27,6 +27,7 @@ app = Extension("app")
 WRITING = "writing"
 """The `deps` of the runner that is killed. Under any other, nothing stalls or fails."""
 LARGE = "é".join(map(str, range(2000)))
+PARKED = 300  # Enough that a restart leaves some unread.
 FAR = datetime(2200, 1, 1, tzinfo=UTC)
 NEW_YEAR = datetime(2025, 1, 1, tzinfo=UTC)
 effects = []

@@ -53,6 +53,7 @@ def leave_work(client):
     client.pause_schedule("yearly").reply(60)
     client.backfill("yearly", a.NEW_YEAR, a.NEW_YEAR).reply(60)
     client.add_schedule(Schedule("added", a.echo("added"), every=10**10))
+    client.start_all({f"parked {n}": a.Listen() for n in range(a.PARKED)})
     client.call(a.echo(a.LARGE), id="large")
     client.start(a.Listen(a.LARGE), id="listening")
     client.request("listening", a.Size(), key="size").reply(60)

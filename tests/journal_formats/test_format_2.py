@@ -76,7 +76,8 @@ async def test_it_opens_whole_and_its_work_finishes(location, name, kept):
             assert await (await client.request("listening", a.Size(), key="size")).reply() == len(
                 a.LARGE
             )
-            await client.send("listening", a.Go("end"))
+            for id in ("listening", "parked 0"):
+                await client.send(id, a.Go("end"))
             await client.settle("timed out/second", result="found")
             for id in ("declined", "timed out"):
                 await (await client.retry(id)).reply()
@@ -84,6 +85,7 @@ async def test_it_opens_whole_and_its_work_finishes(location, name, kept):
                 "done": "first",
                 "large": a.LARGE,
                 "listening": ["from code", a.LARGE],
+                "parked 0": [""],
                 "charge": charge_key,
                 "wire": "settled",
                 "steps": [a.WRITING, a.WRITING, "delivered", "taken", "early", "ann"],
@@ -102,7 +104,8 @@ async def test_it_opens_whole_and_its_work_finishes(location, name, kept):
             a.Cart(["tea"]),
         )
         waiting = {record.id: record.held for record in await client.live()}
-        assert waiting == {"asleep": False, "later": False, "held": True}
+        parked = {f"parked {n}": False for n in range(1, a.PARKED)}
+        assert waiting == parked | {"asleep": False, "later": False, "held": True}
         schedules = {each.name: each.status for each in await client.schedules()}
         assert schedules == {"added": "active", "yearly": "paused"}
         for stream, entry in (("progress", '"half"'), ("notes", '"by a client"')):
