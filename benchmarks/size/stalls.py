@@ -2,9 +2,10 @@
 
 import asyncio
 import gc
+import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,10 @@ from benchmarks.measure import (
     parser_of,
     print_table,
     scaled,
-    scratch,
     verdict,
 )
+from benchmarks.size._journals import add_store_option, journals
 from harness import Context, Done, Extension, Harness, Join, Outcome, Sleep, Step, Task, phase
-from tests.postgres.server import Server
 
 _STALL_MS_MAX = 50
 _STARTS_BETWEEN_FLUSHES = 500
@@ -97,31 +97,23 @@ class Stage:
         self._opener, self._location = opener, location
         self.n, self.total, self.clock = n, sum(range(n)), Clock()
         self.rows: list[tuple[str, float, float, float]] = []
-        self._collecting_since = self._collection = 0.0
+        self._collecting = 0.0  # The seconds spent in the garbage collector.
 
     def open(self) -> Any:
         return self._opener(self._location, app, clock=self.clock.now)
 
     def _on_collection(self, moment: str, info: object) -> None:
-        now = time.thread_time()
-        if moment == "stop":
-            self._collection = max(self._collection, now - self._collecting_since)
-        self._collecting_since = now
+        self._collecting += time.thread_time() * (1 if moment == "stop" else -1)
 
     @asynccontextmanager
     async def timing(self, case: str) -> AsyncIterator[None]:
-        longest, last, over = 0.0, time.thread_time(), False
+        turns, over = [(time.thread_time(), self._collecting)], False
 
         async def beat() -> None:
-            nonlocal longest, last
-            while True:
-                now = time.thread_time()
-                longest, last = max(longest, now - last), now
-                if over:
-                    return
+            while not over:
                 await anyio.sleep(0.0005)
+                turns.append((time.thread_time(), self._collecting))
 
-        self._collection, started = 0.0, time.process_time()
         gc.callbacks.append(self._on_collection)
         async with anyio.create_task_group() as group:
             group.start_soon(beat)
@@ -129,8 +121,9 @@ class Stage:
             yield
             over = True
         gc.callbacks.remove(self._on_collection)
-        seconds = time.process_time() - started
-        self.rows.append((case, seconds, 1000 * longest, 1000 * self._collection))
+        gaps = [(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(turns)]
+        longest, own = max(gap for gap, _ in gaps), max(gap - in_gc for gap, in_gc in gaps)
+        self.rows.append((case, turns[-1][0] - turns[0][0], 1000 * longest, 1000 * own))
 
     async def wake_up(self, h: Harness, id: str) -> None:
         self.clock.skipped_seconds += 2 * _NAP_SECONDS
@@ -211,31 +204,23 @@ def run(story: str, loop: str, location: Path | str, n: int) -> list[list[str]]:
     stage = Stage(harness.open_harness if loop == "trio" else harness.aio.open_harness, location, n)
     trio.run(STORIES[story], stage) if loop == "trio" else asyncio.run(STORIES[story](stage))
     return [
-        [
-            case,
-            loop,
-            *map(number, (cpu, stall_ms, collection_ms)),
-            verdict(stall_ms <= _STALL_MS_MAX),
-        ]
-        for case, cpu, stall_ms, collection_ms in stage.rows
+        [case, loop, *map(number, (cpu, stall_ms, own_ms)), verdict(stall_ms <= _STALL_MS_MAX)]
+        for case, cpu, stall_ms, own_ms in stage.rows
     ]
 
 
 def main(scale: float, story: list[str] | None, loop: list[str] | None, postgres: bool) -> None:
     rows = []
-    with Server() if postgres else nullcontext() as server:
+    with journals(postgres) as new_journal:
         for name in story or STORIES:
             for each in loop or ("trio", "asyncio"):
-                with scratch() as folder:
-                    location = server.create_database() if server else folder / "journal.db"
-                    rows += in_new_process(run, name, each, location, scaled(100_000, scale))
-    head = ["case", "loop", "CPU seconds", "longest stall, ms", "longest collection, ms", ""]
+                rows += in_new_process(run, name, each, new_journal(), scaled(100_000, scale))
+    head = ["case", "loop", "CPU seconds", "longest stall, ms", "without the collector", ""]
     print_table(__doc__, head, rows)
 
 
 if __name__ == "__main__":
-    parser = parser_of(__doc__, repeats=None)
+    parser = add_store_option(parser_of(__doc__, repeats=None))
     parser.add_argument("--story", action="append", choices=STORIES, help="run only these")
     parser.add_argument("--loop", action="append", choices=("trio", "asyncio"))
-    parser.add_argument("--postgres", action="store_true", help="use a server of its own")
     main(**vars(parser.parse_args()))
