@@ -29,6 +29,7 @@ from harness import (
     open_harness,
     phase,
 )
+from harness.journal import open_reader
 
 _IDLE_SECONDS = 2
 _DAY_SECONDS = 86_400
@@ -92,6 +93,7 @@ async def _hold(location: Path | str, had: int, n: int) -> list[str]:
 
 
 def hold(location: Path | str, had: int, n: int) -> list[str]:
+    open_reader(location, missing_ok=True).close()  # So that importing the store isn't timed.
     return trio.run(_hold, location, had, n)
 
 

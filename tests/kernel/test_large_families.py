@@ -9,7 +9,19 @@ import anyio
 import anyio.lowlevel
 import pytest
 
-from harness import Context, Done, Extension, HarnessError, Join, Outcome, Sleep, Step, Task, phase
+from harness import (
+    Context,
+    Done,
+    Extension,
+    HarnessError,
+    Join,
+    KeyConflict,
+    Outcome,
+    Sleep,
+    Step,
+    Task,
+    phase,
+)
 from harness.journal import open_store
 from harness.runtime.code.handles import Handles
 from harness.runtime.core.scheduler import Scheduler
@@ -20,7 +32,7 @@ from tests.crashes.small_slices import small_slices
 from tests.kernel.conftest import open_harness
 
 SLICE = 5
-MANY = 300
+MANY = 250
 HOUR = 3600
 app = Extension("app")
 
@@ -192,3 +204,67 @@ async def test_nothing_is_accepted_or_deleted_half_way_through_a_recovery(bounde
         assert await h.delete("old")
         assert not h.paused
         assert [entry.detail for entry in h.journal.entries("@runs")].count('"opened"') == 2
+
+
+async def test_a_retry_reopens_them_all(bounded):
+    async with bounded() as h:
+        handle = await parked(h, Parent())
+        await h.abort(handle)
+        await handle.outcome()
+        await h.retry(handle)
+        await h.idle()
+        rounds = "SELECT count(*) FROM events WHERE kind = 'reopened'"
+        assert h.journal.rows(rounds) == [(MANY + 1,)]
+    async with bounded(hours=2) as h:
+        assert await (await h.handle("p")).result() == MANY
+
+
+async def test_two_large_retries_at_once_reopen_it_once(bounded, opened):
+    async with bounded() as h:
+        await h.abort(await parked(h, Parent()))
+        await h.idle()
+    async with opened(app, clock=lambda: 2 * HOUR) as h:
+        await h.drain(1)
+        async with anyio.create_task_group() as group:
+            group.start_soon(h.retry, "p")
+            await anyio.lowlevel.checkpoint()
+            await anyio.lowlevel.checkpoint()
+            group.start_soon(h.retry, "p")
+        assert h.record("p").round == 1
+    async with opened(app, clock=lambda: 2 * HOUR) as h:
+        assert await (await h.handle("p")).result() == MANY
+
+
+async def test_start_all_is_still_all_or_none(bounded):
+    async with bounded() as h:
+        await h.start(Child(-1, 0), id=f"c{MANY - 1}")
+        with pytest.raises(KeyConflict):
+            await h.start_all({f"c{n}": Child(n, 0) for n in range(MANY)})
+        assert h.record("c0") is None
+        commits = []
+        count = "SELECT count(*) FROM tasks WHERE id LIKE 'd%'"
+        await h.idle()
+        h.on_commit.append(lambda _: commits.extend(h.journal.rows(count)[0]))
+        handles = await h.start_all({f"d{n}": Child(n, 0) for n in range(MANY)})
+        assert [await handle.result() for handle in handles] == [*range(MANY)]
+        assert set(commits) == {MANY}
+
+
+@pytest.mark.parametrize("turns", range(0, 60, 6))
+async def test_of_two_starts_that_race_for_an_id_one_is_refused(opened, turns):
+    async def attempt(start):
+        try:
+            await start
+        except KeyConflict:
+            refused.append(start.__name__)
+
+    refused = []
+    with small_slices(items=2):
+        async with opened(app) as h:
+            async with anyio.create_task_group() as group:
+                group.start_soon(attempt, h.start_all({f"c{n}": Child(n, 0) for n in range(30)}))
+                for _ in range(turns):
+                    await anyio.lowlevel.checkpoint()
+                await attempt(h.start(Child(-1, 0), id="c29"))
+            found = await (await h.handle("c29")).result(), len(h.list())
+            assert (refused, *found) in [(["start"], 29, 30), (["start_all"], -1, 1)]

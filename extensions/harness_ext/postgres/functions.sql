@@ -78,6 +78,12 @@ BEGIN
         DELETE FROM harness.tasks WHERE journal = _journal AND seq = ANY (_seqs);
         DELETE FROM harness.signals WHERE journal = _journal AND seq = ANY (_seqs);
     END IF;
+    -- Work that has parked or ended leaves an entry in `tasks_awake`, which a scan marks as dead.
+    -- Until the next vacuum, a restart would otherwise look up the row of each.
+    IF _number % 256 = 0 OR octet_length(_tasks::text) > 20000 THEN
+        PERFORM FROM harness.tasks WHERE journal = _journal AND status = 'unfinished'
+            AND dormant_until_ms IS NULL ORDER BY seq DESC LIMIT 200;
+    END IF;
     INSERT INTO harness.tasks
         SELECT _journal, seq, id, depth, name, status, created_ms, harness.unfold(record, _long),
             dormant_until_ms

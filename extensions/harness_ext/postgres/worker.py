@@ -263,7 +263,7 @@ class Worker:
 
 
 def _live(store: PostgresStore) -> list[Record]:
-    return [*store.records(status="unfinished")]
+    return [*store.records(status="unfinished", dormant=False)]
 
 
 def _seconds(duration: float | timedelta, name: str) -> float:

@@ -11,7 +11,7 @@ import msgspec
 from harness.define import large
 from harness.define.errors import BadValue, HarnessError
 from harness.define.policies import Retry, until_ms_of
-from harness.define.steps import Done, Next
+from harness.define.steps import Done, Join, Next
 from harness.define.task import TaskDefinition
 from harness.define.tool import Tool
 from harness.rules import failures, keys, transitions, waits
@@ -129,6 +129,8 @@ class PhaseBody(Body):
         then, wait = waits.wait_of(step, self.definition, record.phase or "", services.now_ms())
         services.handles.elsewhere.partition.check_wait(record.id, wait.ids)
         self._checkpoint(then, wait)
+        if len(wait.ids) > slices.ITEMS_MAX and isinstance(step, Join):
+            services.writer.in_one_commit(slices.letting_go([*step.handles]))
 
     def _end(self, ending: Ending) -> None:
         if self.entries or self._replies:

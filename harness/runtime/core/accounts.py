@@ -12,7 +12,9 @@ from harness.runtime.core.table import Table
 
 
 @attrs.define
-class _Account:
+class Account:
+    """What one retry has yet to ask for."""
+
     effects: dict[str, None]
     # What a run started that has since been cut off or blocked. The code may have been mended, and
     # no longer want it, so nothing unsafe begins there until the next run asks for it too.
@@ -20,20 +22,23 @@ class _Account:
     nested: dict[retries.Twin, str] = attrs.field(factory=dict)  # See `retries.nested_effects`.
 
 
+def account_of(top: Record, below: list[Record]) -> Account:
+    """The account of reopened work, from the records below it."""
+    effects = dict.fromkeys(each.id for each in below if each.unaccounted)
+    return Account(effects, nested=retries.nested_effects(top, below))
+
+
 class Accounts:
     """One account for each piece of work that is `accounting`, by its id."""
 
     def __init__(self, table: Table, agenda: Agenda) -> None:
         self._table, self._agenda = table, agenda
-        self.open: dict[str, _Account] = {}
+        self.open: dict[str, Account] = {}
         self._stopped: dict[Node, None] = {}
 
     def start(self, node: Node, below: Iterable[Record]) -> None:
         """Open the account of some work, from the records below it."""
-        below = list(below)
-        effects = dict.fromkeys(each.id for each in below if each.unaccounted)
-        nested = retries.nested_effects(node.record, below)
-        self.open[node.record.id] = _Account(effects, nested=nested)
+        self.open[node.record.id] = account_of(node.record, list(below))
 
     def question(self, owners: Iterable[Node]) -> None:
         """Hold back what the present visit of each of these has started, as it will run again."""
@@ -51,7 +56,7 @@ class Accounts:
         accounts = (account for _, account in self._above(id + "/"))
         return [each for a in accounts for each in a.unconfirmed if each.rpartition("/")[0] == id]
 
-    def _above(self, id: str) -> list[tuple[str, _Account]]:
+    def _above(self, id: str) -> list[tuple[str, Account]]:
         return [(top, self.open[top]) for top in keys.above(id) if top in self.open]
 
     def allow(self, node: Node) -> bool:

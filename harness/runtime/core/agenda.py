@@ -52,6 +52,18 @@ class Agenda:
         self._in_order = not self._due
         self._go_on()
 
+    def do_first(self, work: slices.Sliced) -> bool:
+        """As `Writer.in_one_commit`, with no step taken between the slices."""
+
+        def on_hold() -> slices.Sliced:
+            for _ in work:
+                self.hold()
+                yield
+                yield from work
+                self.release()
+
+        return self._writer.in_one_commit(on_hold())
+
     def _go_on(self) -> None:
         self._holds -= 1
         if not (self._holds or self._in_order):

@@ -199,10 +199,9 @@ class Scheduler:
         if node.claim is not None or node.vetted is not None:
             record = transitions.claim(record, node.vetted, *self._admission.claimed(node))
         self._table.save(node, record, None if new else "began")
-        if record.reopens:
-            self._starter.reopen_below(node)
+        reopened = not record.reopens or self._starter.reopen_below(node)
         if record.wait is not None:
-            return True
+            return reopened
         early = harmless and new and self._may_begin_early(node)
         self._code.run(node, early, None if harmless else before)
         return False

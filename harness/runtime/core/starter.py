@@ -13,14 +13,16 @@ from harness.define.registry import Registry
 from harness.rules import orders, retries
 from harness.rules.orders import Order, Terms
 from harness.rules.records import Record, Space
-from harness.runtime.core.accounts import Accounts
+from harness.runtime.core.accounts import Account, Accounts
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.mail import Mail
 from harness.runtime.core.node import Node
 from harness.runtime.core.questions import Questions
 from harness.runtime.core.table import Table
+from harness.runtime.io import slices
 from harness.runtime.io.loop import protected
+from harness.runtime.io.slices import Sliced
 from harness.runtime.io.writer import Writer
 
 _random_bits = random.SystemRandom().getrandbits
@@ -102,12 +104,17 @@ class Starter:
         self._agenda.advance(node)
         return handle
 
-    def retry(self, marked: list[Record]) -> Handle[Any]:
+    def retry(self, marked: list[Record], account: Account) -> Sliced:
         """Reopen the first of the records that `plan_retry` has marked."""
         node = self._revive(marked[0])
-        self.mark_below(node, marked[1:])
+        for number, records in enumerate(slices.of(marked[1:])):
+            if number:
+                yield
+            for record in records:
+                self._table.amend(record)
+        self._accounts.open[node.record.id] = account
+        self._accounts.review(node.record.id)
         self._agenda.advance(node)
-        return Handle(node.record.id, self._host)
 
     def mark_below(self, node: Node, marked: list[Record]) -> None:
         """Store the marks below work that is to run again, and open its account."""
@@ -137,12 +144,23 @@ class Starter:
         for id in self._accounts.unconfirmed_below(node) if self._accounts.open else ():
             self._endings.request_abort(self._table.record(id), "leftover")
 
-    def reopen_below(self, node: Node) -> None:
-        """Reopen the children that a retry marked, and that no code will ask for."""
+    def reopen_below(self, node: Node) -> bool:
+        """Reopen the children that a retry marked, and that no code will ask for.
+
+        False if they are many. The work is then advanced once all are reopened.
+        """
         ids = node.record.reopens
         self._table.save(node, retries.reopened_below(node.record))
-        for record in self._table.records(list(ids)).values():
-            self.reattach(record)
+        if not (done := self._agenda.do_first(self._reattach_all(ids))):
+            self._agenda.advance(node)
+        return done
+
+    def _reattach_all(self, ids: tuple[str, ...]) -> Sliced:
+        for number, page in enumerate(slices.of(ids)):
+            if number:
+                yield
+            for record in self._table.records(page).values():
+                self.reattach(record)
 
     def _revive(self, record: Record) -> Node:
         node = self._table.revive(retries.reopen(record, self._now_ms()))

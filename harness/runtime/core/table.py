@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from msgspec.structs import force_setattr
@@ -26,10 +26,15 @@ class Table:
         self.nodes: dict[str, Node] = {}
         self._parked: deque[Node] = deque()
         self._evicting = False
+        self.promised: Container[str] = ()
+        """The ids that a large start has yet to come to. `keep_promise` starts one early."""
+        self.keep_promise: Callable[[str], object] = lambda id: None
         self.on_let_go: Callable[[str], None] = lambda name: None
 
     def record(self, id: str) -> Record | None:
         """The latest record with this stored id, durable or not."""
+        if id in self.promised:
+            self.keep_promise(id)
         node = self.nodes.get(id)
         return self._store.record(id) if node is None else node.record
 
@@ -41,6 +46,8 @@ class Table:
 
     def records(self, ids: Sequence[str]) -> dict[str, Record]:
         """The latest records of those of these ids that have one."""
+        for id in filter(self.promised.__contains__, ids) if self.promised else ():
+            self.keep_promise(id)
         found = self._store.records_by_id([id for id in ids if id not in self.nodes])
         return found | {id: self.nodes[id].record for id in ids if id in self.nodes}
 

@@ -64,7 +64,7 @@ class Runner:
         self.bounds, self.restart_limit = bounds, restart_limit
         writer = self.writer = Writer(store, loop, now_ms)
         barrier = self.barrier = Barrier(writer, loop)
-        timers = self.timers = Timers(loop, now_ms, on_timer)
+        timers = self.timers = Timers(loop, now_ms, on_timer, barrier.durable)
         life = self.life = Life(writer)
         table = self.table = Table(store, writer)
         dormancy = self.dormancy = Dormancy(store, writer, timers, registry, table)

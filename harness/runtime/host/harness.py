@@ -1,7 +1,17 @@
 """What a host does with an open journal."""
 
 import builtins
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Mapping
+import itertools
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sized,
+)
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
@@ -26,6 +36,7 @@ from harness.runtime.host.operations import NewWork, Operations, Target
 from harness.runtime.host.pruning import Pruning
 from harness.runtime.host.scheduling import Scheduling
 from harness.runtime.host.watching import follow
+from harness.runtime.io import slices
 from harness.runtime.io.loop import protected
 
 P = ParamSpec("P")
@@ -120,26 +131,38 @@ class Harness(Locals, Scheduling):
         at: Duration | datetime | None = None,
     ) -> builtins.list[Handle[T]]:
         """Start many works in one commit: all of them, or none if one is refused."""
-        pairs = works.items() if isinstance(works, Mapping) else ((None, work) for work in works)
-        new = self._new(pairs, metadata, timeout, priority, at)
-        return await self._acknowledged(self._do.start, new)
+        if isinstance(works, Mapping):
+            pairs: Iterable[tuple[str | None, object]] = dict(works).items()
+        else:  # A copy, since other tasks may run before the last is read.
+            pairs = zip(itertools.repeat(None), [*works] if isinstance(works, Sized) else works)
+        new, count = builtins.list[NewWork](), slices.Count()
+        for work in self._describe(pairs, metadata, timeout, priority, at):
+            if count.is_full():
+                await self._runner.loop.pause()
+            new.append(work)
+        if len(new) <= slices.ROWS_MAX:
+            return await self._acknowledged(self._do.start, new)
+        self._life.check_open()
+        return await self._do.start_many(new)
 
-    def _new(
+    def _new(self, *arguments: Any) -> builtins.list[NewWork]:
+        return [*self._describe(*arguments)]
+
+    def _describe(
         self,
         works: Iterable[tuple[str | None, object]],
         metadata: Mapping[str, Any] | None,
         timeout: Duration | None = None,
         priority: int | None = None,
         at: Duration | datetime | None = None,
-    ) -> builtins.list[NewWork]:
+    ) -> Iterator[NewWork]:
         runner, bytes_max = self._runner, self.bounds.value_bytes_max
         meta, definitions = orders.pack_metadata(metadata, bytes_max), runner.registry.definitions
         plain = timeout is None and priority is None and at is None
         terms = None if plain else orders.terms_of(runner.now_ms(), timeout, priority, at)
-        return [
-            NewWork(id, orders.describe(work, definitions, bytes_max, runner.handles), meta, terms)
-            for id, work in works
-        ]
+        for id, work in works:
+            order = orders.describe(work, definitions, bytes_max, runner.handles)
+            yield NewWork(id, order, meta, terms)
 
     async def handle(self, id: str) -> Handle[Any] | None:
         """The work with this id, or None."""
@@ -149,7 +172,10 @@ class Harness(Locals, Scheduling):
             return None
         if record.seq > runner.writer.durable_seq:
             await self._durable()
-        return Handle(record.id, runner.handles)
+        handle: Handle[Any] = Handle(record.id, runner.handles)
+        if record.status == "completed" and record.id not in runner.table.nodes:
+            handle.ended = record
+        return handle
 
     async def send(
         self,
@@ -250,6 +276,7 @@ class Harness(Locals, Scheduling):
         """
         check_settlement(result, no_effect)
         data = None if no_effect else self._runner.services.pack(result)
+        await self._pruning.until_let_in()
         await self._acknowledged(self._do.settle, id, data)
 
     async def retry(
@@ -269,11 +296,11 @@ class Harness(Locals, Scheduling):
         the work is from a backup. For a held call, this has its `reconcile` look again.
         """
         self._life.check_open()
-        await self._do.until_end_is_durable(id)
         told = retries.Consent(
             repeat_interrupted, repeat_compensated, ignore_unaccounted, ignore_restore
         )
-        return await self._acknowledged(self._do.retry, id, told)
+        plan = await self._do.prepare_retry(id, told, after_prunes=True)
+        return await self._acknowledged(self._do.retry, id, told, plan)
 
     async def append(self, stream: str, entry: Any) -> None:
         """Add an entry to a stream."""

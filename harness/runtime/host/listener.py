@@ -152,7 +152,9 @@ class Listener:
     async def _reply_to(self, command: Command) -> Reply:
         try:
             if isinstance(command, commands.Retry):
-                await self._operations.until_end_is_durable(self._target(command))
+                return Reply(await self._retry(command))
+            if isinstance(command, commands.Settle | commands.Delete | commands.Erase):
+                await self._pruning.until_let_in()
             if isinstance(command, commands.Prune):
                 return Reply(await self._prune(command))
             if isinstance(command, commands.Change):
@@ -167,6 +169,18 @@ class Listener:
         except Exception as error:
             # Such as a validator's own. If it stopped the runner, it would stop each later one.
             return Reply(failures.describe(error), BadValue.__name__)
+
+    async def _retry(self, command: commands.Retry) -> str:
+        self._runner.restoration.check_command(command)
+        do, target = self._operations, self._target(command)
+        told = retries.Consent(
+            command.repeat_interrupted,
+            command.repeat_compensated,
+            command.ignore_unaccounted,
+            command.ignore_restore,
+        )
+        # A prune that is under way may be waiting for this very command.
+        return do.retry(target, told, await do.prepare_retry(target, told, after_prunes=False)).id
 
     async def _prune(self, command: commands.Prune) -> int:
         chars_max = self._runner.bounds.key_chars_max
@@ -221,14 +235,6 @@ class Listener:
             case commands.Settle():
                 result = None if command.no_effect else command.result
                 return do.settle(self._target(command), result, command.seen)
-            case commands.Retry():
-                told = retries.Consent(
-                    command.repeat_interrupted,
-                    command.repeat_compensated,
-                    command.ignore_unaccounted,
-                    command.ignore_restore,
-                )
-                return do.retry(self._target(command), told).id
             case commands.Append():
                 return do.append(command.stream, command.entry)
             case commands.Delete() | commands.Erase():
@@ -244,7 +250,7 @@ class Listener:
             case commands.Backfill():
                 span = command.since_ms, command.until_ms
                 return do.schedules.backfill(command.id, *span, command.repeat_pruned, command.uid)
-            case commands.Prune() | commands.Change():
+            case commands.Prune() | commands.Change() | commands.Retry():
                 raise HarnessError("such a command is applied in steps")
             case _:
                 assert_never(command)

@@ -4,7 +4,7 @@ An operation checks everything before it changes anything, and never waits. Its 
 commit before it answers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from harness.define.context import Delivery
 from harness.define.definition import Definition
-from harness.define.errors import HarnessError
+from harness.define.errors import HarnessError, JournalError
 from harness.define.handle import Handle
 from harness.define.outcome import Reason
 from harness.define.tool import Tool
@@ -26,7 +26,9 @@ from harness.runtime.core.questions import Answered
 from harness.runtime.core.sending import Message, Recipient
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.pruning import Pruning
+from harness.runtime.host.reopening import RetryPlan, plan_ahead, plan_now
 from harness.runtime.host.timekeeper import Timekeeper
+from harness.runtime.io import slices
 from harness.runtime.io.loop import protected
 
 Target = str | Handle[Any]
@@ -55,6 +57,11 @@ class Operations:
 
     def start(self, works: Sequence[NewWork]) -> list[Handle[Any]]:
         """Start all, or none."""
+        ids, existing = self._check_starts(works)
+        return [self._start(id, work, id in existing) for id, work in zip(ids, works, strict=True)]
+
+    def _check_starts(self, works: Sequence[NewWork]) -> tuple[list[str | None], Container[object]]:
+        """The stored ids, and those that have work already."""
         runner, chars_max = self._runner, self._runner.bounds.key_chars_max
         ids = [None if w.id is None else keys.checked(w.id, "an id", chars_max) for w in works]
         existing = self._table.records([id for id in ids if id is not None])
@@ -63,12 +70,49 @@ class Operations:
                 orders.check_startable(work.order, id)
             elif not orders.is_same_request(existing[id], work.order, runner.handles):
                 raise orders.conflict(existing[id], work.order)
-        return [
-            Handle(id, runner.handles, work.order.definition)
-            if id is not None and (id in existing or id in self._table.nodes)
-            else self._start_new(id, work)
-            for id, work in zip(ids, works, strict=True)
-        ]
+        return ids, existing
+
+    def _start(self, id: str | None, work: NewWork, exists: bool) -> Handle[Any]:
+        if id is not None and (exists or id in self._table.nodes):
+            return Handle(id, self._runner.handles, work.order.definition)
+        return self._start_new(id, work)
+
+    async def start_many(self, works: list[NewWork]) -> list[Handle[Any]]:
+        """As `start`, a slice at a time, and then until that is durable. It empties `works`."""
+        handles, refusals = list[Handle[Any]](), list[Exception]()
+        self._runner.writer.in_one_commit(self._start_slices(works, handles, refusals))
+        await self._runner.barrier.durable()
+        if refusals:
+            raise refusals[0]
+        return handles
+
+    def _start_slices(
+        self, works: list[NewWork], handles: list[Handle[Any]], refusals: list[Exception]
+    ) -> slices.Sliced:
+        table, ids, free = self._table, list[str | None](), dict[str, NewWork]()
+        try:
+            for page in slices.of(works):
+                yield  # From here on nothing is committed, so what others start stays in the table.
+                checked, existing = self._check_starts(page)
+                ids += checked
+                free |= {
+                    i: w for i, w in zip(checked, page, strict=True) if i and i not in existing
+                }
+            taken = free.keys() & table.nodes.keys()
+            self._check_starts([free.pop(id) for id in taken])
+        except JournalError:
+            raise
+        except Exception as refusal:
+            refusals.append(refusal)
+            return
+        # Nothing can be refused now, so whoever looks for one of these ids must find its work.
+        table.promised, table.keep_promise = free, lambda id: self._start_new(id, free.pop(id))
+        works.reverse()
+        for some in slices.of(ids):
+            for id in some:
+                is_new = id is None or free.pop(id, None) is not None
+                handles.append(self._start(id, works.pop(), not is_new))
+            yield
 
     def _start_new(self, id: str | None, work: NewWork) -> Handle[Any]:
         vouched = 0 if work.suspect else self._runner.restoration.vouching_for(work.command)
@@ -202,14 +246,24 @@ class Operations:
             settling.had_no_effect(runner.services, node, tool if isinstance(tool, Tool) else None)
         runner.agenda.advance(node)
 
-    async def until_end_is_durable(self, target: Target) -> None:
-        """What `retry` needs first, since it reads back what the work has left."""
-        while (record := self._table.resolve(target)) and record.ended_ms is not None:
-            if record.id not in self._table.nodes:
-                return
+    async def prepare_retry(
+        self, target: Target, told: retries.Consent, *, after_prunes: bool
+    ) -> RetryPlan | None:
+        """What `retry` needs just before, since it reads back what the work has left."""
+        await self._pruning.until_let_in()
+        while (record := self._table.resolve(target)) and record.id in self._table.nodes:
+            if record.ended_ms is None:
+                break
             await self._runner.barrier.durable()
+            await self._pruning.until_let_in()
+        ignores = told.ignore_unaccounted or told.ignore_restore
+        if record is None or record.ended_ms is None or ignores:
+            return None
+        if self._pruning.under_way() is not None and not after_prunes:
+            return None
+        return await plan_ahead(self._runner, self._pruning, record, told)
 
-    def retry(self, target: Target, told: retries.Consent) -> Handle[Any]:
+    def retry(self, target: Target, told: retries.Consent, plan: RetryPlan | None) -> Handle[Any]:
         """Reopen failed work, or let unfinished work go on that doubt or a retry has stopped."""
         runner, record = self._runner, self.existing(target)
         if self._pruning.eraser.takes_part_of(record.root):
@@ -224,7 +278,7 @@ class Operations:
             elif record.ended_ms is None and (record.round or ignores):
                 handle = Handle(record.id, runner.handles)  # Asking twice is harmless.
             else:
-                handle = self._reopen(record, told)
+                handle = self._reopen(record, told, plan if plan and plan.top == record else None)
             if ignores:
                 for each in (self._table.existing(record.id), *self._table.below(record.id)):
                     self._ignore(self._table.existing(each.id), told)
@@ -232,15 +286,22 @@ class Operations:
             runner.agenda.release()
         return handle
 
-    def _reopen(self, record: Record, told: retries.Consent) -> Handle[Any]:
+    def _reopen(
+        self, record: Record, told: retries.Consent, ahead: RetryPlan | None
+    ) -> Handle[Any]:
         runner, definitions = self._runner, self._runner.registry.definitions
-        marked = retries.plan_retry(record, self._table.below(record.id), definitions, told)
+        plan = ahead or plan_now(runner, record, self._table.below(record.id), told)
         if record.name not in definitions:
             raise HarnessError(
                 f"{record.name} is not installed: install it, and then retry {record.id}"
             )
-        loading.load(retries.reopen(marked[0], 0), definitions[record.name], runner.handles)
-        return runner.starter.retry(marked)
+        loading.load(retries.reopen(plan.marked[0], 0), definitions[record.name], runner.handles)
+        marking = runner.starter.retry(plan.marked, plan.account)
+        if ahead is None:
+            slices.all_at_once(marking)
+        else:
+            runner.agenda.do_first(marking)
+        return Handle(record.id, runner.handles)
 
     def _reconcile_again(self, top: Record) -> bool:
         """Whether some held call, here or below, has a `reconcile` that can now look again."""

@@ -46,7 +46,7 @@ class Pruning:
 
     @asynccontextmanager
     async def kept_out(self) -> AsyncIterator[None]:
-        """A block in which nothing is deleted, so that what a recovery has read stays true."""
+        """A block in which nothing is deleted, so that what a plan has read stays true."""
         while (upkeep := self.under_way()) is not None:
             await upkeep.wait()
             self._runner.life.check_alive()
@@ -58,9 +58,9 @@ class Pruning:
             turn.set()
 
     async def until_let_in(self) -> None:
-        """What must come before `eraser.begin`, unless the recovery is sure to be over."""
-        while self._kept_out is not None:
-            await self._kept_out.wait()
+        """Wait until no plan rests on ended work staying as it is, and none is half stored."""
+        while self._kept_out is not None or self._runner.writer.is_half_way:
+            await (self._kept_out.wait() if self._kept_out else self._runner.barrier.durable())
         self._runner.life.check_alive()
 
     async def prune(

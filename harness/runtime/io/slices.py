@@ -9,7 +9,7 @@ Sliced = Iterator[None]
 
 ITEMS_MAX = 200
 """Steps, records or callbacks in one slice."""
-ROWS_MAX = 2000
+ROWS_MAX = 1000
 """Rows that are handed to the store at once."""
 BATCH_MAX = 10_000
 """The changes in a commit, past which further steps wait for the next."""
@@ -32,3 +32,16 @@ class Count:
         if full := self._items > max(ITEMS_MAX, more):
             self._items = more
         return full
+
+
+def all_at_once(work: Sliced) -> None:
+    """Do every slice now."""
+    for _ in work:
+        pass
+
+
+def letting_go(items: list[T]) -> Sliced:
+    """Empty a list that will have the last references to its items, since freeing takes time."""
+    while items:
+        yield
+        del items[-ITEMS_MAX:]

@@ -1,7 +1,7 @@
 """Many timers, for the price of one sleeping task."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from harness.runtime.io import slices
 from harness.runtime.io.loop import Flag, Loop
@@ -13,13 +13,18 @@ _RECHECK_SECONDS = 1
 class Timers:
     """Calls `fire(key)` once `now_ms()` has reached the time that was last set for the key.
 
-    `fire` gives True if it has done a whole slice of work.
+    `fire` gives True if it has done a whole slice of work. Between slices, `rest()` is awaited.
     """
 
     def __init__(
-        self, loop: Loop, now_ms: Callable[[], int], fire: Callable[[str], bool | None]
+        self,
+        loop: Loop,
+        now_ms: Callable[[], int],
+        fire: Callable[[str], bool | None],
+        rest: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
         self._loop, self._now_ms, self._fire = loop, now_ms, fire
+        self._rest = rest
         self._due: dict[str, int] = {}
         self._heap: list[tuple[int, str]] = []  # It also has times that no longer hold.
         self._alarm: Flag | None = None
@@ -69,13 +74,16 @@ class Timers:
             self._loop.start(self._run)
 
     async def _run(self) -> None:
-        left, self.is_behind = slices.ITEMS_MAX, False
+        left = slices.ITEMS_MAX
         while (due_ms := self.next_ms()) is not None:
             seconds = (due_ms - self._now_ms()) / 1000
-            if seconds <= 0 and not left:  # The rest come after the jobs that these have made.
+            if seconds <= 0 and not left:
                 self.is_behind = True
-                self._loop.start(self._run)
-                return
+                if self._rest is not None:
+                    await self._rest()
+                await self._loop.pause()
+                left, self.is_behind = slices.ITEMS_MAX, False
+                continue
             if seconds <= 0:
                 _, key = heapq.heappop(self._heap)
                 del self._due[key]

@@ -53,6 +53,11 @@ class Writer(Job):
         waiting = len(self._after) + len(self._after_this)
         return max(waiting, self.seq - self.durable_seq) > slices.BATCH_MAX
 
+    @property
+    def is_half_way(self) -> bool:
+        """Whether `in_one_commit` has slices left."""
+        return bool(self._unfinished)
+
     def check(self) -> None:
         """Raise if a commit has failed."""
         if self.failed:
@@ -117,8 +122,9 @@ class Writer(Job):
         try:
             while self._unfinished:
                 await self._loop.pause()
-                for _ in self._unfinished.popleft():
+                for _ in self._unfinished[0]:
                     await self._loop.pause()
+                self._unfinished.popleft()
             batch, seq = self.batch, self.seq
             self.batch, self._after_this, self._after = Batch(), self._after, []
             self.dirty, self.committing, self.committing_batch = False, True, batch
