@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from operator import attrgetter
 
 from harness.runtime.core.node import Node
 from harness.runtime.io import slices
@@ -26,6 +25,7 @@ class Agenda:
         self._due: deque[Node] = deque()
         self._holds = 1
         self._in_order = True
+        self._ranks: dict[Node, int] = {}  # What has been taken from `_due` to be put in order.
 
     def advance(self, node: Node) -> None:
         """Take whatever steps are due for some work. Calling it needlessly does no harm."""
@@ -49,7 +49,7 @@ class Agenda:
 
     def release(self) -> None:
         """Take the steps that were put off, in the order of the queues."""
-        self._in_order = not self._due
+        self._in_order = not (self._due or self._ranks)
         self._go_on()
 
     def do_first(self, work: slices.Sliced) -> bool:
@@ -67,10 +67,16 @@ class Agenda:
     def _go_on(self) -> None:
         self._holds -= 1
         if not (self._holds or self._in_order):
-            # As by `Node.rank`, whose tuples would take several times as long.
-            nodes = sorted(dict.fromkeys(self._due), key=attrgetter("record.seq"))
-            nodes.sort(key=attrgetter("record.priority"), reverse=True)
-            self._due, self._in_order = deque(nodes), True
+            due, ranks = self._due, self._ranks
+            for _ in range(min(len(due), slices.ROWS_MAX)):
+                node = due.popleft()
+                # As `Node.rank`, whose tuples would take several times as long to sort.
+                ranks[node] = node.record.seq - (node.record.priority << 64)
+            if due:
+                self._put_off()
+                return
+            due += sorted(ranks, key=ranks.__getitem__)
+            self._ranks, self._in_order = {}, True
         self._take_steps()
 
     def _take_steps(self) -> None:

@@ -30,10 +30,13 @@ class Suspects:
         self._alone_ms = _ALONE_MS_MAX
         self._timer = Timers(loop, loop.steady_ms, lambda _: self.try_next())
 
-    def round_up(self, recovered: list[Node]) -> None:
-        """Find those among the work about to run again that have one try left."""
-        last = max(1, self._restart_limit - 1)
-        self._queue += (node for node in recovered if node.record.crashes >= last)
+    def has_one_try_left(self, node: Node) -> bool:
+        """Whether one more crash would end some work."""
+        return node.record.crashes >= max(1, self._restart_limit - 1)
+
+    def round_up(self, suspects: list[Node], recovered: list[Node]) -> None:
+        """Line up some of the work that is about to run again."""
+        self._queue += suspects
         if self._queue:
             self._suspended = recovered
             for node in recovered:

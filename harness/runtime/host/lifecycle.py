@@ -85,6 +85,7 @@ class Lifecycle:
             plan, self._recovering = await self.preview(), True
             if not runner.writer.in_one_commit(self._record(plan)):
                 await runner.barrier.durable()
+            planned_for = plan.definitions
             del plan  # It holds the first form of every record.
         await self._pruning.eraser.catch_up()  # No code may find half of what was deleted.
         self._schedules.load()
@@ -95,7 +96,8 @@ class Lifecycle:
         # Ahead of the timers, so that a signal which was sent in time beats its timeout.
         await self._listener.apply_all()
         runner.registry.on_change = self._on_new_code
-        runner.scheduler.on_new_code(set())  # A lifespan may have installed some.
+        if runner.registry.definitions is not planned_for:  # A lifespan has installed some.
+            runner.scheduler.on_new_code(set())
         runner.agenda.release()
         self._schedules.begin()
         runner.suspects.try_next()

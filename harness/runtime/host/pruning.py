@@ -60,7 +60,8 @@ class Pruning:
     async def until_let_in(self) -> None:
         """Wait until no plan rests on ended work staying as it is, and none is half stored."""
         while self._kept_out is not None or self._runner.writer.is_half_way:
-            await (self._kept_out.wait() if self._kept_out else self._runner.barrier.durable())
+            flag = self._kept_out
+            await (self._runner.barrier.durable() if flag is None else flag.wait())
         self._runner.life.check_alive()
 
     async def prune(

@@ -96,7 +96,7 @@ class Plan:
     def carry_out(self) -> Sliced:
         """Store the decisions, and put the work on the agenda, which is on hold."""
         runner, count = self._runner, slices.Count()
-        accounting, restarted, about_to_run = list[Node](), list[Node](), list[Node]()
+        accounting, restarted, about_to_run, suspects = (list[Node]() for _ in range(4))
         for decision in self._decisions:
             if count.is_full():
                 yield
@@ -107,6 +107,7 @@ class Plan:
                 restarted.append(node)
             if node.record.has_code and decision.action not in ("wait", "block"):
                 about_to_run.append(node)
+                suspects += [node] if runner.suspects.has_one_try_left(node) else []
         runner.gates.restore_loans()
         for owner, tasks in self._parked.items():
             if above := runner.table.nodes.get(owner):
@@ -121,7 +122,7 @@ class Plan:
         runner.accounts.question(restarted)
         for top in list(runner.accounts.open):
             runner.accounts.review(top)
-        runner.suspects.round_up(about_to_run)
+        runner.suspects.round_up(suspects, about_to_run)
         installed = runner.registry.definitions
         checked = {name for name, each in self.definitions.items() if installed.get(name) is each}
         runner.dormancy.begin(checked, self._dormant)

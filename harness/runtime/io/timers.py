@@ -41,24 +41,18 @@ class Timers:
             return
         self._due[key] = due_ms
         if len(self._heap) > 2 * len(self._due) + 64:
-            self._rebuild()
+            self._heap = list(zip(self._due.values(), self._due, strict=True))
+            heapq.heapify(self._heap)
             self.recheck()
         elif not self._heap or due_ms < self._heap[0][0]:
             self.recheck()
         heapq.heappush(self._heap, (due_ms, key))
 
-    def _rebuild(self) -> None:
-        self._heap = list(zip(self._due.values(), self._due, strict=True))
-        heapq.heapify(self._heap)
-
     def next_key(self) -> str | None:
         """The key of the first timer."""
-        heap, worth_popping = self._heap, len(self._heap) // 16 + 64
+        heap = self._heap
         while heap and self._due.get(heap[0][1]) != heap[0][0]:
             heapq.heappop(heap)
-            if not (worth_popping := worth_popping - 1):
-                self._rebuild()
-                heap = self._heap
         return heap[0][1] if heap else None
 
     def next_ms(self) -> int | None:
@@ -75,8 +69,10 @@ class Timers:
 
     async def _run(self) -> None:
         left = slices.ITEMS_MAX
-        while (due_ms := self.next_ms()) is not None:
-            seconds = (due_ms - self._now_ms()) / 1000
+        while self._heap:
+            due_ms, key = self._heap[0]
+            holds = self._due.get(key) == due_ms
+            seconds = (due_ms - self._now_ms()) / 1000 if holds else 0
             if seconds <= 0 and not left:
                 self.is_behind = True
                 if self._rest is not None:
@@ -85,9 +81,11 @@ class Timers:
                 left, self.is_behind = slices.ITEMS_MAX, False
                 continue
             if seconds <= 0:
-                _, key = heapq.heappop(self._heap)
-                del self._due[key]
-                left = 0 if self._fire(key) else left - 1
+                heapq.heappop(self._heap)
+                left -= 1
+                if holds:
+                    del self._due[key]
+                    left = 0 if self._fire(key) else left
                 continue
             left = slices.ITEMS_MAX
             self._alarm = self._loop.flag()
