@@ -29,7 +29,8 @@ async def follow_up(h: Any, agent: Any) -> None:
             await _note_loss(h, agent.name, record)
         if agent.on_restart == "stop" and record.name == agent.name and record.parent is None:
             await _hold_or_retire(h, record)
-    for run in [*h.journal.records(status="unfinished", name=agent.name)]:
+    dormant = agent.name in h.journal.dormant_names()  # Or it would pass over all parked work.
+    for run in [*h.journal.records(status="unfinished", name=agent.name, dormant=dormant)]:
         if run.began_ms is not None and not run.stopping and (id := conversation_of(run)):
             log = logs_of(h).load(h, id)
             if log.run == run.id:
