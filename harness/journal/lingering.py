@@ -46,6 +46,7 @@ class Lingering:
             connection = sqlite_file.connect_read_only(self.path, "readonly_shm=1")
             self._connection, self._is_taken = connection, True
         (timer := threading.Timer(_SECONDS, self._expire, [connection])).daemon = True
+        timer.name = "harness lingering"  # A virtual clock waits for threads of other names.
         timer.start()
         return connection
 

@@ -4,7 +4,8 @@ python -m tests.crashes.soak --crashes 100000 --kills 1000 --jobs 2
 
 Even seeds run on trio, and odd ones on asyncio. To see one fail again, with its traceback and its
 ledger, pass `--replay SEED`. To find what a failure needs, switch features off with `--without`.
-To look harder at some features, give them to every journal with `--always`.
+To look harder at some features, give them to every journal with `--always`. A seed repeats exactly,
+unless its journal has real threads, which `threads`, `client` and `restores` bring.
 """
 
 import argparse

@@ -26,6 +26,7 @@ from tests.crashes.timetables import PERIOD_MS, Timetables
 
 ERRORS = {"full disk": apsw.FullError, "I/O error": apsw.IOError}
 DAY_SECONDS = 86_400
+EPOCH = 4_000_000_000  # Far from the real time, which must not come into a run.
 
 
 @contextmanager
@@ -326,6 +327,8 @@ async def open_world(kinds, features, rng, location=None):
         sizes.enter_context(small_slices(items=1 + len(features) % 3))
     try:
         async with simulate(location) as simulation, anyio.create_task_group() as group:
+            if location is None:
+                simulation.jump(EPOCH - simulation.now())
             # With short steps, a crash can come in the middle of pruning or deleting a small run.
             with mock.patch.object(pacing, "STEP", rng.choice((pacing.STEP, 24))), sized(features):
                 yield World(simulation, group, kinds, features, rng)

@@ -18,7 +18,7 @@ class Account:
     effects: dict[str, None]
     # What a run started that has since been cut off or blocked. The code may have been mended, and
     # no longer want it, so nothing unsafe begins there until the next run asks for it too.
-    unconfirmed: set[str] = attrs.field(factory=set)
+    unconfirmed: dict[str, None] = attrs.field(factory=dict)
     nested: dict[retries.Twin, str] = attrs.field(factory=dict)  # See `retries.nested_effects`.
 
 
@@ -48,7 +48,7 @@ class Accounts:
             current = record.owner_visit == visits.get(record.parent or "")
             if current and record.has_code and record.space == "body" and record.ended_ms is None:
                 for _, account in self._above(record.id):
-                    account.unconfirmed.add(record.id)
+                    account.unconfirmed[record.id] = None
 
     def unconfirmed_below(self, node: Node) -> list[str]:
         """What an earlier run of some work started, and its present one hasn't asked for."""
@@ -70,7 +70,7 @@ class Accounts:
             earlier = next(others, None) or account.nested.get(retries.twin_of(node.record))
             if earlier is not None:
                 self._block(node, top, earlier)
-            if earlier is not None or not account.unconfirmed.isdisjoint((id, *keys.above(id))):
+            if earlier is not None or account.unconfirmed.keys() & {id, *keys.above(id)}:
                 self._stopped[node] = None
                 return False
         self._table.unblock(node, "effect")
@@ -91,7 +91,7 @@ class Accounts:
         for top, account in self._above(id):
             if id in account.effects or id in account.unconfirmed:
                 account.effects.pop(id, None)
-                account.unconfirmed.discard(id)
+                account.unconfirmed.pop(id, None)
                 self.review(top)
 
     def review(self, top: str) -> None:

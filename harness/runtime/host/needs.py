@@ -73,7 +73,7 @@ class Needs:
 
     async def survey(self) -> None:
         """Read all live work, the signals, and the failures."""
-        pace, named, live = self._pace, set[str](), dict[str, None]()
+        pace, named, live = self._pace, dict[str, None](), dict[str, None]()
         async for chunk in pace.chunks(pace.outlines.unfinished(), GLANCE):
             live |= {row.id.partition("/")[0]: None for row in chunk}
         self.roots.update(live)
@@ -90,20 +90,21 @@ class Needs:
                     self.signal_costs[id] += cost_of(row, EVENT)
             if any(row.open for row in chunk):
                 for signal in self._store.signals_between(chunk[0].seq, chunk[-1].seq):
-                    named.update(forgetting.names_in(signal.value.encode() * signal.pending))
+                    value = signal.value.encode() * signal.pending
+                    named |= dict.fromkeys(forgetting.names_in(value))
         failed = ([row for row in page if "/" not in row.id] for page in pace.outlines.failed())
         async for root, _ in pace.records(failed):
             if not self.is_old(root):  # It can yet be retried.
-                named.add(root.id)
+                named[root.id] = None
         while named:  # Only now are all the children known that a name could keep.
             await pace.spend(GLANCE)
-            self.keep([named.pop()])
+            self.keep(named.popitem()[:1])
 
-    async def _survey_tree(self, root: Record, named: set[str]) -> None:
+    async def _survey_tree(self, root: Record, named: dict[str, None]) -> None:
         owners: dict[str, _Owner] = {}
 
         def stays(record: Record) -> None:
-            named.update(forgetting.names_of(record))
+            named.update(dict.fromkeys(forgetting.names_of(record)))
             if record.ended_ms is None and record.kind == "task":
                 definition = loading.definition_of(record, self._runner.registry.definitions)
                 owners[record.id] = _Owner(record, forgetting.lookups_of(record, definition))
@@ -122,7 +123,7 @@ class Needs:
                 tree.add(record, cost)
             else:
                 stays(record)  # It names itself, which keeps the tree that it is in.
-        named.update(owner.latest.id for owner in owners.values() if owner.latest)
+        named |= {owner.latest.id: None for owner in owners.values() if owner.latest}
 
     def is_old(self, record: Record) -> bool:
         """Whether it ended, and was last changed, before the horizon."""
@@ -173,10 +174,10 @@ class Needs:
         for page in self._pace.outlines.events(since):
             changed.update(row.id for row in page if row.label is None)
             self._cursor = page[-1].seq
-        changed.discard("")
-        for record in self._table.records([*changed]).values():
+        ids = sorted(changed - {""})  # A set's order would differ from run to run.
+        for record in self._table.records(ids).values():
             self.keep(forgetting.names_of(record))
-        for id in changed:
+        for id in ids:
             for signal in self._runner.mail.since(id, since):
                 self.keep(forgetting.names_in(signal.value.encode()))
         self._seen = state
