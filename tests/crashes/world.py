@@ -324,7 +324,7 @@ async def open_world(kinds, features, rng, location=None):
     logging.getLogger().addHandler(handler)
     sizes = ExitStack()
     if "small_slices" in features:
-        sizes.enter_context(small_slices(items=1 + len(features) % 3))
+        sizes.enter_context(small_slices(items=max(1, len(features) % 3)))
     try:
         async with simulate(location) as simulation, anyio.create_task_group() as group:
             if location is None:

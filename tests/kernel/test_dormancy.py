@@ -250,3 +250,31 @@ async def test_parked_tasks_keep_their_keys_their_children_and_their_early_signa
         assert [h.record(id).status for id in ("o19/1", "l19")] == ["aborted", "completed"]
         await h.send("k19", Poke())
         await log.reaches("rival")
+
+
+async def test_a_task_that_is_let_go_while_it_is_on_the_agenda_runs_once(opened, ext, log):
+    @ext.task
+    class Poked(Task[None]):
+        @phase
+        async def begin(self, ctx: Context) -> Step[None]:
+            return Receive(Poke, then=self.poked)
+
+        @phase
+        async def poked(self, ctx: Context, poke: Poke) -> Step[None]:
+            await log.stall("poked")
+
+    async with opened(ext) as h:
+        handle = await h.start(Poked())
+        await h.idle()
+        runner = h._runner
+        runner.agenda.hold()  # As it is behind a long cascade.
+        await h.send(handle, Poke())
+        with small_slices(parked=0):
+            runner.table._evict()
+        assert not runner.table.nodes
+        runner.agenda.release()
+        await log.reaches("poked")
+        await h.send(handle, Poke())
+        await h.abort(handle)
+        assert ((await handle.outcome()).status, log) == ("aborted", ["poked"])
+        assert not runner.supervisor.executing
