@@ -262,6 +262,7 @@ class BlockingHarness(_StandIn):
         pause_schedule = _waits(Harness.pause_schedule)
         prune = _waits(Harness.prune)
         questions = _same(Harness.questions)
+        read = _waits(Harness.read)
         record = _same(Harness.record)
         release = _waits(Harness.release)
         remove_schedule = _waits(Harness.remove_schedule)

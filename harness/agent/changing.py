@@ -55,11 +55,11 @@ def _overrides(h: Harness, settings: Settings) -> dict[str, Any]:
 
 
 async def _set_state(h: Harness, id: str, entry: State) -> str | None:
-    log = logs_of(h).load(h, id)
+    log = await logs_of(h).fetch(h, id)
     # To wait here would hold up every other command, and the holder may be waiting for one.
     while (holder := log.states.holder) is not None:
         handle = await h.handle(holder.id)
-        if handle and (record := h.record(handle)) and record.ended_ms is None:
+        if handle and (record := h.journal.record(handle.id)) and record.ended_ms is None:
             return handle.id
         if log.states.holder is holder:
             log.states.holder = None

@@ -23,7 +23,7 @@ from harness.agent.entries import (
     item_of,
     stream_of,
 )
-from harness.agent.log import Log, logs_of
+from harness.agent.log import Log, fetch_stream, logs_of
 from harness.agent.model import Message
 from harness.agent.offer import withdraw_calls
 from harness.agent.questions import ChatQuestion, open_questions
@@ -40,6 +40,7 @@ from harness.agent.transcript import (
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
 from harness.extend import current_context
+from harness.journal.wanted import ALL
 from harness.rules import keys
 from harness.runtime.host.harness import Harness
 
@@ -66,7 +67,7 @@ class Submission(Generic[T]):
     @property
     def held(self) -> bool:
         """Whether it waits for `release` or `abort`, after a restart."""
-        record = self._h.record(self.handle)
+        record = self._h.journal.record(self.handle.id)
         return record is not None and record.held and not record.stopping
 
     async def wait(self) -> Answer[T]:
@@ -121,7 +122,7 @@ class Conversation(Generic[T]):
 
     async def submissions(self) -> list[Submission[T]]:
         """Those that haven't ended, oldest first."""
-        runs = unfinished_runs(self._h.journal, self.id)
+        runs = await self._h.read(lambda: [*unfinished_runs(self._h.journal, self.id)])
         handles = [await self._h.handle(id) for id in submissions_among(runs, self.id)]
         return [Submission(self._h, handle) for handle in handles if handle]
 
@@ -147,7 +148,7 @@ class Conversation(Generic[T]):
 
         Text is a note. The same `id` again adds nothing.
         """
-        h, log = self._h, self._log()
+        h, log = self._h, await self._log()
         added = Added(uuid.uuid4().hex if id is None else id, importing.checked(messages))
         keys.checked(added.id, "the id of added messages", h.bounds.key_chars_max)
         if log.began is None and not log.added:
@@ -179,7 +180,7 @@ class Conversation(Generic[T]):
         if agent is not UNSET:
             if agent is not None:
                 _check_installed(h, agent)
-                agent.check_budget(self._log().budget if budget is UNSET else budget)
+                agent.check_budget((await self._log()).budget if budget is UNSET else budget)
             given = {"agent": agent and agent.name, "instructions": None, "tools": None}
         if instructions is not UNSET:
             if not isinstance(instructions, str | None):
@@ -191,7 +192,7 @@ class Conversation(Generic[T]):
             self.agent.check_budget(budget)
             given["budget"] = budget
         cleared: Any = tuple(name for name, value in given.items() if value is None)
-        await (log := self._log()).add_from_host(h, Settings(**given, cleared=cleared))
+        await (log := await self._log()).add_from_host(h, Settings(**given, cleared=cleared))
         if "tools" in given:
             await withdraw_calls(h, log, reruns=False)
 
@@ -210,19 +211,19 @@ class Conversation(Generic[T]):
 
     def state(self, cls: type[S]) -> S:
         """A copy of the conversation's state of this class."""
-        (states := self._log().states).catch_up(self._h.journal)
+        (states := logs_of(self._h).load(self._h, self.id).states).catch_up(self._h.journal)
         return value_of(states.values, cls)
 
     async def set_state(self, value: object) -> None:
         """Replace the state of this value's class, once no call is changing the state."""
-        h, log = self._h, self._log()
+        h, log = self._h, await self._log()
         entry = entry_of(h, value)
         await wait_for_holder(h, log)
         log.states.expect_changes(h.journal)
         await h.append(log.stream, entry)
 
-    def _log(self) -> Log:
-        return logs_of(self._h).load(self._h, self.id)
+    async def _log(self) -> Log:
+        return await logs_of(self._h).fetch(self._h, self.id)
 
     async def fork(self, id: str, *, at: int | None = None) -> "Conversation[T]":
         """A new conversation that shares this one's history up to the cursor `at`, or all of it."""
@@ -230,6 +231,8 @@ class Conversation(Generic[T]):
         pair = keys.escape(id), [keys.escape(self.id)]
         self._h.journal.partition.check_together(*pair, "be a fork of", "call it `KEY#...`")
         h, fork = self._h, await _find(self._h, id, self.agent)
+        await fetch_stream(h, stream_of(self.id), 1)
+        await fetch_stream(h, stream_of(id), ALL)
         if first := h.journal.events(0, 1, stream=stream_of(id)):
             entry = item_of(first[0]).entry
             if (
@@ -263,7 +266,7 @@ class Conversation(Generic[T]):
             async with aclosing(events):
                 async for event in events:
                     if isinstance(entry := (item := item_of(event)).entry, Delta):
-                        log = self._log()  # Kept, so that it is read only once.
+                        log = await self._log()  # Kept, so that it is read only once.
                         if entry.request in log.retracted:
                             continue
                     # Watchers are often browsers, which have no business with the instructions.

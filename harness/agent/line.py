@@ -159,7 +159,8 @@ class Line:
         for digest, text in tools.texts.items():
             if digest not in stored:
                 stored.add(digest)
-                if not h.journal.latest(stream=(stream := stream_of_tool(digest))):
+                stream = stream_of_tool(digest)
+                if not await h.read(functools.partial(h.journal.latest, stream=stream)):
                     await h.append(stream, msgspec.json.decode(text))
 
     def _describe(self, request: Request) -> Described:

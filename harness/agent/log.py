@@ -4,6 +4,7 @@ A run keeps nothing in its own fields. It adds each entry here and to the next c
 decides what to do from this state alone, so a rerun picks up wherever the stored entries stop.
 """
 
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -39,6 +40,7 @@ from harness.agent.transcript import items_of, merged
 from harness.define.context import Context
 from harness.define.errors import HarnessError
 from harness.journal import Reader
+from harness.journal.wanted import ALL, Wanted
 
 _IDLE_BYTES_KEPT = 8 * 2**20
 _LOG_BYTES = 4096
@@ -320,6 +322,19 @@ class Logs:
             self.loaded[id] = log
         return log
 
+    async def fetch(self, h: Any, id: str) -> Log:
+        """As `load`, without blocking the event loop on a remote store."""
+        if h.journal.remote and id in self.loaded:  # Its state is read from its latest entries.
+            await fetch_stream(h, stream_of(id), 1)
+        elif h.journal.remote:
+            source: str | None = id
+            while source is not None:
+                await fetch_stream(h, stream_of(source), ALL)
+                first = await h.read(partial(h.journal.events, 0, 1, stream=stream_of(source)))
+                fork = item_of(first[0]).entry if first else None
+                source = fork.source if isinstance(fork, Forked) else None
+        return self.load(h, id)
+
     async def trim(self, ctx: Context) -> None:
         """Let go of idle conversations, but not before the journal has all their entries."""
         self._runs += 1
@@ -329,6 +344,12 @@ class Logs:
             dropped, self._older, self.written = self._older, self.written, {}
             await ctx.flush()
             del dropped
+
+
+async def fetch_stream(h: Any, stream: str, count: int) -> None:
+    """See to it that reading a stream's last entries won't block the event loop."""
+    if h.journal.lacks(wanted := Wanted(streams={stream: count})):
+        await h.read(partial(h.journal.fetch, wanted))
 
 
 def logs_of(h: Any) -> Logs:

@@ -104,7 +104,7 @@ async def check_still_allowed(ctx: Any) -> None:
     h = ctx.harness
     run = h.journal.record(ctx.caller.id)
     if run is not None and (id := conversation_of(run)):
-        log = logs_of(h).load(h, id)
+        log = await logs_of(h).fetch(h, id)
         # A hook around a request can make calls too, and those aren't of the offer.
         if ctx.id.rpartition("/")[2] in log.open:
             allowed = await _allowed_while_parked(h, log, run)

@@ -29,11 +29,16 @@ async def follow_up(h: Any, agent: Any) -> None:
             await _note_loss(h, agent.name, record)
         if agent.on_restart == "stop" and record.name == agent.name and record.parent is None:
             await _hold_or_retire(h, record)
-    dormant = agent.name in h.journal.dormant_names()  # Or it would pass over all parked work.
-    for run in [*h.journal.records(status="unfinished", name=agent.name, dormant=dormant)]:
+
+    def unfinished_runs() -> list[Record]:
+        dormant = agent.name in h.journal.dormant_names()  # Or it would pass over all parked work.
+        return [*h.journal.records(status="unfinished", name=agent.name, dormant=dormant)]
+
+    for run in await h.read(unfinished_runs):
         if run.began_ms is not None and not run.stopping and (id := conversation_of(run)):
-            log = logs_of(h).load(h, id)
+            log = await logs_of(h).fetch(h, id)
             if log.run == run.id:
+                await h.handle(run.id)  # A remote store then has its calls at hand.
                 await withdraw_calls(h, log, reruns=True)
 
 
@@ -53,7 +58,7 @@ async def _note_loss(h: Any, agent: str, record: Record) -> None:
     starter = next((a for a in above if a.conversation[0] != "@" or not a.run.stopping), None)
     if starter is None or starter.run.name != agent:
         return
-    log = logs_of(h).load(h, starter.conversation)
+    log = await logs_of(h).fetch(h, starter.conversation)
     if record.id not in log.lost:
         events = takewhile(lambda e: e.seq < record.seq, h.journal.entries(stream_of(log.id)))
         entries = (item_of(event).entry for event in events if event.task == starter.run.id)

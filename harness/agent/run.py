@@ -63,20 +63,23 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
     action: Literal["ask", "compact", "reset"] = "ask"
     keep: int = 0
 
-    def _log(self, ctx: Context) -> Log:
+    async def _log(self, ctx: Context) -> Log:
         log: Log | None = ctx.scratch.get(Log)
         if log is None:
             id = self.conversation or "@" + ctx.id
             remedy = "submit to the conversation, or start the root with an id `KEY#...`"
             ours = ctx.harness.journal.partition
             ours.check_together(ctx.id, [owner_of_conversation(id)], "run in", remedy)
-            log = ctx.scratch[Log] = logs_of(ctx.harness).load(ctx.harness, id)
+            logs = logs_of(h := ctx.harness)
+            log = ctx.scratch[Log] = await logs.fetch(h, id)
+            if log.began and log.began.above:  # Those that pay for it stay in memory with it.
+                ctx.scratch[Began] = [await logs.fetch(h, id) for id, _ in log.began.above]
         return log
 
     @phase
     async def begin(self, ctx: Context) -> Step[Any]:
         check_prompt(self.prompt)  # It may have been started by name.
-        log = self._log(ctx)
+        log = await self._log(ctx)
         await logs_of(ctx.harness).trim(ctx)
         if self.when_busy == "steer" and self.conversation is not None:
             return await self._offer(ctx, log)
@@ -93,7 +96,7 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
             ctx.append(INDEX, log.id, at_once=True)
         above = {each.conversation: each.tool for each in runs_above(ctx.harness.journal, ctx.id)}
         above.pop(log.id, None)
-        payers = [logs_of(ctx.harness).load(ctx.harness, id).budget for id in above]
+        payers = [(await logs_of(ctx.harness).fetch(ctx.harness, id)).budget for id in above]
         # A request that can be kept waiting or refused must not be charged for after a crash.
         held = any((self.agent.budget, self.agent.limited, log.settings.budget, *payers))
         log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items()), held))
@@ -118,7 +121,7 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         return await self._go_on(ctx, ())
 
     async def _go_on(self, ctx: Context, outcomes: Sequence[Outcome[Any]]) -> Step[Any]:
-        log, may_have_asked = self._log(ctx), ctx.restarted
+        log, may_have_asked = await self._log(ctx), ctx.restarted
         if log.run != ctx.id:
             # A run that is retried had closed its last request.
             may_have_asked = may_have_asked and not ctx.harness.journal.record(ctx.id).round
@@ -145,7 +148,7 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
     @phase
     async def steered(self, ctx: Context, outcomes: Sequence[Outcome[Any]]) -> Step[Any]:
         """If no run took this input in, it gets a run of its own."""
-        if ctx.id not in self._log(ctx).steered or not outcomes:
+        if ctx.id not in (await self._log(ctx)).steered or not outcomes:
             own = ctx.start(type(self)(self.prompt, self.conversation), key="run")
             return Join([own], then=self.mirror)
         return await self.mirror(ctx, outcomes)
@@ -158,9 +161,9 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         return Done(outcomes[0].value)
 
     async def abort(self, ctx: Context, reason: str) -> None:
-        log = self._log(ctx)
+        log = await self._log(ctx)
         if log.run == ctx.id:
-            record = ctx.harness.record(ctx.id)
+            record = ctx.harness.journal.record(ctx.id)
             outcome: Outcome[Any] = Outcome(
                 "failed",
                 message=record.ending.message if record.ending else f"it was aborted ({reason})",

@@ -56,7 +56,7 @@ async def wait_for_holder(h: Any, log: Log, waiter: str = "") -> None:
     """Wait until no other work has a change that is yet to be committed."""
     states = log.states
     while (holder := states.holder) is not None and holder.id != waiter:
-        if waiter.startswith(holder.id + "/") and not h.record(waiter).background:
+        if waiter.startswith(holder.id + "/") and not h.journal.record(waiter).background:
             raise DefinitionError(
                 f"{waiter} can't change the state while {holder.id}, which started it, has changed "
                 "it: make that change after the nested call, or in it"

@@ -1,12 +1,13 @@
 """Journals: the store interface, the records in a store, and opening one by its location."""
 
 from harness.journal.copying import copy_journal, move_journal
-from harness.journal.formats import FORMAT, check_format, upgraded_rows
+from harness.journal.formats import FORMAT, check_format, read_records, upgraded_rows
 from harness.journal.locations import Location, open_inbox, open_reader, open_store
 from harness.journal.queries import Queries
 from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.sharing import Ask, News, Place, SharedLimits, Stall, Stalls
 from harness.journal.store import Backend, Batch, Draft, Inbox, Store, Sync
+from harness.journal.wanted import Wanted
 from harness.journal.withdrawing import withdraw_command
 from harness.rules import partitions
 from harness.rules.commands import (
@@ -50,6 +51,7 @@ __all__ = [
     "Start",
     "Store",
     "Sync",
+    "Wanted",
     "check_format",
     "copy_journal",
     "decode_command",
@@ -64,6 +66,7 @@ __all__ = [
     "open_store",
     "partitions",
     "places_of",
+    "read_records",
     "starts_of",
     "upgraded_rows",
     "withdraw_command",

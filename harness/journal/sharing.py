@@ -82,5 +82,8 @@ class SharedLimits(Protocol):
     def poll(self) -> None:
         """Have the next commit bring news, even if it tells nothing."""
 
+    def seal(self) -> None:
+        """A commit is about to be staged. What is told from now on belongs to the next."""
+
     def news(self) -> News:
         """Take the news."""

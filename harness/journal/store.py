@@ -13,6 +13,7 @@ from harness.define.policies import Bounds
 from harness.journal.formats import FORMAT, read_records
 from harness.journal.reader import Move, Reader
 from harness.journal.sharing import SharedLimits
+from harness.journal.wanted import Wanted
 from harness.rules.records import Event, Queued, Record, encode_record
 
 Sync = Literal["full", "normal"]
@@ -103,6 +104,13 @@ class Store(Reader):
     def connect(self, bounds: Bounds) -> Any:
         """An `AsyncClient` of the whole journal, if this is one of several partitions."""
         raise NotImplementedError
+
+    def lacks(self, wanted: Wanted) -> bool:
+        """Whether reading this would wait on a network. It never waits itself."""
+        return False
+
+    def fetch(self, wanted: Wanted) -> None:
+        """Bring this into memory, and keep it there for a while, as later commits change it."""
 
     def confirm(self) -> None:
         """Raise unless this is still the one runner. A store that can be taken over checks here."""

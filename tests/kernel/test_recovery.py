@@ -118,7 +118,7 @@ async def test_recovery_reads_only_unfinished_work_and_writes_nothing_for_waitin
     async with open_harness(store, ext, FIRST) as h:
         await h.idle()
         assert [record.id for record in h.live()] == ["o"]
-    assert (0 < len(read) < 10, written) == (True, [])
+    assert (0 < len(read) < 15, written) == (True, [])
 
 
 @pytest.mark.parametrize(("then", "now"), [("safe", "unsafe"), ("unsafe", "safe")])

@@ -23,6 +23,8 @@ class Relay:
         self.stalls_on = None
         """Bytes of a request. A connection that carries it stays open, and passes nothing more."""
         self.has_stalled = False
+        self.before_reply = lambda: None
+        """It is called, on the relay's thread, before any of the server's bytes are passed on."""
         self._stopped = False
 
     def __enter__(self):
@@ -73,6 +75,8 @@ class Relay:
                             if end in clients and self.lose_reply_to and self.lose_reply_to in data:
                                 self.lose_reply_to = None
                                 doomed.add(peers[end])
+                            if end not in clients:
+                                self.before_reply()
                             peers[end].sendall(data)
                             continue
                     hang_up(end)

@@ -28,10 +28,12 @@ class _Reply(msgspec.Struct):
 
 
 class PostgresLimits:
-    """A `SharedLimits`. Its store calls `stage` on the event loop, and `hear` after the commit."""
+    """A `SharedLimits`. Its store sends `sealed` with each commit, and has it `hear` the reply."""
 
     def __init__(self, whole_id: int, journal_id: int) -> None:
         self.whole_id, self._journal_id = whole_id, journal_id
+        self.sealed: str | None = None
+        """What this commit must tell `harness.exchange`, if it need call that at all."""
         self._on_news: Callable[[], object] | None = None
         self._now_ms: Callable[[], int] | None = None
         self._held: dict[int, tuple[str, Place]] = {}
@@ -84,10 +86,10 @@ class PostgresLimits:
         if stalls.work:
             self._told["look"] = True
 
-    def stage(self) -> str | None:
-        """What the next commit must tell `harness.exchange`, if it need call that at all."""
-        if self._on_news is None:
-            return None
+    def seal(self) -> None:
+        self.sealed = None if self._on_news is None else self._take_told()
+
+    def _take_told(self) -> str | None:
         asks: list[Ask] = []
         while self._order and len(asks) < _ASKS_AT_ONCE:
             if ask := self._unsent.pop(number := heapq.heappop(self._order)[1], None):

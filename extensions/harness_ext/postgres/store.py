@@ -18,7 +18,9 @@ from harness_ext.postgres.connection import Connection, Rows
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.leases import Lease, uptime_seconds
 from harness_ext.postgres.limits import PostgresLimits
+from harness_ext.postgres.memory import Memory
 from harness_ext.postgres.reader import PostgresReader
+from harness_ext.postgres.recall import Recalling
 from harness_ext.postgres.whole import WholeReader
 
 _MINE = "id = {0} AND epoch = {1}"
@@ -61,7 +63,7 @@ class Claimed(NamedTuple):
     was_passed: bool
 
 
-class PostgresStore(PostgresReader, Store):
+class PostgresStore(PostgresReader, Recalling):
     """A journal that this process has claimed. Call `migrate` before anything else."""
 
     remote = True
@@ -89,7 +91,7 @@ class PostgresStore(PostgresReader, Store):
         self._writes = True
         self._seconds = database.server.lease_seconds
         self._staged: list[commits.Part] = []
-        self._told: str | None = None
+        self._memory, self._batches = Memory(), list[Batch]()
         self._release_once = threading.Lock()
         self._pid = os.getpid()
         if row.parts > 1:
@@ -117,8 +119,11 @@ class PostgresStore(PostgresReader, Store):
         self._opened.callback(threading.Thread(target=anyio.run, args=[client.close]).start)
         return client
 
+    def _in_snapshot(self) -> bool:
+        return threading.get_ident() in self._snapshots
+
     def _query(self, sql: str, given: Sequence[Any]) -> Rows:
-        if threading.get_ident() in self._snapshots:
+        if self._in_snapshot():
             return super()._query(sql, given)
         rows = self._database.read(sql, self.id, *given)
         if self.lease.pulse is not None:
@@ -126,16 +131,17 @@ class PostgresStore(PostgresReader, Store):
         return rows
 
     def stage(self, batch: Batch) -> None:
-        if self.limits and not self._staged:  # What it is told later belongs to the next commit.
-            self._told = self.limits.stage()
+        self._batches.append(batch)
         self._staged += commits.split(batch)
 
     def commit(self) -> None:
-        parts, self._staged, told = self._staged, [], self._told
+        parts, self._staged, batches, self._batches = self._staged, [], self._batches, []
+        told = self.limits.sealed if self.limits else None
         if told and len(parts) > 1:  # Other partitions mustn't wait for a long transaction.
             self._commit(parts, None)
             parts = [commits.Part()]
         self._commit(parts, told)
+        self._memory.commit(batches)
 
     def _commit(self, parts: list[commits.Part], told: str | None) -> None:
         lease, sure_until = self.lease, uptime_seconds() + self._seconds

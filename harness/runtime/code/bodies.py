@@ -14,6 +14,7 @@ from harness.define.policies import Retry, until_ms_of
 from harness.define.steps import Done, Join, Next
 from harness.define.task import TaskDefinition
 from harness.define.tool import Tool
+from harness.journal import Wanted
 from harness.rules import failures, keys, transitions, waits
 from harness.rules.records import Effect, Ending, Record, Space, Wait
 from harness.runtime.code.context import RunningContext
@@ -101,7 +102,10 @@ class PhaseBody(Body):
         for page in slices.of(ids):
             if outcomes:
                 await services.loop.pause()
-            ended |= services.table.records([id for id in page if id not in ended])
+            unread = [id for id in page if id not in ended]
+            if services.reads.remote:
+                await services.reads.fetch(Wanted(unread))
+            ended |= services.table.records(unread)
             records = [ended.pop(id) if id in ended else services.table.existing(id) for id in page]
             outcomes += map(services.handles.read, records)
         first = self.node.record.joined == "first"

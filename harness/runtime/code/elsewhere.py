@@ -11,7 +11,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from harness.define.handle import Handle
-from harness.journal import Reader
+from harness.journal import Reader, Wanted
 from harness.rules import commands, keys, partitions, transitions
 from harness.rules.commands import Awaited, Reply
 from harness.rules.records import Record
@@ -19,6 +19,7 @@ from harness.runtime.core.node import Node
 from harness.runtime.core.table import Table
 from harness.runtime.core.waiters import Waiters
 from harness.runtime.io.loop import Flag, Loop, protected
+from harness.runtime.io.reads import Reads
 from harness.runtime.io.writer import Writer
 
 # The least and the most seconds between looks at awaited work. A long look lengthens the pause.
@@ -36,11 +37,12 @@ class Elsewhere:
         partition: partitions.Partition,
         whole: Reader,
         loop: Loop,
+        reads: Reads,
         writer: Writer,
         table: Table,
         waiters: Waiters,
     ) -> None:
-        self.partition, self._whole = partition, whole
+        self.partition, self._whole, self.reads = partition, whole, reads
         self._loop, self._writer, self._table, self._waiters = loop, writer, table, waiters
         self._replies: dict[str, Flag] = {}
         self.followed: set[str] = set()
@@ -56,7 +58,15 @@ class Elsewhere:
         """As `record`, for an id that a handle holds."""
         return self.record(id) or self._table.existing(id)
 
-    def away(self, target: str | Handle[Any]) -> str | None:
+    async def find(self, id: str) -> Record | None:
+        """As `record`, without blocking the event loop."""
+        if not self.partition.has(id):
+            return await self.reads.run(functools.partial(self._whole.record, id))
+        if self.reads.remote and id not in self._table.nodes:
+            await self.reads.fetch(Wanted([id]))
+        return self._table.record(id)
+
+    async def away(self, target: str | Handle[Any]) -> str | None:
         """The stored id of the work that a caller means, if its place is another partition."""
         if self.partition.of == 1:
             return None
@@ -65,7 +75,7 @@ class Elsewhere:
         else:
             id = keys.checked(target, "an id", 2**31)
             if keys.may_be_stored_form(target):
-                found = keys.either(target, self.record(id), self.record(target))
+                found = keys.either(target, await self.find(id), await self.find(target))
                 id = found.id if found else id
         return None if self.partition.has(id) else id
 

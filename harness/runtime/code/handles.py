@@ -1,13 +1,15 @@
 """What stands behind every `Handle`: waiting for work to end, and reading what came of it."""
 
+from collections.abc import Awaitable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from harness.define.definition import Definition
 from harness.define.errors import BadValue, HarnessError, KeyConflict
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.registry import Registry
+from harness.journal import Wanted
 from harness.rules import loading, transitions
 from harness.rules.records import Record, Space
 from harness.runtime.code.elsewhere import Elsewhere
@@ -19,6 +21,8 @@ from harness.runtime.core.waiters import Waiter, Waiters
 from harness.runtime.io import slices
 from harness.runtime.io.loop import Loop, protected
 from harness.runtime.io.writer import Barrier, Writer
+
+T = TypeVar("T")
 
 
 class Waiting(Protocol):
@@ -76,6 +80,9 @@ class Handles:
         self._life.check_open()
         if not self.elsewhere.partition.has(id):
             return await self.elsewhere.abort(Handle(id, self))
+        if (reads := self.elsewhere.reads).remote:
+            await reads.fetch(Wanted(below=[id]))
+            self._life.check_open()
         aborted = self._endings.request_abort(self._table.record(id))
         await self._barrier.durable()
         return aborted
@@ -83,7 +90,7 @@ class Handles:
     async def state_of(self, handle: Handle[Any]) -> Any:
         """What `handle.state()` gives."""
         self._life.check_alive()
-        record = self.elsewhere.existing(handle.id)
+        record = await self.elsewhere.find(handle.id) or self._table.existing(handle.id)
         await self._barrier.durable()
         definition = handle.definition or self._definition_of(record)
         return loading.fields_of(record, definition, self)
@@ -124,22 +131,26 @@ class Handles:
         at_hand = True
         if record is None:
             self._life.check_alive()
+            if id not in self._table.nodes and self.elsewhere.reads.remote:
+                record = await self._cancellably(self.elsewhere.find(id), id, code)
+                self._life.check_alive()
             node = self._table.nodes.get(id)
-            record = self.elsewhere.existing(id) if node is None else node.record
+            record = record or (self._table.existing(id) if node is None else node.record)
             if not (at_hand := node is None and record.ended_ms is not None):
                 record = await self._until_ended(record, code)
         if at_hand and self._at_hand.is_full():  # As in the replay of a long loop.
-            await self._pause(id, code)
+            await self._cancellably(self._loop.pause(), id, code)
         if code is not None:
             code.wait_ended()
         return record
 
-    async def _pause(self, id: str, code: Waiting | None) -> None:
+    async def _cancellably(self, step: Awaitable[T], id: str, code: Waiting | None) -> T:
+        """Take a step of a wait for some work, in which that may lose a race."""
         failures_before = code.failures_seen if code else 0
         try:
-            await self._loop.pause()
-        except BaseException:
-            if code is not None:
+            return await step
+        except BaseException as error:
+            if code is not None and not isinstance(error, Exception):
                 code.wait_was_cancelled(id, failures_before)
             raise
 

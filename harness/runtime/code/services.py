@@ -19,6 +19,7 @@ from harness.runtime.core.starter import Starter
 from harness.runtime.core.supervisor import Supervisor
 from harness.runtime.core.table import Table
 from harness.runtime.io.loop import Loop
+from harness.runtime.io.reads import Reads
 from harness.runtime.io.writer import Barrier, Writer
 
 
@@ -36,6 +37,7 @@ class Services:
     bounds: Bounds
     restart_limit: int
     registry: Registry
+    reads: Reads
     writer: Writer
     barrier: Barrier
     table: Table

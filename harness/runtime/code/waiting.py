@@ -16,6 +16,7 @@ from harness.define.policies import Duration, until_ms_of
 from harness.define.schema import schema_of
 from harness.define.signals import Family, Signal, awaited_classes, family_of, reply_codec
 from harness.define.values import Codec, codec_of, storable
+from harness.journal import Wanted
 from harness.rules import keys, loading, waits
 from harness.rules.commands import Send, Start
 from harness.rules.failures import failure
@@ -117,12 +118,15 @@ class WaitingContext(Keyed):
         order = Order("send", message.name, Raw(msgspec.json.encode(target)))
 
         part, elsewhere = self.key(key), services.handles.elsewhere
+        to = await elsewhere.away(id)
+        if to is None and elsewhere.reads.remote:
+            await elsewhere.reads.fetch(Wanted.about([id]))
 
         def deliver() -> None:  # In the commit that stores its key, and so exactly once.
             work = None if start is None else self.describe(start)
             if work is not None and (end := work.ending) is not None:
                 raise Failed(Outcome("failed", code=end.code, message=end.message, id=work.name))
-            if (to := elsewhere.away(id)) is None:
+            if to is None:
                 recipient = None if work is None else self._recipient(work)
                 value = services.pack(services.sending.send(id, message, recipient))
             else:

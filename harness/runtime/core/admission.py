@@ -14,6 +14,7 @@ from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.gates import EXCLUSIVE, THREADS, Gates
 from harness.runtime.core.node import Node, Ticket
+from harness.runtime.io.reads import Reads
 
 Places = list[tuple[str, str]]
 
@@ -21,8 +22,8 @@ Places = list[tuple[str, str]]
 class Admission:
     """Work first gets its `claim`, which it keeps until it ends, and then a `slot` for its code."""
 
-    def __init__(self, gates: Gates, agenda: Agenda, endings: Endings) -> None:
-        self._gates, self._agenda, self._endings = gates, agenda, endings
+    def __init__(self, reads: Reads, gates: Gates, agenda: Agenda, endings: Endings) -> None:
+        self._reads, self._gates, self._agenda, self._endings = reads, gates, agenda, endings
 
     def admit(self, node: Node, definition: Definition) -> bool:
         """Whether work may go on now. If not, it has failed, or is advanced again when it may."""
@@ -44,6 +45,9 @@ class Admission:
                 # A rate counts each attempt of a call, and a task just once.
                 rates = definition.kind == "tool" or record.replay is None
                 if places := slot_of(definition, node.value, rates=rates):
+                    reads = self._reads
+                    if reads.remote and reads.put_off(self._gates.wanted_for(places), then):
+                        return False
                     node.slot = self._gates.request(node, places, then)
         except Exception as error:  # From the author's `exclusive` or `per`.
             self._endings.end(node, failures.ending_of(error))

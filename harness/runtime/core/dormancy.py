@@ -1,5 +1,7 @@
 """Parked work that is only a row: its timers, and whether today's code is known to read it."""
 
+import functools
+
 import msgspec
 
 from harness.define.registry import Registry
@@ -10,6 +12,7 @@ from harness.rules.fitting import Marks, fits, marks_of
 from harness.rules.records import FITS, NEVER_MS
 from harness.runtime.core.table import Table
 from harness.runtime.io import slices
+from harness.runtime.io.reads import Reads
 from harness.runtime.io.timers import Timers
 from harness.runtime.io.writer import Writer
 
@@ -24,10 +27,16 @@ class Dormancy:
     """
 
     def __init__(
-        self, store: Store, writer: Writer, timers: Timers, registry: Registry, table: Table
+        self,
+        store: Store,
+        reads: Reads,
+        writer: Writer,
+        timers: Timers,
+        registry: Registry,
+        table: Table,
     ) -> None:
         self._store, self._writer, self._timers = store, writer, timers
-        self._registry, self._table = registry, table
+        self._reads, self._registry, self._table = reads, registry, table
         self._cursors: dict[str, Dormant] = {}
         self._marks: dict[str, Marks] = {}
         for entry in store.latest(stream=FITS):
@@ -81,18 +90,25 @@ class Dormancy:
         self._set_timers(name := key.removeprefix(_NEXT_PAGE), self._cursors.pop(name))
         return True
 
+    def look_ahead(self) -> bool:
+        """Turn a page whose timers have all been called off. False if there is none."""
+        return self.turn_page(self._timers.next_key())
+
     def next_ms(self) -> int | None:
-        """When the first timer of any work is due."""
-        while self.turn_page(self._timers.next_key()):
+        """When the first timer of any work is due. A remote store may need `look_ahead` first."""
+        while not self._reads.remote and self.look_ahead():
             pass
         return self._timers.next_ms()
 
     def _set_timers(self, name: str, after: Dormant | None) -> None:
-        rows = self._store.dormant(name, after, slices.ITEMS_MAX)
+        page = functools.partial(self._store.dormant, name, after, slices.ITEMS_MAX)
+        self._reads.run_then(page, functools.partial(self._take_page, name))
+
+    def _take_page(self, name: str, rows: list[Dormant]) -> None:
         for until_ms, _, id in rows:
             node = self._table.nodes.get(id)  # It may be ahead of its row.
             due_ms = until_ms if node is None else node.record.due_ms
-            if due_ms is not None and due_ms < NEVER_MS:
+            if due_ms is not None and due_ms < NEVER_MS and id not in self._timers:
                 self._timers.set(id, due_ms)
         if len(rows) == slices.ITEMS_MAX and rows[-1][0] < NEVER_MS:
             self._cursors[name] = rows[-1]

@@ -13,7 +13,7 @@ import attrs
 
 from harness.define.policies import Limit
 from harness.define.registry import Registry
-from harness.journal import Store
+from harness.journal import Store, Wanted
 from harness.rules import keys
 from harness.rules.records import RATES
 from harness.runtime.core.node import Node, Ticket
@@ -227,6 +227,15 @@ class Gates:
             if first and gate.period_ms:
                 gate.beginnings += self._stored_beginnings(sharing, key, gate.most)
         return gate
+
+    def wanted_for(self, places: list[tuple[str, str]]) -> Wanted:
+        """What a `request` for these places would read."""
+        wanted = Wanted()
+        for where, key in places:
+            limit, sharing = self._registry.limits.get(where) or (None, [where])
+            if limit and limit.period_ms and f"{sharing[0]}/{key}" not in self._gates:
+                wanted.streams |= {f"{RATES}{each}/{key}": limit.count for each in sharing}
+        return wanted
 
     def _stored_beginnings(self, sharing: list[str], key: str, most: int) -> list[int]:
         """Beginnings are stored, so that a restart doesn't refill the allowance."""

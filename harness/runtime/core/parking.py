@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from harness.define.signals import Family
 from harness.define.task import TaskDefinition
+from harness.journal import Wanted
 from harness.rules import doubt, waits
 from harness.rules.records import Queued, Wait
+from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.deadlocks import Deadlocks
 from harness.runtime.core.endings import Endings
 from harness.runtime.core.gates import Gates
@@ -14,6 +16,7 @@ from harness.runtime.core.node import Node
 from harness.runtime.core.restoration import Restoration
 from harness.runtime.core.table import Table
 from harness.runtime.core.waiters import Waiters, joined
+from harness.runtime.io.reads import Reads
 from harness.runtime.io.timers import Timers
 
 
@@ -22,7 +25,9 @@ class Parking:
 
     def __init__(
         self,
+        reads: Reads,
         table: Table,
+        agenda: Agenda,
         timers: Timers,
         now_ms: Callable[[], int],
         mail: Mail,
@@ -35,6 +40,8 @@ class Parking:
         self._table, self._timers, self._now_ms, self._mail = table, timers, now_ms, mail
         self._waiters, self._gates, self._deadlocks = waiters, gates, deadlocks
         self._endings, self._restoration = endings, restoration
+        self._reads, self._agenda = reads, agenda
+        self._fetched_for: set[str] = set()
 
     def check(self, node: Node) -> bool:
         """Whether the wait of some work has just ended. If not, it is advanced again when due."""
@@ -44,6 +51,8 @@ class Parking:
         recipient = node if record.has_code else node.owner or node
         signal = ended = None
         if wait.policy is not None:
+            if self._reads.remote and node.gathering is None and self._fetches(node, wait):
+                return False
             if (gathering := node.gathering) is None:
                 gathering = self._waiters.gather(node, wait)
                 self._deadlocks.note_wait(node, gathering.pending)
@@ -72,6 +81,20 @@ class Parking:
         if node.takes is not None:
             self._mail.stop_listening(node)
         return True
+
+    def _fetches(self, node: Node, wait: Wait) -> bool:
+        """Whether the work that a wait names must be fetched first."""
+        if (own := node.record.id) in self._fetched_for:  # Once, though it may not all have fitted.
+            self._fetched_for.remove(own)
+            return False
+
+        def then() -> None:
+            self._fetched_for.add(own)
+            self._agenda.advance(node)
+
+        return self._reads.put_off(
+            Wanted(id for id in wait.ids if id not in self._table.nodes), then
+        )
 
     def _signal_for(self, node: Node, recipient: Node, wait: Wait) -> Queued | None:
         family: Family | None = node.takes

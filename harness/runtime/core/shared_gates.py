@@ -14,6 +14,7 @@ from weakref import WeakSet
 import attrs
 
 from harness.define.policies import Limit, NoWait
+from harness.journal import Wanted
 from harness.journal.sharing import Ask, Place, SharedLimits, Stall, Stalls
 from harness.rules.cycles import Search
 from harness.runtime.core.gates import EXCLUSIVE, THREADS, Gates, _Gate, _Hold, _Slot
@@ -103,6 +104,9 @@ class SharedGates(Gates):
 
     def _is_free(self, gate: _Gate) -> bool:
         return not self._is_shared(gate) and super()._is_free(gate)
+
+    def wanted_for(self, places: list[tuple[str, str]]) -> Wanted:
+        return Wanted()
 
     def _stored_beginnings(self, sharing: list[str], key: str, most: int) -> list[int]:
         return []

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from harness.define.errors import HarnessError
+from harness.journal.wanted import ALL, Wanted
 from harness.rules import transitions
 from harness.runtime.core.admission import Admission, Places
 from harness.runtime.core.agenda import Agenda
@@ -15,6 +16,7 @@ from harness.runtime.core.node import Attempt, Node
 from harness.runtime.core.suspects import Suspects
 from harness.runtime.core.table import Table
 from harness.runtime.io.loop import Flag, Job, Loop, protected
+from harness.runtime.io.reads import Reads
 from harness.runtime.io.timers import Timers
 from harness.runtime.io.writer import Barrier, Writer
 
@@ -29,6 +31,7 @@ class Supervisor:
         self,
         loop: Loop,
         life: Life,
+        reads: Reads,
         writer: Writer,
         barrier: Barrier,
         table: Table,
@@ -41,6 +44,7 @@ class Supervisor:
         self._loop, self._life, self._writer, self._table = loop, life, writer, table
         self._agenda, self._gates, self._admission = agenda, gates, admission
         self._barrier, self._deadlocks, self._suspects = barrier, deadlocks, suspects
+        self._reads = reads
         self.executing = 0
         self._idle: Flag | None = None
         self._ready: list[Job] = []
@@ -72,8 +76,19 @@ class Supervisor:
         self.executing += 1
         if early:
             self._submit(job)
+        elif self._reads.remote:
+            self._writer.after(functools.partial(self._fetch_and_submit, node, job))
         else:
             self._writer.after(functools.partial(self._submit, job))
+
+    def _fetch_and_submit(self, node: Node, job: Job) -> None:
+        """Code finds what it started and published before, and can't wait to do so."""
+        record, submit = node.record, functools.partial(self._submit, job)
+        wanted = Wanted([record.id], streams={name: ALL for _, name, _ in record.published})
+        if node.restarted or record.attempt > 1 or record.rerun or record.doubt:
+            wanted.below.add(record.id)
+        if not self._reads.put_off(wanted, submit):
+            submit()
 
     def _submit(self, job: Job) -> None:
         if self._life.stage == "starting":  # No code runs before the host has seen the recovery.
@@ -162,6 +177,8 @@ class Supervisor:
             self.resume(node, attempt)
             self._loop.wake(flag)
 
+        if self._reads.remote:
+            await self._reads.fetch(self._gates.wanted_for(places))
         node.slot = ticket = self._gates.request(node, places, granted)
         try:
             if not ticket.granted:

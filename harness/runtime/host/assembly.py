@@ -1,11 +1,12 @@
 """Puts the parts of one runner together. Each gets only the parts that are made before it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from harness.define.policies import Bounds
 from harness.define.registry import Registry
-from harness.journal import Store
+from harness.journal import Store, Wanted
 from harness.runtime.code.dispatch import Dispatch
 from harness.runtime.code.elsewhere import Elsewhere
 from harness.runtime.code.handles import Handles
@@ -31,6 +32,7 @@ from harness.runtime.core.suspects import Suspects
 from harness.runtime.core.table import Table
 from harness.runtime.core.waiters import Waiters
 from harness.runtime.io.loop import Loop
+from harness.runtime.io.reads import Reads
 from harness.runtime.io.timers import Timers
 from harness.runtime.io.writer import Barrier, Writer
 
@@ -52,26 +54,36 @@ class Runner:
         def now_ms() -> int:
             return round(clock() * 1000)
 
-        def on_timer(id: str) -> bool:
-            if not (turned := dormancy.turn_page(id)) and (node := table.live(id)):
+        def wake(id: str) -> None:
+            if node := table.live(id):
                 agenda.advance(node)
-            return turned
+
+        def on_timer(id: str) -> bool:
+            if dormancy.turn_page(id):
+                return True
+            unread = reads.remote and id not in table.nodes
+            if not (unread and reads.put_off(Wanted([id]), functools.partial(wake, id))):
+                wake(id)
+            return False
 
         def harness() -> Any:
             return self.harness
 
         self.store, self.loop, self.registry, self.now_ms = store, loop, registry, now_ms
         self.bounds, self.restart_limit = bounds, restart_limit
+        reads = self.reads = Reads(store, loop)
         writer = self.writer = Writer(store, loop, now_ms)
         barrier = self.barrier = Barrier(writer, loop)
         timers = self.timers = Timers(loop, now_ms, on_timer, barrier.durable)
         life = self.life = Life(writer)
         table = self.table = Table(store, writer)
-        dormancy = self.dormancy = Dormancy(store, writer, timers, registry, table)
+        dormancy = self.dormancy = Dormancy(store, reads, writer, timers, registry, table)
         agenda = self.agenda = Agenda(writer)
         endings = self.endings = Endings(table, agenda, writer)
         waiters = self.waiters = Waiters(loop, writer, table, agenda, endings)
-        self.elsewhere = Elsewhere(store.partition, store.whole(), loop, writer, table, waiters)
+        self.elsewhere = Elsewhere(
+            store.partition, store.whole(), loop, reads, writer, table, waiters
+        )
         host = self.handles = Handles(
             loop, life, writer, barrier, registry, table, endings, waiters, self.elsewhere
         )
@@ -80,7 +92,7 @@ class Runner:
         deadlocks = self.deadlocks = Deadlocks(loop, life, table, gates, waiters, endings)
         if isinstance(gates, SharedGates):
             gates.ways = deadlocks.ways
-        admission = self.admission = Admission(gates, agenda, endings)
+        admission = self.admission = Admission(reads, gates, agenda, endings)
         mail = self.mail = Mail(store, writer, table, agenda, registry, host)
         questions = Questions(table, writer, endings, registry, bounds, host, harness)
         restoration = self.restoration = Restoration(store, writer)
@@ -91,7 +103,7 @@ class Runner:
         self.questions, self.sending = questions, Sending(table, mail, starter, bounds, host)
         suspects = self.suspects = Suspects(loop, life, table, agenda, restart_limit)
         supervisor = self.supervisor = Supervisor(
-            loop, life, writer, barrier, table, agenda, gates, admission, deadlocks, suspects
+            loop, life, reads, writer, barrier, table, agenda, gates, admission, deadlocks, suspects
         )
         self.services = Services(
             loop=loop,
@@ -103,6 +115,7 @@ class Runner:
             bounds=bounds,
             restart_limit=restart_limit,
             registry=registry,
+            reads=reads,
             writer=writer,
             barrier=barrier,
             table=table,
@@ -132,7 +145,17 @@ class Runner:
             questions=questions,
             restoration=restoration,
             parking=Parking(
-                table, timers, now_ms, mail, waiters, gates, deadlocks, endings, restoration
+                reads,
+                table,
+                agenda,
+                timers,
+                now_ms,
+                mail,
+                waiters,
+                gates,
+                deadlocks,
+                endings,
+                restoration,
             ),
             accounts=accounts,
             starter=starter,

@@ -250,7 +250,8 @@ class Eraser:
 
     async def _refusal(self, ticket: Ticket) -> str:
         """Why some text of the work would be left, if any would."""
-        if ticket.erasure.authored and self._store.latest(stream=SPARED[1]):
+        has_shared = functools.partial(self._store.latest, stream=SPARED[1])
+        if ticket.erasure.authored and await self._pace.read(has_shared):
             async for row in self._events_of(ticket):
                 if why := forgetting.why_shared(row.label, ticket.erasure.work):
                     return why
@@ -258,6 +259,7 @@ class Eraser:
 
     async def _delete_named(self, ticket: Ticket) -> None:
         erasure, pace = ticket.erasure, self._pace
+        await pace.fetch(erasure.losses)
         for id, loss in erasure.losses.items():
             if not self.is_going(id) and (owner := self._table.record(id)) is not None:
                 self.mark_owner(owner, loss)
@@ -271,6 +273,7 @@ class Eraser:
                 await pace.spend(cost_of(row, EVENT))
                 self._delete_event(row, erasure.authored)
         for id, seq in erasure.work.items():
+            await pace.fetch([id])
             # After a crash it may be gone, and its id may be other work's.
             if (top := self._table.record(id)) is not None and top.seq == seq:
                 ticket.count += await self._delete_tree(top)
@@ -286,6 +289,7 @@ class Eraser:
         pace, work = self._pace, ticket.erasure.work
         if not work:
             return
+        await pace.fetch(work)
         # Until its record goes, an id can't be other work's, so later events are its own too.
         tops = self._table.records([*work])
         held = {id for id, top in tops.items() if top.seq == work[id]}
@@ -320,7 +324,7 @@ class Eraser:
     async def _delete_tree(self, top: Record) -> int:
         """From the bottom up, so that no reader finds a record without its owner."""
         pace, count = self._pace, 1
-        while signals := pace.outlines.some_signals_within(top.id):
+        while signals := await pace.read(lambda: pace.outlines.some_signals_within(top.id)):
             async for chunk in pace.chunks([signals], EVENT):
                 pace.deleting().dropped += [row.seq for row in chunk]
             await pace.rest()
@@ -341,7 +345,7 @@ class Eraser:
         loop = self._runner.loop
         # A command holds its text until it is dropped, which follows the commit of its effect.
         if self._commands_dropped is None:
-            self._drop_applied_commands()
+            await self._pace.read(self._drop_applied_commands)
         else:
             await self._pace.until(self._commands_dropped)
         for _ in range(_TRIES_MAX):

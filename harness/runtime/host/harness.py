@@ -12,8 +12,11 @@ from collections.abc import (
     Mapping,
     Sized,
 )
+from contextlib import aclosing
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+import attrs
 
 from harness.define.context import Delivery
 from harness.define.extension import Locals
@@ -23,8 +26,8 @@ from harness.define.policies import Duration, seconds_of
 from harness.define.questions import Question
 from harness.define.signals import Query, Signal, reply_codec
 from harness.define.tool import Work
-from harness.journal import Event, Location, Reader, Record, browsing, copy_journal
-from harness.rules import forgetting, loading, orders, retries
+from harness.journal import Event, Location, Reader, Record, Wanted, browsing, copy_journal
+from harness.rules import forgetting, keys, loading, orders, retries
 from harness.rules.commands import NOT_GIVEN, check_settlement
 from harness.rules.recovery import Recovery
 from harness.runtime.core.questions import Answered
@@ -57,6 +60,7 @@ class Harness(Locals, Scheduling):
         super().__init__()
         self._runner, self._do, self._pruning, self._lifecycle = runner, do, pruning, lifecycle
         self._life, self._durable = runner.life, runner.barrier.durable
+        self._remote = runner.store.remote
         self.deps = deps
         """What was passed to `open_harness`."""
         self.registry = runner.registry
@@ -89,6 +93,27 @@ class Harness(Locals, Scheduling):
         await self._durable()
         return answer
 
+    async def _about(
+        self, targets: Iterable[object], key: str | None = None, *, deep: bool = False
+    ) -> None:
+        """Have a remote store fetch what an operation on this work will read."""
+        self._life.check_alive()
+        await self._runner.reads.fetch(Wanted.about(targets, key, deep))
+
+    async def _on(
+        self, operation: Callable[..., T], id: Target, *more: Any, deep: bool = False
+    ) -> T:
+        if self._remote:
+            await self._about([id], deep=deep)
+        return await self._acknowledged(operation, id, *more)
+
+    async def read(self, query: Callable[[], T]) -> T:
+        """What a function gives that only reads the journal, as in `h.read(h.live)`.
+
+        On PostgreSQL it runs on a thread, so that the event loop doesn't wait for the server.
+        """
+        return await self._runner.reads.run(query)
+
     async def call(
         self,
         work: Work[T],
@@ -99,6 +124,8 @@ class Harness(Locals, Scheduling):
         priority: int | None = None,
     ) -> T:
         """Start work and wait for its result, or raise `Failed`."""
+        if self._remote:
+            await self._about([id])
         self._life.check_open()
         (handle,) = self._do.start(self._new([(id, work)], metadata, timeout, priority))
         return (await self._runner.handles.outcome_of(handle)).unwrap()  # type: ignore[no-any-return]
@@ -119,6 +146,8 @@ class Harness(Locals, Scheduling):
         is stored, and aborts it.
         """
         works = self._new([(id, work)], metadata, timeout, priority, at)
+        if self._remote:
+            await self._about([id])
         return (await self._acknowledged(self._do.start, works))[0]
 
     async def start_all(
@@ -141,6 +170,8 @@ class Harness(Locals, Scheduling):
                 await self._runner.loop.pause()
             new.append(work)
         if len(new) <= slices.ROWS_MAX:
+            if self._remote:
+                await self._about(work.id for work in new)
             return await self._acknowledged(self._do.start, new)
         self._life.check_open()
         return await self._do.start_many(new)
@@ -167,7 +198,7 @@ class Harness(Locals, Scheduling):
     async def handle(self, id: str) -> Handle[Any] | None:
         """The work with this id, or None."""
         runner = self._runner
-        self._life.check_alive()
+        await self._about([id] if self._remote else ())
         if (record := runner.table.resolve(id)) is None:
             return None
         if record.seq > runner.writer.durable_seq:
@@ -192,6 +223,8 @@ class Harness(Locals, Scheduling):
         """
         message = message_of(signal, key, self.bounds, self._runner.handles)
         new = None if start is None else self._new([(None, start)], metadata)[0]
+        if self._remote:
+            await self._about([id], message.key)
         return await self._acknowledged(self._do.send, id, message, new)
 
     @overload
@@ -231,24 +264,28 @@ class Harness(Locals, Scheduling):
         handles = self._runner.handles
         message = message_of(signal, key, self.bounds, handles)
         new = None if start is None else self._new([(None, start)], metadata)[0]
+        if self._remote:
+            message = attrs.evolve(message, key=message.key or keys.random_key())
+            await self._about([id], message.key)
+            self._life.check_open()
         record = await handles.end_of(self._do.request(id, message, new))
         return loading.reply_of(record, reply_codec(type(signal)), handles)
 
     async def discard(self, id: Target) -> bool:
         """Drop the signal that blocks some work, or those that it ended without. False if none."""
-        return await self._acknowledged(self._do.discard, id)
+        return await self._on(self._do.discard, id)
 
     async def abort(self, id: Target, *, reason: Reason = "requested") -> bool:
         """Abort work and all that it owns. False if there is no such unfinished work."""
-        return await self._acknowledged(self._do.abort, id, reason)
+        return await self._on(self._do.abort, id, reason, deep=True)
 
     async def hold(self, id: Target) -> bool:
         """Keep work from beginning until `release`. False if it has begun already."""
-        return await self._acknowledged(self._do.hold, id, True)
+        return await self._on(self._do.hold, id, True)
 
     async def release(self, id: Target) -> bool:
         """Let held work begin. False if it wasn't held."""
-        return await self._acknowledged(self._do.hold, id, False)
+        return await self._on(self._do.hold, id, False)
 
     def questions(self) -> builtins.list[Question]:
         """The open questions, oldest first."""
@@ -258,6 +295,7 @@ class Harness(Locals, Scheduling):
     async def answer(self, question_id: str, value: Any) -> Answered:
         """Answer one question, once. A value that doesn't fit it raises `BadValue`."""
         runner, loop = self._runner, self._runner.loop
+        await self._about([question_id] if self._remote else ())
         self._life.check_open()
         record = runner.table.resolve(question_id)
         node = runner.questions.open.get(record.id) if record else None
@@ -276,6 +314,7 @@ class Harness(Locals, Scheduling):
         """
         check_settlement(result, no_effect)
         data = None if no_effect else self._runner.services.pack(result)
+        await self._about([id] if self._remote else (), deep=True)
         await self._pruning.until_let_in()
         await self._acknowledged(self._do.settle, id, data)
 
@@ -295,6 +334,7 @@ class Harness(Locals, Scheduling):
         although the code hasn't asked for all the earlier ones, and `ignore_restore` although
         the work is from a backup. For a held call, this has its `reconcile` look again.
         """
+        await self._about([id] if self._remote else (), deep=True)
         self._life.check_open()
         told = retries.Consent(
             repeat_interrupted, repeat_compensated, ignore_unaccounted, ignore_restore
@@ -314,8 +354,20 @@ class Harness(Locals, Scheduling):
         It starts after the event whose `seq` is `after`, and by default from now. With `until`, it
         stops where that work ends.
         """
-        runner, id = self._runner, None if until is None else self._do.existing(until).id
-        return follow(runner, runner.writer.durable_seq if after is None else after, stream, id)
+        cursor = self._runner.writer.durable_seq if after is None else after
+        if self._remote and until is not None:
+            return self._watch_once_fetched(cursor, stream, until)
+        id = None if until is None else self._do.existing(until).id
+        return follow(self._runner, cursor, stream, id)
+
+    async def _watch_once_fetched(
+        self, cursor: int, stream: str | None, until: Target
+    ) -> AsyncGenerator[Event, None]:
+        await self._about([until])
+        id = self._do.existing(until).id
+        async with aclosing(follow(self._runner, cursor, stream, id)) as events:
+            async for event in events:
+                yield event
 
     def record(self, id: Target) -> Record | None:
         """The committed record of some work."""
@@ -353,10 +405,12 @@ class Harness(Locals, Scheduling):
             await self._durable()
             if supervisor.executing:
                 await supervisor.next_idle().wait()
-            elif self._runner.timers.is_behind:
+            elif self._runner.timers.is_behind or self._runner.dormancy.look_ahead():
                 await self._runner.loop.pause()
             elif (upkeep := self._pruning.under_way()) is not None:
                 await upkeep.wait()
+            elif (fetching := self._runner.reads.pending()) is not None:
+                await fetching.wait()
             elif not self._runner.deadlocks.look_now() and not self._runner.writer.busy:
                 return
 
@@ -399,6 +453,7 @@ class Harness(Locals, Scheduling):
 
     async def delete(self, id: Target) -> bool:
         """Erase one finished run and all that it wrote, from every file. False if there is none."""
+        await self._about([id] if self._remote else (), deep=True)
         await self._pruning.until_let_in()
         eraser = self._pruning.eraser
         await eraser.until_done(ticket := eraser.begin([id], authored=True))
@@ -415,6 +470,9 @@ class Harness(Locals, Scheduling):
 
         As with `delete`, no cancellation or crash leaves a part, and no file holds it afterwards.
         """
+        # With a wait here, entries that come later than this call would be erased too.
+        if self._remote and not streams and isinstance(work, Collection):
+            await self._about(work, deep=True)
         await self._pruning.until_let_in()
         eraser = self._pruning.eraser
         return await eraser.until_done(eraser.begin(work, streams, entries))

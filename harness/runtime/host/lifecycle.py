@@ -59,8 +59,8 @@ class Lifecycle:
 
     async def preview(self) -> Plan:
         """Decide what a recovery would do now, and store nothing."""
-        plan = Plan(self._runner)
-        for _ in plan.make():
+        steps = (plan := Plan(self._runner)).make()
+        while await self._runner.reads.run(lambda: next(steps, "done")) is None:
             await self._runner.loop.pause()
             self._life.check_alive()
         self.recovery = plan.summary
@@ -82,7 +82,11 @@ class Lifecycle:
             if self._recovering:
                 return
             runner.restoration.check()
-            plan, self._recovering = await self.preview(), True
+            plan = await self.preview()
+            if runner.reads.remote:
+                await runner.reads.fetch(plan.wanted())
+            self._life.check_alive()
+            self._recovering = True
             if not runner.writer.in_one_commit(self._record(plan)):
                 await runner.barrier.durable()
             planned_for = plan.definitions
@@ -105,6 +109,8 @@ class Lifecycle:
         if self._retention is not None:
             runner.loop.start(functools.partial(self._retention.run, runner, self._pruning))
         try:
+            if (fetching := runner.reads.pending()) is not None:  # Of timers, and what is due.
+                await fetching.wait()
             await runner.barrier.durable()
         finally:
             self._life.move("running")

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, assert_never
 
@@ -14,6 +15,7 @@ from harness.define.handle import Handle
 from harness.define.outcome import Failed
 from harness.define.tool import Call
 from harness.define.values import storable
+from harness.journal import Wanted
 from harness.rules import commands, failures, forgetting, keys, orders, retries
 from harness.rules.commands import Command, Reply
 from harness.rules.orders import Terms
@@ -76,6 +78,7 @@ class Listener:
         seen, prunes = set[str | None](), []
         if store.remote:
             lot = await loop.in_thread(lambda: self._sort(store.commands(), seen))
+            await self._runner.reads.fetch(_wanted_by((each for _, each in lot), self._operations))
         else:
             lot = self._sort(store.commands(), seen)
         while lot:
@@ -289,3 +292,23 @@ class Listener:
             timeout_ms -= max(0, round(time.time() * 1000) - max(start.sent_ms, start.at_ms or 0))
         terms = Terms(timeout_ms, start.priority, start.at_ms)
         return NewWork(start.id, order, start.metadata, terms, uid, start.seed, start.suspect)
+
+
+def _wanted_by(lot: Iterable[Command | None], do: Operations) -> Wanted:
+    """What applying some commands will read."""
+    wanted = Wanted()
+    for command in lot:
+        match command:
+            case commands.Start() | commands.Answer() | commands.Hold() | commands.Replied():
+                wanted.ids.update(commands.places_of(command))
+            case commands.StartAll():
+                wanted.add(Wanted.about(start.id for start in command.starts))
+            case commands.Send():
+                wanted.add(Wanted.about([command.id], command.key and keys.escape(command.key)))
+            case commands.About():
+                wanted.below.update(commands.places_of(command))
+            case commands.Backfill(id=name, since_ms=since_ms, until_ms=until_ms):
+                wanted.add(do.schedules.wanted_by_backfill(name, since_ms, until_ms))
+            case commands.Erase():
+                wanted.below.update(id for each in command.work for id in commands.places_of(each))
+    return wanted

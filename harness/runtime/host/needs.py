@@ -1,13 +1,15 @@
 """Finds the finished work that live work can still need, as a collector of garbage would."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import attrs
 import msgspec
 
 from harness.define.mentions import Lookups
-from harness.journal import Record
+from harness.journal import Batch, Record
 from harness.rules import forgetting, keys, loading
 from harness.rules.forgetting import Scope
 from harness.rules.records import Forgot
@@ -15,6 +17,7 @@ from harness.runtime.host.assembly import Runner
 from harness.runtime.host.pacing import EVENT, GLANCE, Pace, cost_of
 
 _IDS_AT_ONCE = 100
+_WAITS_MAX = 2
 
 
 class Tree(msgspec.Struct, gc=False):  # Or a million would slow each collection of garbage.
@@ -71,6 +74,17 @@ class Needs:
         self._unchecked: list[str] = []  # Names that may be those of roots.
         self._untraced: list[str] = []  # Trees that stay, and whose own needs are still unknown.
 
+    @contextmanager
+    def following_changes(self) -> Iterator[None]:
+        """The block in which it can be used. Enter it at once."""
+        writer = self._runner.writer
+        committing = writer.committing_batch or Batch()
+        writer.changed = self._changed = {*committing.inserted, *committing.updated}
+        try:
+            yield
+        finally:
+            writer.changed = None
+
     async def survey(self) -> None:
         """Read all live work, the signals, and the failures."""
         pace, named, live = self._pace, dict[str, None](), dict[str, None]()
@@ -89,7 +103,8 @@ class Needs:
                 for id in (row.id, *keys.above(row.id)):
                     self.signal_costs[id] += cost_of(row, EVENT)
             if any(row.open for row in chunk):
-                for signal in self._store.signals_between(chunk[0].seq, chunk[-1].seq):
+                read = functools.partial(self._store.signals_between, chunk[0].seq, chunk[-1].seq)
+                for signal in await pace.read(read):
                     value = signal.value.encode() * signal.pending
                     named |= dict.fromkeys(forgetting.names_in(value))
         failed = ([row for row in page if "/" not in row.id] for page in pace.outlines.failed())
@@ -142,14 +157,21 @@ class Needs:
 
     async def catch_up(self) -> None:
         """Follow every name. Until the caller next waits, what isn't needed is then sure."""
-        pace = self._pace
+        pace, waits_left = self._pace, _WAITS_MAX * self._runner.reads.remote
         while True:
+            if waits_left:
+                await pace.fetch(self._changed - self._table.nodes.keys())
             self._note_changes()
             ids, self._unchecked[-_IDS_AT_ONCE:] = self._unchecked[-_IDS_AT_ONCE:], []
-            found = pace.outlines.by_id(ids) if ids else []
+            # Busy work names more during each wait, so in the end one look-up has to block.
+            if waited := bool(ids and waits_left):
+                found = await pace.read(functools.partial(pace.outlines.by_id, ids))
+                waits_left -= not self._unchecked
+            else:
+                found = pace.outlines.by_id(ids) if ids else []
             # Work that is younger than this prune has been seen at each of its changes.
             self._untraced += [row.id for row in found if row.seq <= self._began]
-            if not self._unchecked and not self._untraced:
+            if not (waited or self._unchecked or self._untraced):
                 return
             if len(self._unchecked) > 10 * _IDS_AT_ONCE or self._untraced:
                 await pace.spend(pace.query + len(ids))
@@ -158,7 +180,7 @@ class Needs:
 
     async def _trace(self, id: str) -> None:
         pace = self._pace
-        for pages in ([pace.outlines.by_id([id])], pace.outlines.below(id)):
+        for pages in (map(pace.outlines.by_id, [[id]]), pace.outlines.below(id)):
             async for record, _ in pace.records(pages):
                 self.keep(forgetting.names_of(record))
 
@@ -167,13 +189,10 @@ class Needs:
         writer, since = self._runner.writer, self._cursor
         if (state := (writer.seq, writer.durable_seq)) == self._seen:
             return
-        changed = {*writer.batch.inserted, *writer.batch.updated}
+        changed = {*self._changed, *writer.batch.inserted, *writer.batch.updated}
         changed.update(event.task for event in writer.batch.events)
-        if (committing := writer.committing_batch) is not None:
-            changed.update(committing.inserted, committing.updated)
-        for page in self._pace.outlines.events(since):
-            changed.update(row.id for row in page if row.label is None)
-            self._cursor = page[-1].seq
+        self._changed.clear()
+        self._cursor = writer.durable_seq
         ids = sorted(changed - {""})  # A set's order would differ from run to run.
         for record in self._table.records(ids).values():
             self.keep(forgetting.names_of(record))

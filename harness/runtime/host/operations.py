@@ -16,6 +16,7 @@ from harness.define.errors import HarnessError, JournalError
 from harness.define.handle import Handle
 from harness.define.outcome import Reason
 from harness.define.tool import Tool
+from harness.journal import Wanted
 from harness.rules import doubt, keys, loading, orders, retries, transitions
 from harness.rules.commands import check_reason
 from harness.rules.orders import Order, Terms
@@ -91,8 +92,9 @@ class Operations:
     ) -> slices.Sliced:
         table, ids, free = self._table, list[str | None](), dict[str, NewWork]()
         try:
+            yield  # From here on nothing is committed, so what others start stays in the table.
             for page in slices.of(works):
-                yield  # From here on nothing is committed, so what others start stays in the table.
+                yield Wanted.about(work.id for work in page) if self._runner.reads.remote else None
                 checked, existing = self._check_starts(page)
                 ids += checked
                 free |= {

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from harness.define.errors import HarnessError
-from harness.journal import Batch, Record
+from harness.journal import Batch, Record, Wanted
 from harness.journal.outlines import Outline, Outlines
 from harness.rules.forgetting import PRUNED
 from harness.runtime.host.assembly import Runner
@@ -32,7 +32,7 @@ class Pace:
         self, runner: Runner, breathe: Callable[[], Awaitable[object]] | None = None
     ) -> None:
         self._runner, self._writer, self._breathe = runner, runner.writer, breathe
-        self.outlines = Outlines(runner.store)
+        self.outlines, self.read = Outlines(runner.store), runner.reads.run
         self.query = 80 if runner.store.remote else 4
         """What a query costs that finds little."""
         self._spent, self._wrote = 0, False
@@ -73,7 +73,8 @@ class Pace:
     ) -> AsyncIterator[list[Outline]]:
         """Rows, as many at a time as one step can take. With `GLANCE`, their size is no matter."""
         await self.spend(self.query)
-        for page in pages:
+        unread = iter(pages)
+        while (page := await self.read(lambda: next(unread, None))) is not None:
             chunk: list[Outline] = []
             total = 0
             for row in page:
@@ -91,10 +92,16 @@ class Pace:
     async def records(self, pages: Iterable[list[Outline]]) -> AsyncIterator[tuple[Record, int]]:
         """The latest form of each record that is still there, with its cost."""
         async for chunk in self.chunks(pages, RECORD):
+            await self.fetch(row.id for row in chunk)
             found = self._runner.table.records([row.id for row in chunk])
             for row in chunk:
                 if (record := found.get(row.id)) is not None:
                     yield record, cost_of(row, RECORD)
+
+    async def fetch(self, ids: Iterable[str]) -> None:
+        """Have a remote store fetch records that are about to be read."""
+        if self._runner.reads.remote:
+            await self._runner.reads.fetch(Wanted(ids))
 
     def deleting(self) -> Batch:
         """The open batch, with an event that keeps the latest `seq` from being given out again."""

@@ -23,7 +23,7 @@ def _at_home(method: Callable[..., Awaitable[Any]], *, by_name: bool = False) ->
         target = target.name if isinstance(target, Schedule) else target
         target = Handle(keys.escape(target), self._host) if by_name else target
         # Whoever opens one partition as paused, to tidy it, opens each in turn.
-        if self.paused or self._elsewhere.away(target) is None:
+        if self.paused or await self._elsewhere.away(target) is None:
             return await method(self, *given, **options)
         return await self._ask(method.__name__, *given, **options)
 
@@ -88,9 +88,9 @@ class PartitionHarness(Harness):
         return [await self._reply(each) for each in await self._put("start_all", works, **options)]
 
     async def handle(self, id: str) -> Handle[Any] | None:
-        if (away := self._elsewhere.away(id)) is None:
+        if (away := await self._elsewhere.away(id)) is None:
             return await super().handle(id)
-        return Handle(away, self._host) if self._elsewhere.record(away) else None
+        return Handle(away, self._host) if await self._elsewhere.find(away) else None
 
     async def prune(self, older_than: Any, **options: Any) -> int:
         if self.paused:

@@ -1,5 +1,6 @@
 """Removes old finished work, and the old history of work that goes on."""
 
+import functools
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -108,9 +109,10 @@ class _Prune:
         self._horizon = horizon.seq
         if horizon.seq:
             needs = Needs(self._runner, self._pace, self._scope, horizon.seq)
-            await needs.survey()
-            await self._remove_children(needs)
-            await self._remove_roots(needs)
+            with needs.following_changes():
+                await needs.survey()
+                await self._remove_children(needs)
+                await self._remove_roots(needs)
             await self._pace.rest()
             await self._sweep_signals()
             await self._sweep_events()
@@ -132,6 +134,7 @@ class _Prune:
         for id in [*needs.children]:
             if (tree := needs.children.get(id)) is None:
                 continue
+            await self._pace.fetch([id])
             entries = await self._prepare(tree, needs)
             owner = self._table.record(id.rpartition("/")[0]) if id in needs.children else None
             if owner is not None and not owner.stopping and self._is_there(id):
@@ -154,6 +157,7 @@ class _Prune:
     async def _old_tree(self, root: Record, cost: int, needs: Needs) -> Tree | None:
         # While a later run from format 1 is kept, so is what this one did.
         later = root.retried_as
+        await self._pace.fetch([later] if later else ())
         if later and not self._eraser.is_going(later) and self._table.record(later):
             return None
 
@@ -180,7 +184,8 @@ class _Prune:
         cost, entries = tree.cost + tree.signal_cost, list[Outline]()
         for stream in tree.streams:
             if self._pace.fits(cost):
-                found = next(self._outlines.entries(stream), [])  # A full page is too much.
+                pages = self._outlines.entries(stream)  # Even the first is too much, if it is full.
+                found = await self._pace.read(functools.partial(next, pages, list[Outline]()))
                 cost += self._pace.query + sum(cost_of(row, EVENT) for row in found)
                 entries += found
         await self._pace.spend(cost if tree.is_one_row else cost + self._pace.query)
@@ -210,7 +215,7 @@ class _Prune:
             old = [row for row in chunk if row.seq <= self._horizon and not row.open]
             requests = {row.seq: keys.request_id(row.id, row.label) for row in old if row.label}
             ids = {*requests.values(), *(row.id for row in old)}
-            found = {row.id: row for row in self._outlines.by_id([*ids])} if ids else {}
+            found = await self._outlines_of(ids)
             keyed = set()
             for row in old:
                 if row.id not in found or not found[row.id].open or self._eraser.is_going(row.id):
@@ -223,20 +228,27 @@ class _Prune:
                     pace.deleting().dropped.append(row.seq)
                 elif row.bytes > len(_NO_VALUE):
                     keyed.add(row.seq)
-            for signal in store.signals_between(min(keyed), max(keyed)) if keyed else ():
+            span = min(keyed, default=0), max(keyed, default=0)
+            read = functools.partial(store.signals_between, *span)
+            for signal in await pace.read(read) if keyed else ():
                 if signal.seq in keyed:
                     (batch := pace.deleting()).dropped.append(signal.seq)
                     batch.signals.append(replace(signal, value=_NO_VALUE))
             if chunk[-1].seq >= self._horizon:
                 return
 
+    async def _outlines_of(self, ids: set[str]) -> dict[str, Outline]:
+        rows = await self._pace.read(lambda: self._outlines.by_id([*ids])) if ids else ()
+        return {row.id: row for row in rows}
+
     async def _sweep_events(self) -> None:
-        pace, is_spent = self._pace, self._entry_test()
+        pace, is_spent = self._pace, await self._pace.read(self._entry_test)
         async for chunk in pace.chunks(self._outlines.events(), GLANCE):
             old = [*itertools.takewhile(lambda row: row.seq <= self._horizon, chunk)]
             tasks = {row.id for row in old if row.label is None or row.label[0] != "@"} - {""}
             await pace.spend(pace.query + len(tasks))
-            found = {row.id: row for row in self._outlines.by_id([*tasks])} if tasks else {}
+            found = await self._outlines_of(tasks)
+            await pace.fetch(row.id for row in old if row.label and row.id in found)
             for row in old:
                 work = found.get(row.id)
                 if row.label is not None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from harness.define.definition import Definition
+from harness.journal import Wanted
 from harness.rules import transitions
 from harness.rules.records import Queued, Record
 from harness.rules.recovery import Decision, Recovery, plan_recovery
@@ -28,8 +29,8 @@ class Plan:
             restart_limit=runner.restart_limit,
             host=runner.handles,
         )
-        self._signals: list[Queued] = runner.store.signals()
-        self._needed = {queued.task for queued in self._signals}  # And then the owners.
+        self._signals: list[Queued] = []
+        self._needed: set[str] = set()  # The tasks that have signals, and the owners.
         self._records: dict[str, Record] = {}
         # Parked children that stay out of memory: the time when each is due, by owner and id.
         self._parked: defaultdict[str, dict[str, int | None]] = defaultdict(dict)
@@ -39,6 +40,8 @@ class Plan:
     def make(self) -> Sliced:
         """Read the work, and decide."""
         store = self._runner.store
+        self._signals = store.signals()
+        self._needed.update(queued.task for queued in self._signals)
         for record in store.records(status="unfinished", dormant=False):  # Owners come last.
             if self._count.is_full():
                 yield
@@ -92,6 +95,17 @@ class Plan:
                 yield
             self._decisions.append(decision)
             self.summary.count(decision)
+
+    def wanted(self) -> Wanted:
+        """What `carry_out` and the first steps will read."""
+        wanted = Wanted(below=self._parked)
+        for decision in self._decisions:
+            record = decision.before
+            if record.accounting or (record.replay and record.wait is None):
+                wanted.below.add(record.id)
+            elif record.parent is not None:
+                wanted.ids.add(record.parent)
+        return wanted
 
     def carry_out(self) -> Sliced:
         """Store the decisions, and put the work on the agenda, which is on hold."""

@@ -50,7 +50,7 @@ class Retention:
         """Prune whenever something may have grown old, until the runner closes."""
         loop, round_ms = runner.loop, self._patience_ms // _ROUNDS_PER_PATIENCE
         # A runner that lives for moments doesn't prune each time that it starts.
-        last = runner.store.latest(stream=CLOCK)
+        last = await runner.reads.run(lambda: runner.store.latest(stream=CLOCK))
         due_ms = last[0].at_ms + round_ms if last else 0
         with suppress(Closing):
             while not runner.life.is_over:
@@ -62,7 +62,8 @@ class Retention:
     async def _prune(self, runner: Runner, pruning: Pruning) -> int:
         """Gives the time before which nothing more can be old."""
         streams = (runner.store.latest(_WITNESSES, stream=each) for each in (CLOCK, RUNS))
-        witnesses = sorted((entry.seq, entry.at_ms) for each in streams for entry in each)
+        entries = ((entry.seq, entry.at_ms) for each in streams for entry in each)
+        witnesses = await runner.reads.run(lambda: sorted(entries))
         times_ms, now_ms = [at_ms for _, at_ms in witnesses], runner.now_ms()
         runner.writer.entry(CLOCK, "null")
         if (sure_ms := forgetting.trusted_ms(now_ms, times_ms, self._patience_ms)) is None:

@@ -62,5 +62,7 @@ class Scheduling(abc.ABC):
 
         Both ends count. It gives the ids of those firings, which are started in turn.
         """
-        span = schedules.span_of(since, until)
+        span, reads = schedules.span_of(since, until), self._runner.reads
+        if reads.remote:
+            await reads.fetch(self._do.schedules.wanted_by_backfill(name, *span))
         return await self._acknowledged(self._do.schedules.backfill, name, *span, repeat_pruned)

@@ -7,6 +7,8 @@ import bisect
 import functools
 import logging
 import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from harness.define.errors import DefinitionError, HarnessError, JournalError
 from harness.define.handle import Handle
 from harness.define.schedule import Settings, checked_name
 from harness.define.tool import Call
+from harness.journal import Wanted
 from harness.rules import failures, keys, orders, schedules
 from harness.rules.orders import Order, Terms
 from harness.rules.records import NULL
@@ -146,6 +149,15 @@ class Timekeeper:
         self._update(state)
         return [*ids]
 
+    def wanted_by_backfill(self, name: str, since_ms: int, until_ms: int) -> Wanted:
+        """What `backfill` will read, unless it is refused."""
+        with suppress(HarnessError):
+            state, now_ms = self._existing(name), self._runner.now_ms()
+            times = schedules.times_to_backfill(state, since_ms, until_ms, now_ms)
+            ids = (schedules.firing_id(name, at_ms) for at_ms in times)
+            return Wanted([*ids, *self._ids_ahead(state)])
+        return Wanted()
+
     def _existing(self, name: str) -> ScheduleState:
         if (state := self._states.get(checked_name(name))) is None:
             raise HarnessError(f"there is no schedule {name!r}: `inspect` lists them")
@@ -172,7 +184,7 @@ class Timekeeper:
         self._save(state)
         self._attend(state.name)
 
-    def _attend(self, name: str) -> None:
+    def _attend(self, name: str, fetched: bool = False) -> None:
         """Do what is due for a schedule, and see to it that this is called when more is."""
         runner, state = self._runner, self._states.get(name)
         # During a drain, a firing is left to the next runner, which may have other code.
@@ -182,6 +194,10 @@ class Timekeeper:
             self._timers.set(name, None)
             return
         try:
+            if runner.reads.remote and not fetched:
+                then = functools.partial(self._attend, name, fetched=True)
+                if runner.reads.put_off(Wanted(self._ids_ahead(state)), then):
+                    return
             if schedules.needs_look(state, now_ms := runner.now_ms()):
                 state = self._look(state, now_ms)
             state = self._take_turns(state, now_ms)
@@ -193,6 +209,16 @@ class Timekeeper:
             self._latest_look_ms = max(self._latest_look_ms, state.looks[-1])
         self._timers.set(name, state.next_ms)
         self._check_clock_soon()
+
+    def _ids_ahead(self, state: ScheduleState) -> Iterator[str]:
+        """Those of the last firing, and of the firings that may be started now."""
+        yield from filter(None, [state.last])
+        if schedules.needs_look(state, now_ms := self._runner.now_ms()):
+            state = schedules.look(state, False, now_ms)
+        while (at_ms := schedules.next_in_turn(state, now_ms)) is not None:
+            yield str((state := schedules.fire(state, at_ms, now_ms)).last)
+            if state.settings.overlap != "allow":
+                return
 
     def _look(self, state: ScheduleState, now_ms: int) -> ScheduleState:
         after = schedules.look(state, self._is_held_up(state), now_ms)

@@ -3,9 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from harness.journal import Wanted
+
 T = TypeVar("T")
-Sliced = Iterator[None]
-"""Work that yields between its slices, and so not at all if it is small."""
+Sliced = Iterator[Wanted | None]
+"""Work that yields between its slices, and so not at all if it is small.
+
+After its first slice, it may yield what the next will read.
+"""
 
 ITEMS_MAX = 200
 """Steps, records or callbacks in one slice."""

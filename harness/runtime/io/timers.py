@@ -32,6 +32,9 @@ class Timers:
         self.is_behind = False
         """Whether timers that are due are waiting for their turn."""
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._due
+
     def set(self, key: str, due_ms: int | None) -> None:
         """Set, move or, with None, cancel a timer."""
         if due_ms is None:

@@ -33,6 +33,8 @@ class Writer(Job):
         self.dirty = False
         self.committing = False
         self.committing_batch: Batch | None = None
+        self.changed: set[str] | None = None
+        """If this is a set, each commit adds the ids of its records."""
         self.failed = False
         self.on_commit: list[Callable[[float], object]] = []
         self._after: list[Callable[[], object]] = []
@@ -122,12 +124,18 @@ class Writer(Job):
         try:
             while self._unfinished:
                 await self._loop.pause()
-                for _ in self._unfinished[0]:
+                for wanted in self._unfinished[0]:
+                    if wanted is not None and self._store.lacks(wanted):
+                        await self._loop.in_thread(functools.partial(self._store.fetch, wanted))
                     await self._loop.pause()
                 self._unfinished.popleft()
             batch, seq = self.batch, self.seq
             self.batch, self._after_this, self._after = Batch(), self._after, []
             self.dirty, self.committing, self.committing_batch = False, True, batch
+            if self.changed is not None:
+                self.changed.update(batch.inserted, batch.updated)
+            if self._store.limits is not None:
+                self._store.limits.seal()
             if batch.rows <= slices.ROWS_MAX:
                 self._store.stage(batch)
             else:
