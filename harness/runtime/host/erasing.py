@@ -250,8 +250,8 @@ class Eraser:
 
     async def _refusal(self, ticket: Ticket) -> str:
         """Why some text of the work would be left, if any would."""
-        has_shared = functools.partial(self._store.latest, stream=SPARED[1])
-        if ticket.erasure.authored and await self._pace.read(has_shared):
+        shared = await self._pace.read(lambda: self._store.latest(stream=SPARED[1]))
+        if ticket.erasure.authored and shared:
             async for row in self._events_of(ticket):
                 if why := forgetting.why_shared(row.label, ticket.erasure.work):
                     return why

@@ -89,10 +89,10 @@ class Operations:
 
     def _start_slices(
         self, works: list[NewWork], handles: list[Handle[Any]], refusals: list[Exception]
-    ) -> slices.Sliced:
+    ) -> slices.Reading:
         table, ids, free = self._table, list[str | None](), dict[str, NewWork]()
         try:
-            yield  # From here on nothing is committed, so what others start stays in the table.
+            yield None  # From here on nothing is committed, so others' starts stay in the table.
             for page in slices.of(works):
                 yield Wanted.about(work.id for work in page) if self._runner.reads.remote else None
                 checked, existing = self._check_starts(page)
@@ -114,7 +114,7 @@ class Operations:
             for id in some:
                 is_new = id is None or free.pop(id, None) is not None
                 handles.append(self._start(id, works.pop(), not is_new))
-            yield
+            yield None
 
     def _start_new(self, id: str | None, work: NewWork) -> Handle[Any]:
         vouched = 0 if work.suspect else self._runner.restoration.vouching_for(work.command)

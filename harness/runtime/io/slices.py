@@ -6,11 +6,10 @@ from typing import TypeVar
 from harness.journal import Wanted
 
 T = TypeVar("T")
-Sliced = Iterator[Wanted | None]
-"""Work that yields between its slices, and so not at all if it is small.
-
-After its first slice, it may yield what the next will read.
-"""
+Sliced = Iterator[None]
+"""Work that yields between its slices, and so not at all if it is small."""
+Reading = Iterator[Wanted | None]
+"""Such work that, after its first slice, may yield what the next will read."""
 
 ITEMS_MAX = 200
 """Steps, records or callbacks in one slice."""

@@ -13,7 +13,7 @@ from harness.journal import Batch, Event, Store
 from harness.rules.records import EventKind
 from harness.runtime.io import slices
 from harness.runtime.io.loop import Flag, Job, Loop
-from harness.runtime.io.slices import Sliced
+from harness.runtime.io.slices import Reading
 
 log = logging.getLogger("harness")
 # A hop to a thread costs as much as a sync on a fast disk, so only slow commits make it.
@@ -39,7 +39,7 @@ class Writer(Job):
         self.on_commit: list[Callable[[float], object]] = []
         self._after: list[Callable[[], object]] = []
         self._after_this: list[Callable[[], object]] = []
-        self._unfinished: deque[Sliced] = deque()
+        self._unfinished: deque[Reading] = deque()
         self._watchers: WeakValueDictionary[str | None, Flag] = WeakValueDictionary()
         self._watched = False
         self._seconds = 0.0  # How long the last commit took.
@@ -95,7 +95,7 @@ class Writer(Job):
         else:
             fn()
 
-    def in_one_commit(self, work: Sliced) -> bool:
+    def in_one_commit(self, work: Reading) -> bool:
         """Do a slice of some work, and the rest ahead of the next commit. True if it is done."""
         for _ in work:
             self._unfinished.append(work)
