@@ -10,7 +10,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from harness.journal.sqlite_file import beside, create_private, identity
+from harness.journal.placement import identity
+from harness.journal.sqlite_file import beside, create_private
 
 _HAS_CHIMES = sys.platform == "linux"
 

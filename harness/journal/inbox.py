@@ -11,7 +11,8 @@ import apsw
 import msgspec
 
 from harness.journal import bell, locking, sqlite_file, turns
-from harness.journal.sqlite_file import beside, explained, identity
+from harness.journal.placement import Placement, identity
+from harness.journal.sqlite_file import beside, explained
 from harness.journal.store import Store
 
 _PENDING = "SELECT number, command FROM commands WHERE number > ? ORDER BY number"
@@ -25,8 +26,7 @@ class SqliteInbox:
 
     def __init__(self, journal: Path) -> None:
         self._journal, self._bell = journal, str(beside(journal, "bell"))
-        self._path = path = beside(journal, "inbox")
-        self._files = [str(file) for file in (path, beside(path, "wal"), beside(path, "shm"))]
+        self._path = beside(journal, "inbox")
         sqlite_file.check_place(journal)
         self._open()
 
@@ -44,13 +44,14 @@ class SqliteInbox:
                 "(number INTEGER PRIMARY KEY AUTOINCREMENT, command TEXT NOT NULL)"
             )
             self._connection = connection
-            self._identities = [main, *map(identity, self._files[1:])]
+            others = {file: identity(file) for file in (f"{self._path}-wal", f"{self._path}-shm")}
+            self._placement = Placement({str(self._path): main, **others})
             opened.pop_all()
 
     def is_in_place(self) -> bool:
         """Whether the files that this has open are still the ones that others would open."""
         with explained(self._path):
-            return list(map(identity, self._files)) == self._identities
+            return not self._placement.displaced()
 
     def put(self, *commands: str, seconds: float | None = None) -> None:
         """Store commands durably, in one commit, and wake the runner if there is one."""

@@ -6,7 +6,8 @@ from pathlib import Path
 import apsw
 
 from harness.journal import sqlite_file, turns
-from harness.journal.sqlite_file import beside, identity
+from harness.journal.placement import Placement, identity
+from harness.journal.sqlite_file import beside
 
 # Its locks would make the next runner trust the WAL's index, even beside a restored file.
 _SECONDS = 0.25
@@ -21,13 +22,13 @@ class Lingering:
         self._files = [str(path), *(str(beside(path, end)) for end in ("wal", "shm", "bell"))]
         self._lock = threading.Lock()
         self._connection: apsw.Connection | None = None
-        self._identities: list[tuple[int, int] | None] = []
+        self._placement: Placement
         self._is_taken = False
         turns.close_when_in_the_way(self)
 
     def take(self) -> apsw.Connection | None:
         """The open connection, unless another thread has it or the files have been replaced."""
-        if self._connection is not None and self._identities != [*map(identity, self._files)]:
+        if self._connection is not None and self._placement.displaced():
             self.close()
         with self._lock:
             if self._is_taken or self._connection is None:
@@ -40,9 +41,9 @@ class Lingering:
         with self._lock:
             if self._connection is not None:
                 return None
-            self._identities = [*map(identity, self._files)]
-            if not all(self._identities):
+            if not all((files := {file: identity(file) for file in self._files}).values()):
                 return None
+            self._placement = Placement(files)
             connection = sqlite_file.connect_read_only(self.path, "readonly_shm=1")
             self._connection, self._is_taken = connection, True
         (timer := threading.Timer(_SECONDS, self._expire, [connection])).daemon = True

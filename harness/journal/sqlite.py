@@ -16,8 +16,9 @@ from harness.journal.apart import Apart
 from harness.journal.bell import Bell
 from harness.journal.formats import FORMAT
 from harness.journal.inbox import SqliteInbox
+from harness.journal.placement import Placement, identity
 from harness.journal.reader import Move, Reader
-from harness.journal.sqlite_file import FAILURES, beside, explain, explained, identity
+from harness.journal.sqlite_file import FAILURES, beside, explain, explained
 from harness.journal.sqlite_reader import SqliteReader
 from harness.journal.store import Batch, Store, Sync
 
@@ -75,8 +76,8 @@ class SqliteStore(Store):
         self._write = self._writer.cursor()
         ends = ["wal", *([] if locking.FOLLOWS_THE_FILE else ["lock"]), "shm"]
         held = os.fstat(self._descriptor)
-        self._files = [(self.name, (held.st_ino, held.st_dev))]
-        self._files += [(f"{path}-{end}", identity(beside(path, end)) or (0, 0)) for end in ends]
+        others = {f"{path}-{end}": identity(beside(path, end)) or (0, 0) for end in ends}
+        self._placement = Placement({self.name: (held.st_ino, held.st_dev), **others})
         page = "SELECT page_size, (rootpage - 1) * page_size FROM sqlite_schema, pragma_page_size"
         self._place_page = self._writer.execute(f"{page} WHERE name = 'place'").get
         if self._is_overwritten():  # A reader has kept its path in the WAL.
@@ -211,12 +212,12 @@ class SqliteStore(Store):
             self._bell.chime()
 
     def confirm(self) -> None:
-        self._check_in_place(self._files[:-1])  # No commit is lost with the WAL's index.
+        self._check_in_place(but="-shm")  # No commit is lost with the WAL's index.
 
-    def _check_in_place(self, files: list[tuple[str, tuple[int, int]]]) -> None:
+    def _check_in_place(self, but: str | None = None) -> None:
         try:
-            for file, held in files:
-                if identity(file) != held:
+            for file in self._placement.displaced():
+                if file.removeprefix(self.name) != but:
                     raise self._displaced(file)
             if self._is_overwritten():
                 raise JournalError(
@@ -242,7 +243,7 @@ class SqliteStore(Store):
         return not os.fstat(self._descriptor).st_nlink
 
     def commands(self) -> list[tuple[int, str]]:
-        self._check_in_place(self._files)
+        self._check_in_place()
         self._bell.quieten()
         if self._inbox is None and not beside(self.path, "inbox").exists():
             return []

@@ -26,15 +26,6 @@ def beside(path: Path, suffix: str) -> Path:
     return path.with_name(f"{path.name}-{suffix}")
 
 
-def identity(path: str | Path) -> tuple[int, int] | None:
-    """Which file a path names now. No other file gets the same while this one is open."""
-    try:
-        found = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return found.st_ino, found.st_dev
-
-
 def create_private(path: Path) -> None:
     """Create an empty file that only its owner can read, unless there is one."""
     # Closing a descriptor of an existing database would drop this process's locks on it.

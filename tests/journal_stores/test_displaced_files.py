@@ -3,6 +3,7 @@
 import os
 import select
 import sys
+import time
 from contextlib import closing
 
 import pytest
@@ -231,3 +232,15 @@ def test_a_runner_stops_if_a_backup_is_written_over_its_file(store, path, tmp_pa
     for end in ("wal", "shm"):
         beside(path, end).unlink()
     assert stored(path) == ["acknowledged"]
+
+
+@pytest.mark.parametrize("name", ["j.db", "j.db-wal", "."])
+def test_a_move_is_noticed_at_once_in_a_folder_that_has_been_still(tmp_path, name):
+    (folder := tmp_path / "data").mkdir()
+    with open_store(folder / "j.db") as store:
+        time.sleep(0.05)
+        commit(store, record(1, "acknowledged"))
+        commit(store, record(3, "acknowledged too"))
+        (folder / name).rename(tmp_path / "moved")
+        folder.mkdir(exist_ok=True)
+        assert_stopped(store, "was moved")
