@@ -122,7 +122,7 @@ class Conversation(Generic[T]):
 
     async def submissions(self) -> list[Submission[T]]:
         """Those that haven't ended, oldest first."""
-        runs = await self._h.read(lambda: [*unfinished_runs(self._h.journal, self.id)])
+        runs = await self._h.read(lambda journal: [*unfinished_runs(journal, self.id)])
         handles = [await self._h.handle(id) for id in submissions_among(runs, self.id)]
         return [Submission(self._h, handle) for handle in handles if handle]
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from operator import methodcaller
 from typing import Any
 
 import attrs
@@ -160,7 +161,7 @@ class Line:
             if digest not in stored:
                 stored.add(digest)
                 stream = stream_of_tool(digest)
-                if not await h.read(functools.partial(h.journal.latest, stream=stream)):
+                if not await h.read(methodcaller("latest", stream=stream)):
                     await h.append(stream, msgspec.json.decode(text))
 
     def _describe(self, request: Request) -> Described:

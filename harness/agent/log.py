@@ -4,7 +4,7 @@ A run keeps nothing in its own fields. It adds each entry here and to the next c
 decides what to do from this state alone, so a rerun picks up wherever the stored entries stop.
 """
 
-from functools import partial
+from operator import methodcaller
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -330,7 +330,7 @@ class Logs:
             source: str | None = id
             while source is not None:
                 await fetch_stream(h, stream_of(source), ALL)
-                first = await h.read(partial(h.journal.events, 0, 1, stream=stream_of(source)))
+                first = await h.read(methodcaller("events", 0, 1, stream=stream_of(source)))
                 fork = item_of(first[0]).entry if first else None
                 source = fork.source if isinstance(fork, Forked) else None
         return self.load(h, id)
@@ -349,7 +349,7 @@ class Logs:
 async def fetch_stream(h: Any, stream: str, count: int) -> None:
     """See to it that reading a stream's last entries won't block the event loop."""
     if h.journal.lacks(wanted := Wanted(streams={stream: count})):
-        await h.read(partial(h.journal.fetch, wanted))
+        await h.read(lambda _: h.journal.fetch(wanted))
 
 
 def logs_of(h: Any) -> Logs:

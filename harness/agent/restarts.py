@@ -12,6 +12,7 @@ from harness.agent.model import ModelMessage
 from harness.agent.offer import withdraw_calls
 from harness.agent.transcript import conversation_of, runs_above
 from harness.define.handle import Handle
+from harness.journal import Reader
 from harness.rules.records import Record
 from harness.rules.transitions import reason_below
 
@@ -30,9 +31,9 @@ async def follow_up(h: Any, agent: Any) -> None:
         if agent.on_restart == "stop" and record.name == agent.name and record.parent is None:
             await _hold_or_retire(h, record)
 
-    def unfinished_runs() -> list[Record]:
-        dormant = agent.name in h.journal.dormant_names()  # Or it would pass over all parked work.
-        return [*h.journal.records(status="unfinished", name=agent.name, dormant=dormant)]
+    def unfinished_runs(journal: Reader) -> list[Record]:
+        dormant = agent.name in journal.dormant_names()  # Or it would pass over all parked work.
+        return [*journal.records(status="unfinished", name=agent.name, dormant=dormant)]
 
     for run in await h.read(unfinished_runs):
         if run.began_ms is not None and not run.stopping and (id := conversation_of(run)):

@@ -29,7 +29,7 @@ from harness.client.conversations import AsyncConversation, ClientConversation
 from tests.clients.doors import DOORS, door_to
 
 RUNNERS_OWN = {"apply", "drain", "idle", "local", "next_due_ms", "now_ms", "restore", "resume"}
-CLIENTS_OWN = {"close", "conversation", "outcome", "read", "result", "submit"}
+CLIENTS_OWN = {"close", "conversation", "outcome", "result", "submit"}
 
 
 def methods_of(cls):

@@ -113,7 +113,7 @@ class Dormitory(Task[int]):
 
 async def test_the_heartbeat_does_notice_a_read_that_blocks(relay, url, heartbeat):
     async with heartbeat() as blocked, open_harness(relay.through(url), app) as h:
-        assert (await h.read(h.list), blocked) == ([], [])
+        assert (await h.read(lambda _: h.list()), blocked) == ([], [])
         h.list()
         assert "in list" in blocked[0]
 

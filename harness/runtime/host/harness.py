@@ -107,12 +107,12 @@ class Harness(Locals, Scheduling):
             await self._about([id], deep=deep)
         return await self._acknowledged(operation, id, *more)
 
-    async def read(self, query: Callable[[], T]) -> T:
-        """What a function gives that only reads the journal, as in `h.read(h.live)`.
+    async def read(self, query: Callable[[Reader], T]) -> T:
+        """`query(h.journal)`, for a function that only reads.
 
         On PostgreSQL it runs on a thread, so that the event loop doesn't wait for the server.
         """
-        return await self._runner.reads.run(query)
+        return await self._runner.reads.run(lambda: query(self.journal))
 
     async def call(
         self,
