@@ -51,6 +51,10 @@ def draw_happening(world, rng):
         labels = (f"r{len(world.roots) + n}" for n in range(pick((1, 1, 1, 3))))
         return [Author(rng, label, world.kinds, world.features).node() for label in labels]
 
+    def lasting_task():
+        label = f"r{len(world.roots)}"
+        return Author(rng, label, world.kinds, world.features, size=3).lasting_task()
+
     def lag():
         return pick((None, None, *SECONDS))
 
@@ -82,7 +86,7 @@ def draw_happening(world, rng):
         ("schedules", 2, lambda: ("pass_a_firing", pick((None, *STOPS)), pick((1, 1, 4)))),
         ("schedules", 3, lambda: ("see_to_schedule", pick(SCHEDULE_VERBS), below(2), client())),
         ("deletes", 4, lambda: ("delete", below(1000), client())),
-        ("retention", 3, lambda: ("grow_old",)),
+        ("retention", 2, lambda: ("grow_old", pick(STOPS), lasting_task(), below(2))),
         ("restores", 1, lambda: ("back_up",)),
         ("restores", 1, lambda: ("restore", pick(STOPS))),
         ("restores", 2, lambda: ("restore_a_stale_backup", pick(STOPS), lag(), *programs())),

@@ -100,9 +100,16 @@ class Host:
 
     async def abort(self, which):
         if record := self.choose(which):
-            note(label_of(record), "abort asked")
-            if await self.door.abort(record.id):
-                note(label_of(record), "abort stored")
+            await self._abort(label_of(record), record.id)
+
+    async def abort_root(self, label):
+        if self.h.record(label):
+            await self._abort(label, label)
+
+    async def _abort(self, label, id):
+        note(label, "abort asked")
+        if await self.door.abort(id):
+            note(label, "abort stored")
 
     async def send(self, which):
         if record := self.choose(which):

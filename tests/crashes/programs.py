@@ -83,6 +83,9 @@ class Kind(Struct, frozen=True, array_like=True):
         return "_".join((self.replay, self.form, *(option[:3] for option in self.options)))
 
 
+LASTING = Kind("task", options=("handler",))
+
+
 class Op(Struct, omit_defaults=True):
     """One line of a body, hook or handler."""
 
@@ -170,7 +173,7 @@ def draw_kinds(rng, features):
             allowed = allowed - {"find", "keep"}
         drawn = (each for each, share in shares.items() if rng.random() > 1 - share)
         kinds.append(Kind(form, replay, tuple(each for each in drawn if each in allowed)))
-    return list(dict.fromkeys([Kind(), *kinds]))
+    return list(dict.fromkeys([Kind(), *kinds, *[LASTING] * ("retention" in features)]))
 
 
 class Author:
@@ -212,6 +215,17 @@ class Author:
                 verbs = ["tick", "busy", "call", "sleep", "ask", "block"]
                 node.before = self.ops(verbs, line, in_hook=True)
                 node.after = self.ops(["tick", "busy", "call"], line, in_hook=True)
+        return node
+
+    def lasting_task(self):
+        """One that waits for the host, with old calls that its rerun or its handler asks for."""
+        node = Node(next(self.labels), LASTING, [], [Op("peek")])
+        for last in [], [Op(self.pick(("receive", "ask")))]:
+            children = (self.node((node,)) for _ in range(2))
+            calls = [
+                Op("call", [child], keyed=self.pick((False, False, True))) for child in children
+            ]
+            node.phases.append(Phase(calls + last))
         return node
 
     def kind(self, above, in_hook):

@@ -53,7 +53,7 @@ class World:
         self.h = self.gone = None
         self.faulty = self.restored = False
         self.backup = self.deleting = None
-        self.retain = rng.choice((0.01, 1.5)) if "retention" in features else None
+        self.retain = rng.choice((0.01, 0.01, 1.5)) if "retention" in features else None
         self.timetables = Timetables(rng, kinds, features, self._now_ms())
         self.crashes = self.skew_ms = 0
         self.at_moment = lambda: None
@@ -150,10 +150,16 @@ class World:
     async def prune(self, seconds, client):
         await self.ask("prune", seconds, client)
 
-    async def grow_old(self):
-        """Let enough time pass for `retain=` to believe its clock, and to look."""
-        await self.jump(1)
+    async def grow_old(self, mode, task, aborts):
+        """Let `retain=` note the time, believe it a while later, and prune what then runs again."""
+        await self.start(False, task)
+        for _ in range(2):
+            await self.run(0, 0.25)
+            await self.jump(1.1)
         await self.run(0, 0.25)
+        await self.stop(mode)
+        if aborts:
+            await self.ask("abort_root", task.label)
 
     async def delete(self, which, client):
         h = await self._up()
