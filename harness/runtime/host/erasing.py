@@ -27,6 +27,7 @@ from harness.runtime.io.loop import Flag, protected
 log = logging.getLogger("harness")
 _RETRY_SECONDS = 0.02
 _TRIES_MAX = 3000
+_ROOTS_COMPARED_MAX = 20
 _DELETED = Reply("the work that this command was about has been deleted", HarnessError.__name__)
 _STILL_READ = (
     "it is deleted, but another program has been reading the journal for a minute, so its text may "
@@ -295,7 +296,12 @@ class Eraser:
         held = {id for id, top in tops.items() if top.seq == work[id]}
         last_seq = self._writer.seq
 
+        roots = tuple(id.partition("/")[0] for id in work)
+        few = roots if len(roots) <= _ROOTS_COMPARED_MAX else ""
+
         def is_its(row: Outline) -> bool:
+            if row.label is None and not row.id.startswith(few):  # As nearly all are.
+                return False
             ids = [row.id, *keys.above(row.id)]
             if (row.label or "").startswith(REPLIES):  # A command's id can be a stored one.
                 ids += [unquote(row.id), *keys.above(unquote(row.id))]
