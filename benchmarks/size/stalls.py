@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -103,7 +104,8 @@ class Stage:
         return self._opener(self._location, app, clock=self.clock.now)
 
     def _on_collection(self, moment: str, info: object) -> None:
-        self._collecting += time.thread_time() * (1 if moment == "stop" else -1)
+        if threading.current_thread() is threading.main_thread():
+            self._collecting += time.thread_time() * (1 if moment == "stop" else -1)
 
     @asynccontextmanager
     async def timing(self, case: str) -> AsyncIterator[None]:

@@ -60,11 +60,12 @@ def wait_of(step: object, task: TaskDefinition, phase: str, now_ms: int) -> tupl
     if isinstance(step, Sleep):
         return task.phase_name(step.then, "Sleep"), Wait(until_ms_of(step.until, now_ms))
     if isinstance(step, Join):
-        if not all(isinstance(handle, Handle) for handle in step.handles):
+        handles = [*step.handles]
+        ids = tuple([handle.id for handle in handles if isinstance(handle, Handle)])
+        if len(ids) < len(handles):
             raise DefinitionError("Join takes a list of handles, as `ctx.start` returns")
         if step.policy not in ("all", "any", "fail_fast"):
             raise DefinitionError("`policy` of Join must be 'all', 'any' or 'fail_fast'")
-        ids = tuple([handle.id for handle in step.handles])
         return task.phase_name(step.then, "Join"), Wait(ids=ids, policy=step.policy)
     if not isinstance(step, Receive | First):
         raise DefinitionError(

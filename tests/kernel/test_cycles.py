@@ -158,6 +158,29 @@ async def test_a_join_that_closes_a_cycle_fails(opened, ext, joiner, autojump_cl
         assert h.record("middle").status == "failed"
 
 
+async def test_a_join_of_many_children_and_their_owners_owner_fails(
+    opened, ext, nap, autojump_clock
+):
+    @ext.task
+    class Middle(Task[None]):
+        @phase
+        async def join(self, ctx: Context):
+            first, *rest = (ctx.start(nap(1)) for _ in range(4))
+            return Join([first, await h.handle("top"), *rest], self.joined)
+
+        @phase
+        async def joined(self, ctx: Context, outcomes):
+            return Done(None)
+
+    @ext.tool(replay="safe")
+    async def top(ctx: Context) -> str:
+        return (await ctx.start(Middle()).outcome()).message
+
+    async with opened(ext) as h:
+        with anyio.fail_after(60):
+            assert "never end: " in await h.call(top(), id="top")
+
+
 async def test_work_that_queued_before_its_waiter_had_a_slot_borrows_it(
     opened, ext, autojump_clock
 ):

@@ -5,7 +5,7 @@ for a stranger. While there is such a wait, any change leads to a search from al
 nothing depends on knowing which changes can close a cycle.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from harness.rules.cycles import Search
 from harness.rules.failures import failure
@@ -39,11 +39,12 @@ class Deadlocks:
         self._timer, self._rested_ms = Timers(loop, loop.steady_ms, self._on_timer), 0
         gates.on_change = self.look_soon
 
-    def note_wait(self, node: Node, ids: Iterable[str]) -> None:
+    def note_wait(self, node: Node, ids: Collection[str]) -> None:
         """Take note that some code, or a stored wait, has begun to wait for this work."""
         record = node.record
         own = f"{record.id if record.has_code else record.parent}/"
-        for id in ids:
+        # If the first and the last of many are below it, so are all between.
+        for id in (min(ids), max(ids)) if len(ids) > 2 else ids:
             if not id.startswith(own):
                 self._outward.pop(node, None)
                 self._outward[node] = None

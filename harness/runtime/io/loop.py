@@ -28,6 +28,7 @@ T = TypeVar("T")
 _SLICE_SECONDS = 0.002  # How long jobs may keep the host's own tasks from running.
 _LAST_JOB_PATIENCE_SECONDS = 0.025
 _IDLE_WORKERS_MAX = 256
+_WORKERS_PER_PASS_MAX = 64  # Each begins a job before any task of the host's has a turn.
 
 VIRTUAL_EPOCH = int(time.time())
 """What the wall clock shows when a test's clock shows 0."""
@@ -333,7 +334,8 @@ class Loop(abc.ABC):
         self._available -= 1
         self._waiting[job] = None
         # Two for one, so that the workers double with each pass while many jobs wait.
-        for _ in range(min(2, len(self._ready) + (self._last is not None) - self._available)):
+        wanted = min(len(self._ready) + (self._last is not None), _WORKERS_PER_PASS_MAX)
+        for _ in range(min(2, wanted - self._available)):
             self._call_worker()
         try:
             while True:
