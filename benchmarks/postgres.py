@@ -1,136 +1,291 @@
-"""`tasks` and `nested` on Harness and on DBOS on one PostgreSQL server, and what a worker costs."""
+"""Workers on one PostgreSQL server: `orders` beside DBOS, small journals, and more workers."""
 
+import asyncio
+import json
 import os
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 
-from benchmarks.compare import launch
-from benchmarks.measure import HERE, Stopwatch, number, parser_of, print_table, scaled, verdict
-from tests.postgres.server import Server, execute
+from benchmarks.measure import (
+    HERE,
+    Figures,
+    Stopwatch,
+    number,
+    parser_of,
+    print_table,
+    scaled,
+    verdict,
+)
+from benchmarks.orders import STEPS, Shop, warming
 
-SIZES = {"tasks": 2000, "nested": 1000}
-DBOS_THREADS = {"tasks": (2, 4, 16), "nested": (4,)}  # It is credited with the best of these.
+# Callers, and how many orders Harness and DBOS get.
+ORDERS = {64: (3000, 600), 1: (300, 200)}
+PARTITIONS = 1, 32
+JOURNALS = 2000
+WORKERS = 1, 2, 4
+# A tool, its callers, and its calls for each worker.
+TOOLS = ("wait", 256, 1000), ("burn", 32, 150)
+_COUNTS = """SELECT pg_current_wal_lsn() - '0/0', txid_snapshot_xmax(txid_current_snapshot())"""
 
 
-def run_harness(workload: str, n: int, url: str) -> float:
-    import trio
+def cpu_seconds(pid: int) -> float:
+    """What a process and its children have used so far."""
+    times = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+    seconds = sum(map(int, times)) / os.sysconf("SC_CLK_TCK")
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        try:
+            seconds += cpu_seconds(int(child))
+        except OSError:  # It has just ended.
+            continue
+    return seconds
 
-    from benchmarks.drivers import work
-    from harness import open_harness
 
-    async def main() -> float:
-        async with open_harness(url, work.bench) as h:
-            return await getattr(work, workload)(h, n)
+class Bench:
+    """A database, and the workers on it."""
 
-    return trio.run(main)
+    def __init__(self, server: Any) -> None:
+        self.server, self.url = server, server.create_database()
+        self._workers: list[int] = []
+
+    def ask(self, sql: str) -> tuple[Any, ...]:
+        from tests.postgres.server import execute
+
+        return execute(self.url, sql)[0]
+
+    def wait_until(self, sql: str) -> None:
+        import psycopg
+
+        give_up_at = time.monotonic() + 120
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            while connection.execute(sql).fetchone() != (True,):
+                assert time.monotonic() < give_up_at, f"still not true: {sql}"
+                time.sleep(0.02)
+
+    @contextmanager
+    def worker(self, query: str = "") -> Iterator[None]:
+        """`harness worker`, with its default options."""
+        modules = "benchmarks.drivers.served", "benchmarks.drivers.work"
+        command = [sys.executable, "-m", "harness", "worker", self.url + query, *modules]
+        with subprocess.Popen([*command, "--asyncio"], cwd=HERE.parent, stderr=-1) as worker:
+            try:
+                assert worker.stderr and b"is working" in worker.stderr.readline()
+                self._workers.append(worker.pid)
+                yield
+            finally:
+                worker.kill()
+                self._workers.remove(worker.pid)
+
+    @contextmanager
+    def costs(self, n: int) -> Iterator[Figures]:
+        """What the block costs the server and the workers, for each of `n` things."""
+
+        def totals() -> list[float]:
+            workers = sum(map(cpu_seconds, self._workers))
+            return [cpu_seconds(self.server.pid), workers, *map(float, self.ask(_COUNTS))]
+
+        before = totals()
+        yield (figures := {})
+        server, workers, wal, commits = (
+            (after - first) / n for first, after in zip(before, totals(), strict=True)
+        )
+        figures |= {"server_ms": server * 1000, "worker_ms": workers * 1000}
+        figures |= {"wal_kb": wal / 1000, "commits": commits}
 
 
-def run_dbos(workload: str, n: int, url: str, threads: int) -> float:
-    from benchmarks.peers.dbos_peer import DBOS, counter, executed, outer
+def orders_on_harness(server: Any, callers: int, n: int, partitions: int) -> Figures:
+    from benchmarks.drivers.served import fulfil, shop
+    from harness import connect_async
 
-    DBOS(
-        config={
-            "name": "bench",
-            "application_version": "1",
-            "system_database_url": url,
-            "db_engine_kwargs": {"pool_pre_ping": False},
-            "max_executor_threads": threads,
-            "enable_otlp": False,
-            "log_level": "ERROR",
-        }
-    )
+    bench, query = Bench(server), f"?journal=shop&partitions={partitions}"
+
+    async def order_all() -> Figures:
+        async with connect_async(bench.url + query, shop) as client:
+            timing = Shop(f"orders-{callers}").time_tasks
+            return await timing(lambda order: client.call(fulfil(order), id=order.id), n)
+
+    with bench.worker(query), bench.costs(n + len(warming(n))) as costs:
+        figures = asyncio.run(order_all())
+    return figures | costs
+
+
+def orders_on_dbos(server: Any, callers: int, n: int) -> Figures:
+    from benchmarks.compare.launch import INSTALLED
+
+    bench = Bench(server)
+    url = f"postgresql://harness@/{bench.url.rpartition('/')[2]}?host={server.folder}"
+    job = ["-m", "benchmarks.postgres", "--dbos", url, str(callers), str(n)]
+    command = [INSTALLED / "venv/bin/python", *job]
+    with subprocess.Popen(command, cwd=HERE.parent, stdin=-1, stdout=-1) as dbos:
+        assert dbos.stdout and dbos.stdout.readline() == b"launched\n"
+        with bench.costs(n + len(warming(n))) as costs:
+            figures = json.loads(dbos.communicate(b"\n")[0])
+    return figures | costs
+
+
+def serve_as_dbos(url: str, callers: str, n: str) -> None:
+    """DBOS at its best: its callers are threads of its own process, and need no client."""
+    from dbos import DBOS, SetWorkflowID
+
+    shop = Shop(f"orders-{callers}")
+
+    @DBOS.step()
+    def stamp(order: Any, note: str) -> Any:
+        return shop.stamp(order, note)
+
+    @DBOS.workflow()
+    def fulfil(order: Any) -> Any:
+        for note in STEPS:
+            order = stamp(order, note)
+        return order
+
+    def call(order: Any) -> Any:
+        with SetWorkflowID(order.id):
+            return fulfil(order)
+
+    quiet = {"enable_otlp": False, "log_level": "ERROR"}
+    pool = {"db_engine_kwargs": {"pool_pre_ping": False}, "system_database_url": url}
+    DBOS(config={"name": "bench", "application_version": "1", **quiet, **pool})
     DBOS.launch()
-    workflow, sizes = (counter, [3] * n) if workload == "tasks" else (outer, [n])
-    with Stopwatch() as watch:
-        handles = [DBOS.start_workflow(workflow, size) for size in sizes]
-        values = [handle.get_result() for handle in handles]
-    assert values == ([3] * n if workload == "tasks" else [sum(range(n))])
-    assert len(executed) == sum(sizes)
-    return watch.seconds
+    print("launched", flush=True)
+    input()
+    print(json.dumps(shop.time_threads(call, int(n))), flush=True)
+    os._exit(0)  # It leaves threads running.
 
 
-def rate(server: Server, workload: str, n: int, dbos_threads: int = 0) -> float:
-    """One run in a new process, per second."""
-    database = server.create_database().rpartition("/")[2]
-    url = f"postgresql://harness@/{database}?host={server.folder}"
-    python = launch.INSTALLED / "venv/bin/python" if dbos_threads else sys.executable
-    job = ["--one", workload, str(n), url, str(dbos_threads)]
-    command = [python, "-m", "benchmarks.postgres", *job]
-    return n / float(subprocess.check_output(command, cwd=HERE.parent).split()[-1])
-
-
-def worker_costs(server: Server, count: int) -> list[list[str]]:
-    """How soon one worker wakes a journal, and how fast it gets through a backlog of them."""
-    from benchmarks.drivers.work import Counter, echo
-    from benchmarks.fleet import wait_for
+def small_journals(server: Any, count: int) -> list[Figures]:
+    """One worker gets a backlog of new journals, and then of the same ones, woken again."""
+    from benchmarks.drivers.work import Counter
     from harness import connect
 
-    url = server.create_database()
-    clients = [connect(f"{url}?journal={n}") for n in range(count)]
-    with Stopwatch() as sending:
-        for client in clients:
-            client.start(Counter(3))
-    command = [sys.executable, "-m", "harness", "worker", url, "benchmarks.drivers.work"]
-    with subprocess.Popen(command, cwd=HERE.parent, stderr=subprocess.PIPE) as worker:
-        try:
-            worker.stderr.readline()  # It says that it has started.
-            done = "SELECT count(*) FROM harness.tasks WHERE status = 'completed'"
-            with Stopwatch() as backlog:
-                wait_for(lambda: time.sleep(0.05) or execute(url, done) == [(count,)], "all", 600)
-            held = "SELECT 1 FROM harness.journals WHERE owner IS NOT NULL"
-            wait_for(lambda: not execute(url, held), "the worker to let go")
-            calls = []
-            for client in clients[:50]:
-                with Stopwatch() as let_go:
-                    client.call(echo(1))
-                with Stopwatch() as held_on:
-                    client.call(echo(1))
-                calls.append((let_go.seconds * 1000, held_on.seconds * 1000))
-        finally:
-            worker.kill()
-    for client in clients:
-        client.close()
-    cold, warm = map(statistics.median, zip(*calls, strict=True))
-    return [
-        [
-            "first commands to new journals, from one thread, a second",
-            number(count / sending.seconds),
-        ],
-        ["journals claimed, run (3 steps) and let go, a second", number(count / backlog.seconds)],
-        ["client.call on a journal that nobody holds, median ms", number(cold)],
-        ["client.call on a journal that the worker holds, median ms", number(warm)],
-    ]
+    bench, runs = Bench(server), []
+    with connect(bench.url + "?journal=0") as keeping_connections:
+        keeping_connections.live()
+        for done in (count, 2 * count):
+            for journal in range(count):
+                with connect(f"{bench.url}?journal={journal}") as client:
+                    client.start(Counter(3))
+            with bench.worker(), bench.costs(count) as costs, Stopwatch() as watch:
+                bench.wait_until(
+                    "SELECT NOT EXISTS (SELECT FROM harness.journals WHERE due_at IS NOT NULL "
+                    "AND (owner IS NULL OR commits < 2))"
+                )
+                bench.wait_until("SELECT count(due_at) <= 100 FROM harness.journals")
+            bench.wait_until(
+                f"SELECT count(*) > {done - 100} FROM harness.tasks WHERE status = 'completed'"
+            )
+            runs.append({"per_second": count / watch.seconds} | costs)
+    return runs
+
+
+def growth(server: Any, scale: float) -> list[list[str]]:
+    """Calls a second on one journal with 32 partitions, as workers join it."""
+    from benchmarks.drivers import served
+    from harness import connect_async
+
+    bench, query = Bench(server), "?journal=shop&partitions=32"
+
+    async def rate(tool: Callable[[int], Any], callers: int, n: int) -> float:
+        async def caller() -> None:
+            for i in numbers:
+                assert await client.call(tool(i)) == i
+
+        async with connect_async(bench.url + query, served.shop) as client:
+            numbers = iter(range(n))
+            with Stopwatch() as watch:
+                await asyncio.gather(*(caller() for _ in range(callers)))
+        return n / watch.seconds
+
+    async def until_even(workers: int) -> None:
+        held = "SELECT count(*) AS n FROM harness.journals WHERE owner IS NOT NULL GROUP BY owner"
+        even = f"SELECT count(*) = {workers} AND max(n) - min(n) <= 1 FROM ({held}) held"
+        for _ in range(200):
+            await rate(served.wait_async, 128, 256)
+            if bench.ask(even) == (True,):
+                return
+        raise AssertionError("the workers' shares are still uneven")
+
+    rows = []
+    with ExitStack() as workers:
+        for before, count in zip((0, *WORKERS), WORKERS, strict=False):
+            for _ in range(count - before):
+                workers.enter_context(bench.worker(query))
+            with Stopwatch() as evening:
+                asyncio.run(until_even(count))
+            rates = [
+                asyncio.run(rate(getattr(served, name), callers, scaled(n * count, scale)))
+                for name, callers, n in TOOLS
+            ]
+            rows.append([str(count), *map(number, (*rates, evening.seconds))])
+    return rows
+
+
+def medians(runs: list[Figures]) -> Figures:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def print_orders(server: Any, scale: float, repeats: int) -> None:
+    rows = []
+    for callers, (ours, theirs) in ORDERS.items():
+        runs = [
+            [
+                orders_on_dbos(server, callers, scaled(theirs, scale)),
+                *(orders_on_harness(server, callers, scaled(ours, scale), n) for n in PARTITIONS),
+            ]
+            for _ in range(repeats)
+        ]
+        dbos, *harnesses = (medians([*each]) for each in zip(*runs, strict=True))
+        names = ["DBOS", *(f"Harness, partitions={count}" for count in PARTITIONS)]
+        for name, it in zip(names, (dbos, *harnesses), strict=True):
+            ratio = it["per_second"] / dbos["per_second"]
+            met = ratio >= 4 if callers > 1 else it["p50_ms"] < dbos["p50_ms"]
+            keys = "per_second p50_ms p99_ms caller_cpu_ms worker_ms server_ms commits wal_kb"
+            judged = ["", ""] if it is dbos else [f"{ratio:.1f}x", verdict(met)]
+            rows.append([name, callers, *(number(it[key]) for key in keys.split()), *judged])
+    head = "callers", "a second", "p50 ms", "p99 ms", "caller ms", "worker ms", "server ms"
+    print_table(
+        f"`orders`, syncing each commit, with the CPU time and WAL of one; medians of {repeats}",
+        ["", *head, "commits", "WAL kB", "ratio", "4x, or faster"],
+        rows,
+    )
 
 
 def main() -> None:
-    options = parser_of(__doc__).parse_args()
-    launch.install(["dbos"])
-    rows = []
+    from benchmarks.compare import launch
+    from tests.postgres.server import Server, execute
+
+    parser = parser_of(__doc__, repeats=3)
+    parser.add_argument("--only", choices=["orders", "journals", "growth"], help="one table")
+    options = parser.parse_args()
     with Server(durable=True) as server:
         [(version,)] = execute(server.url("postgres"), "SHOW server_version")
-        for workload, size in SIZES.items():
-            n = scaled(size, options.scale)
-            runs = [
-                [rate(server, workload, n, threads) for threads in (0, *DBOS_THREADS[workload])]
-                for _ in range(options.repeats)
-            ]
-            ours, *theirs = map(statistics.median, zip(*runs, strict=True))
-            ratio = ours / max(theirs)
-            figures = number(ours), number(max(theirs)), f"{ratio:.1f}x", verdict(ratio >= 2)
-            rows.append([workload, f"{n:,}", *figures])
-        costs = worker_costs(server, scaled(2000, options.scale))
-    title = f"Per second on PostgreSQL {version}, syncing each commit; medians of {options.repeats}"
-    print_table(title, ["workload", "n", "Harness", "DBOS", "ratio", "2x"], rows)
-    print_table("One worker, with its default options", ["", "figure"], costs)
-
-
-def one(workload: str, n: str, url: str, dbos_threads: str) -> None:
-    job, threads = (workload, int(n), url), int(dbos_threads)
-    print(run_dbos(*job, threads) if threads else run_harness(*job), flush=True)
-    os._exit(0)  # DBOS leaves threads running.
+        print(f"PostgreSQL {version} and all else share {len(os.sched_getaffinity(0))} cores")
+        if options.only in (None, "orders"):
+            launch.install(["dbos"])
+            print_orders(server, options.scale, options.repeats)
+        if options.only in (None, "journals"):
+            runs = small_journals(server, scaled(JOURNALS, options.scale))
+            keys = "per_second", "worker_ms", "server_ms"
+            print_table(
+                "Journals that one worker claims, runs (a task of 3 steps) and lets go of",
+                ["", "a second", "worker ms", "server ms", "500"],
+                [
+                    [name, *(number(it[key]) for key in keys), verdict(it["per_second"] >= 500)]
+                    for name, it in zip(("new", "woken again"), runs, strict=True)
+                ],
+            )
+        if options.only in (None, "growth"):
+            print_table(
+                "Calls a second of `def` tools, on 32 partitions",
+                ["workers", "waiting 50 ms", "burning 10 ms", "seconds until even"],
+                growth(server, options.scale),
+            )
 
 
 if __name__ == "__main__":
-    one(*sys.argv[2:]) if sys.argv[1:2] == ["--one"] else main()
+    serve_as_dbos(*sys.argv[2:]) if sys.argv[1:2] == ["--dbos"] else main()

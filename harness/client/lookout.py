@@ -26,6 +26,7 @@ from harness.rules.commands import Reply, decode_reply, reply_stream
 # the time since there was news. A runner that chimes does so for all but the rarer waits.
 _PAUSES = 0.001, 0.02
 _PAUSES_WITH_CHIME = 0.02, 0.1
+_SECONDS_FOR_EACH_WAITER = 0.00005
 _DOUBT_SECONDS = 1
 _ERASURE_SECONDS_MAX = 3600
 GONE = Reply(
@@ -130,6 +131,8 @@ class Lookout:
                 ear.listen()  # Ahead of the look, so that no commit falls between the two.
                 if self._serve(waiters) or has_newcomers:
                     news_at = time.monotonic()
+                if self._path is None:  # Each look costs a server some time for each waiter.
+                    time.sleep(min(_PAUSES[1], (len(waiters) - 1) * _SECONDS_FOR_EACH_WAITER))
                 if self._waiters:
                     now, due = time.monotonic(), min(waiter.deadline for waiter in waiters)
                     least, most = _PAUSES if ear.descriptor is None else _PAUSES_WITH_CHIME
@@ -180,7 +183,7 @@ def _pause(nudged: int, ear: Ear, seconds: float) -> None:
 def _look(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Any]:
     """What some of the waiters get: a value or an error."""
 
-    def in_snapshot() -> tuple[object, dict[Waiter, Reply], dict[Waiter, Any]]:
+    def look(reader: Reader) -> tuple[object, dict[Waiter, Reply], dict[Waiter, Any]]:
         last = reader.revision()
         due = [waiter for waiter in waiters if waiter.looked_at != last]
         replies = _replies(reader, due)
@@ -200,7 +203,14 @@ def _look(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Any]:
                 found = dict.fromkeys(waiters, moved) | found
         return last, replies, found
 
-    last, replies, found = reader.read(in_snapshot)
+    if any(isinstance(waiter, ForEntry) for waiter in waiters) or not waiters:
+        last, replies, found = reader.read(lambda: look(reader))
+    else:
+        streams = [reply_stream(waiter.command.uid) for waiter in waiters if waiter.command]
+        ids = [id for waiter in waiters if isinstance(waiter, ForEnd) for id in waiter.ids]
+        seen = waiters[0].looked_at
+        seen = seen if all(waiter.looked_at == seen for waiter in waiters) else None
+        last, replies, found = reader.glance(streams, ids, seen, look)
     for waiter in waiters:
         waiter.looked_at = last
     for waiter in replies:

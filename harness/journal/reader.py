@@ -152,6 +152,19 @@ class Reader(abc.ABC):
         with self.snapshot():
             return query()
 
+    def glance(
+        self,
+        streams: Sequence[str],
+        ids: Sequence[str],
+        seen: object,
+        query: Callable[["Reader"], T],
+    ) -> T:
+        """`read`, for a query that asks only for these replies and the ends of this work.
+
+        It asks for neither while the `revision` is `seen`. So a store can fetch all that at once.
+        """
+        return self.read(lambda: query(self))
+
     def poll(self, query: Callable[["Reader"], T | None], seconds: float | None = None) -> T | None:
         """`read` for one who waits: None while `query` finds nothing, or there's no journal yet.
 

@@ -92,6 +92,8 @@ class Store(Reader):
     """A descriptor that becomes readable when a command comes. Without one, the runner polls."""
     limits: SharedLimits | None = None
     """Where slots and exclusive keys come from, if other runners share them."""
+    drops_later = False
+    """Whether `drop_commands` waits for nothing, and they are gone by the next commit."""
     seq_floor = 0
     """Each new `seq` is above this, so that no two partitions give out the same."""
     COMMANDS_AT_ONCE = 500
@@ -104,6 +106,11 @@ class Store(Reader):
     def connect(self, bounds: Bounds) -> Any:
         """An `AsyncClient` of the whole journal, if this is one of several partitions."""
         raise NotImplementedError
+
+    @property
+    def is_read_ahead(self) -> bool:
+        """Whether a remote store has in memory what a recovery is likely to read."""
+        return False
 
     def lacks(self, wanted: Wanted) -> bool:
         """Whether reading this would wait on a network. It never waits itself."""
@@ -140,6 +147,18 @@ class Store(Reader):
     @abc.abstractmethod
     def commands(self) -> list[tuple[int, str]]:
         """Quieten the doorbell, and give the oldest commands from clients as (number, JSON)."""
+
+    def share_commit(self, done: Callable[[bool], object]) -> None:
+        """Try to commit what is staged with no thread. Unless `done` gets True, `commit` must."""
+        done(False)
+
+    def fetch_commands(self, done: Callable[[list[tuple[int, str]] | None], object]) -> None:
+        """Try to give `done` what `commands` would, with no thread. It may get None."""
+        done(None)
+
+    def knows_unanswered(self, commands: list[tuple[int, str]]) -> bool:
+        """Whether `latest_of` can tell, with no network, that these have no replies."""
+        return False
 
     def commands_after(self, number: int) -> list[tuple[int, str]] | None:
         """As `commands`, without those up to one that it gave. None if those must be dropped first.

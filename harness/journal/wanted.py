@@ -7,6 +7,9 @@ import attrs
 
 from harness.define.handle import Handle
 from harness.rules import keys
+from harness.rules.forgetting import ERASING
+from harness.rules.records import FITS, LOOPS, RESTORED, RUNS
+from harness.rules.schedules import SCHEDULES
 
 ALL = 2**62
 
@@ -42,6 +45,11 @@ class Wanted:
             wanted.keys.update((id, key) for id in ids)
             wanted.ids.update(keys.request_id(id, key) for id in ids)
         return wanted
+
+    @classmethod
+    def at_opening(cls) -> Self:
+        """What every runner reads first."""
+        return cls(streams={RUNS: 1, RESTORED: 1, FITS: 1, LOOPS: 2, ERASING: ALL, SCHEDULES: ALL})
 
     def add(self, other: "Wanted") -> None:
         """Want that too."""

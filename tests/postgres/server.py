@@ -104,6 +104,11 @@ class Server:
             time.sleep(0.02)
         raise RuntimeError((self.folder / "log").read_text())
 
+    @property
+    def pid(self) -> int:
+        """That of its first process, whose children the others are."""
+        return self._process.pid
+
     def stop(self) -> None:
         """Stop it as a crash would: with no checkpoint, and in the middle of any transaction."""
         self._process.send_signal(signal.SIGQUIT)

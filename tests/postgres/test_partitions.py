@@ -26,6 +26,7 @@ from harness.extend import escape
 from harness.journal import open_inbox, open_reader, partitions, withdraw_command
 from harness_ext.postgres import Worker, delete_journal, journals
 from harness_ext.postgres.store import PostgresStore
+from harness_ext.postgres.tenure import Tenure
 from tests.postgres.market import (
     Add,
     Close,
@@ -174,6 +175,7 @@ def test_a_send_to_another_partition_happens_once_whichever_commit_is_cut_off(
             cuts.append(store.partition.number)
             raise JournalError("cut off")
 
+    monkeypatch.setattr(Tenure, "share_commit", lambda store, done: done(False))
     monkeypatch.setattr(PostgresStore, "stage", note)
     monkeypatch.setattr(PostgresStore, "commit", crash)
 

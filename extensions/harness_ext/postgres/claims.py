@@ -4,7 +4,8 @@ import os
 import secrets
 import socket
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from harness import JournalBusy, JournalError
 from harness.journal import BACKUP, FORMAT, RESTORED
@@ -13,6 +14,8 @@ from harness_ext.postgres.database import Database
 from harness_ext.postgres.leases import RETRY_SECONDS, Lease, uptime_seconds
 from harness_ext.postgres.store import Claimed, PostgresStore
 
+S = TypeVar("S")
+Make = Callable[[Database, Lease, Claimed], S]
 # With the time in it, an epoch isn't given twice even by a replica that missed the last claim.
 _EPOCH = "greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint)"
 _CLAIM = f"""
@@ -27,7 +30,11 @@ WHERE id = ANY (ARRAY(
 """
 _CLAIMED = """ FOR UPDATE SKIP LOCKED))
 RETURNING id, epoch, coalesce(name, (SELECT name FROM harness.journals WHERE id = j.whole)),
-    coalesce(whole, id), part, parts, seq_floor, format, {0} = ANY (passed_by)"""
+    coalesce(whole, id), part, parts, seq_floor, format, {0} = ANY (passed_by),
+    (SELECT min(seq) FROM harness.events WHERE journal = j.id) IS NULL
+        AND (SELECT min(seq) FROM harness.tasks WHERE journal = j.id) IS NULL,
+    (SELECT min(seq) FROM harness.tasks WHERE journal = j.id
+        AND status = 'unfinished' AND dormant_until_ms IS NULL) IS NOT NULL"""
 _OF_JOURNAL = "(SELECT id FROM harness.journals WHERE name = {4})"
 _NAMED = f"id = (SELECT id FROM harness.parts_of({_OF_JOURNAL}) WHERE part = {{5}})"
 IS_BACKUP = f"""(SELECT detail FROM harness.events WHERE journal = journals.id
@@ -47,27 +54,29 @@ def new_owner() -> str:
 
 
 def _claim(
-    database: Database, connection: Connection, owner: str, which: str, *given: Any
-) -> list[PostgresStore]:
+    database: Database, connection: Connection, make: Make[S], owner: str, which: str, *given: Any
+) -> list[S]:
     """If the reply is lost, the leases that this took simply run out."""
     keeper, seconds = database.keeper, database.server.lease_seconds
     sure_until = uptime_seconds() + seconds
     given = (owner, seconds, keeper.trusts_leases(), keeper.ids(), *given)
     return [
-        PostgresStore(database, Lease(id, epoch, sure_until), Claimed(*row))
+        make(database, Lease(id, epoch, sure_until), Claimed(*row))
         for id, epoch, *row in connection.write(_CLAIM + which + _CLAIMED, *given)
     ]
 
 
-def claim_due(database: Database, owner: str, only: str | None, most: int) -> list[PostgresStore]:
+def claim_due(
+    database: Database, on: Connection, owner: str, only: str | None, most: int, make: Make[S]
+) -> list[S]:
     """One try for journals that have due work and no live owner, the longest-waiting first."""
-    with database.connection(database.first_silence_seconds) as connection:
-        return _claim(database, connection, owner, _DUE, only, most)
+    return _claim(database, on, make, owner, _DUE, only, most)
 
 
 def try_claim(database: Database, owner: str, journal: str, part: int) -> PostgresStore | None:
     """One partition of a journal, unless it has a live owner."""
-    claimed = database.run(lambda each: _claim(database, each, owner, _NAMED, journal, part))
+    given = PostgresStore, owner, _NAMED, journal, part
+    claimed = database.run(lambda connection: _claim(database, connection, *given))
     return claimed[0] if claimed else None
 
 

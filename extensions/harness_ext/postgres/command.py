@@ -1,5 +1,6 @@
 """`harness worker` and `harness repartition`."""
 
+import gc
 import logging
 import signal
 from typing import Any
@@ -37,6 +38,7 @@ def worker(url: str, modules: tuple[str, ...], asyncio: bool, **options: Any) ->
     runner = Worker(url, *load_extensions(modules, installed=True), **options)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("harness.worker").setLevel(logging.INFO)
+    gc.freeze()  # What the imports made lasts for ever, and needn't be looked at again and again.
     anyio.run(_run_until_signalled, runner, backend="asyncio" if asyncio else "trio")
 
 

@@ -46,21 +46,32 @@ class Part(NamedTuple):
     consumed: Sequence[int] = ()
     posted: Sequence[tuple[int, str]] = ()
 
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes."""
+        size = sum([len(row.record) for row in self.tasks]) + _ROW_BYTES * sum(map(len, self))
+        size += sum([len(event.detail) for event in self.events])
+        size += sum([len(signal.value) for signal in self.signals])
+        return size + sum([len(command) for _, command in self.posted])
+
 
 def split(batch: Batch) -> list[Part]:
     """The parts of a batch, in the order in which they apply. Nearly always there is one."""
     rows = Batch(batch.inserted | batch.updated).inserted_rows()
     tasks = [_Row(*(*row[:6], row[6].decode(), row[7])) for row in rows]
+    posted = [(partitions.slot_of(id), command) for id, command in batch.posted]
+    added = tasks, batch.events, batch.signals, batch.consumed, posted
+    whole = Part(batch.forgotten, batch.erased, batch.dropped, *added)
+    if whole.size <= PART_BYTES_MAX:
+        return [whole]
     runs: tuple[list[list[_Row]], list[list[Event]], list[list[Queued]]] = (
         list(_runs(tasks, lambda row: len(row.id) + len(row.record))),
         list(_runs(batch.events, lambda event: len(event.task) + len(event.detail))),
         list(_runs(batch.signals, lambda signal: len(signal.task) + len(signal.value))),
     )
-    posted = [(partitions.slot_of(id), command) for id, command in batch.posted]
     letters = list(_runs(posted, lambda letter: len(letter[1])))
     if all(len(each) == 1 for each in (*runs, letters)):
-        whole = tasks, batch.events, batch.signals, batch.consumed, posted
-        return [Part(batch.forgotten, batch.erased, batch.dropped, *whole)]
+        return [whole]
     return [
         Part(batch.forgotten, batch.erased, batch.dropped),
         *(Part(tasks=run) for run in runs[0]),
@@ -96,7 +107,7 @@ def send(
     encoded = [msgspec.json.encode(each) if each else b"" for each in part]
     if (size := sum(map(len, encoded)) + long.size) > _MESSAGE_BYTES_MAX:
         raise JournalError("PostgreSQL can't store a row of 1 GB: lower `Bounds.value_bytes_max`")
-    given = *fence, *(_spell_nuls(each.decode()) or None for each in encoded), long.joined()
+    given = *fence, *(spell_nuls(each.decode()) or None for each in encoded), long.joined()
     usual = connection.silence_seconds
     connection.silence_seconds += size / _BYTES_STORED_EACH_SECOND
     [(reply,)] = connection.call(_EXCHANGE if exchange else _COMMIT, (*given, *exchange))
@@ -104,7 +115,7 @@ def send(
     return reply  # type: ignore[no-any-return]
 
 
-def _spell_nuls(json: str) -> str:
+def spell_nuls(json: str) -> str:
     """Text can't hold a NUL, and one in a client's name for a task would fail every commit."""
     if r"\u0000" not in json:
         return json

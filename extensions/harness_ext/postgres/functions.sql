@@ -182,7 +182,9 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    IF EXISTS (SELECT FROM harness.commands WHERE journal = _journal) THEN
+    IF EXISTS (SELECT FROM harness.commands WHERE journal = _journal) OR EXISTS (
+        SELECT FROM harness.journals WHERE id = _journal AND heir != owner AND heir_until > now()
+    ) THEN
         _due := now();
     ELSIF NOT EXISTS (
         SELECT FROM harness.tasks WHERE journal = _journal AND status = 'unfinished'

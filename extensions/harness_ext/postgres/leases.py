@@ -91,6 +91,8 @@ class Lease:
     """Whether it may have commands, or another owner."""
     pulse: Pulse | None = None
     committing_since: float | None = None
+    on_news: Callable[[], None] | None = None
+    """Called in place of ringing the bell."""
     on_grant: Callable[[], None] | None = None
     """Called when another partition has answered an ask of this one's."""
 
@@ -227,4 +229,4 @@ class Keeper:
         with self._lock:
             if lease := self._leases.get(id):
                 lease.has_news = True
-                lease.bell.ring()
+                (lease.on_news or lease.bell.ring)()

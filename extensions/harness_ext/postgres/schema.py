@@ -57,7 +57,7 @@ def prepare(database: Database, *, migrate: bool) -> None:
                 if not (found := database.format):
                     _make_room(connection, database.server.name)
                 steps = [f"format-{step}.sql" for step in range(found + 1, FORMAT + 1)]
-                for script in (*steps, "functions.sql", "limits.sql", "fetch.sql"):
+                for script in (*steps, "functions.sql", "rounds.sql", "limits.sql", "fetch.sql"):
                     connection.execute(files(__package__).joinpath(script).read_bytes())
 
     if database.format != FORMAT:

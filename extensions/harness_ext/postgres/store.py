@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import anyio
@@ -47,7 +47,12 @@ SELECT FROM harness.journals WHERE id = {{0}} AND epoch != {{1}}
 _DELETE_SECONDS_MAX = 3600
 # If a crash of the server undoes either of these, nothing is lost, so they wait for no disk.
 _UNSYNCED = "SET LOCAL synchronous_commit = off; "
-_RELEASE = _UNSYNCED + "SELECT harness.release({0}, {1}, {2}, {3}, {4})"
+_RELEASE = f"""{_UNSYNCED}
+DELETE FROM harness.commands USING unnest({{5}}::bigint[], {{6}}::bigint[]) applied (id, n)
+    WHERE journal = id AND number = n;
+SELECT harness.release(id, epoch, {{4}}, due, passed)
+FROM unnest({{0}}::bigint[], {{1}}::bigint[], {{2}}::float8[], {{3}}::boolean[])
+    given (id, epoch, due, passed)"""
 _DROP = _UNSYNCED + "DELETE FROM harness.commands WHERE journal = {0} AND number = ANY ({1})"
 
 
@@ -61,6 +66,8 @@ class Claimed(NamedTuple):
     seq_floor: int
     format: int
     was_passed: bool
+    is_new: bool
+    is_awake: bool  # Whether it has unfinished work that isn't dormant.
 
 
 class PostgresStore(PostgresReader, Recalling):
@@ -109,6 +116,9 @@ class PostgresStore(PostgresReader, Recalling):
             given = self.name, self.id, self.lease.epoch, self._lost()
             self._database.run(lambda connection: schema.migrate_journal(connection, *given))
             self.is_migrated = True
+
+    def stored_format(self) -> int:
+        return FORMAT if self.is_migrated else super().stored_format()
 
     def whole(self) -> Reader:
         return self._whole
@@ -220,25 +230,35 @@ class PostgresStore(PostgresReader, Recalling):
             if connection.write(_DELETE, self.id, self.lease.epoch):
                 raise self._lost()
 
+    def undropped(self) -> list[int]:
+        """The commands that were dropped, and that may still be on the server."""
+        return []
+
     def close(self) -> None:
         if not self.outlives_close:
-            self.release()
+            release_all([(self, 0, False)])
 
-    def release(
-        self, due_seconds: float | None = 0, passed: bool = False, *, tell: bool = True
-    ) -> bool:
-        """Give the journal up. Its unfinished work is due in `due_seconds`, or with None, never.
 
-        With `passed`, this owner couldn't run all of it, so the others are offered it first.
-        False means that the server wasn't told, so the lease has to run out.
-        """
-        # In a forked child, the journal is still the parent's.
-        if self._pid != os.getpid() or not self._release_once.acquire(blocking=False):
-            return True
-        self._database.keeper.drop(self.lease)
-        given = (self.id, self.lease.epoch, self._seconds, due_seconds, passed)
-        with self._opened, suppress(JournalError, TimeoutError):
-            if tell:
-                self._database.write(_RELEASE, *given, seconds=self._seconds)
-                return True
-        return False
+def release_all(partings: Sequence[tuple[PostgresStore, float | None, bool]]) -> None:
+    """Give journals up. With each goes when its unfinished work is due, in seconds or never, and
+    whether this owner couldn't run all of it, so that the others are offered it first.
+
+    If the server can't be told, their leases have to run out.
+    """
+    # In a forked child, a journal is still the parent's.
+    mine = [it for it in partings if it[0]._pid == os.getpid()]
+    mine = [it for it in mine if it[0]._release_once.acquire(blocking=False)]
+    if not mine:
+        return
+    # In one order for everybody, since each closes an inbox.
+    stores, dues, passed = zip(*sorted(mine, key=lambda it: it[0].whole_id), strict=True)
+    database, seconds = stores[0]._database, stores[0]._seconds
+    drops = [(store.id, number) for store in stores for number in store.undropped()]
+    with ExitStack() as opened, suppress(JournalError, TimeoutError):
+        for store in stores:
+            database.keeper.drop(store.lease)
+            opened.push(store._opened)
+        fences = [store.id for store in stores], [store.lease.epoch for store in stores]
+        spans = [None if due is None else float(due) for due in dues]
+        applied = [id for id, _ in drops], [number for _, number in drops]
+        database.write(_RELEASE, *fences, spans, [*passed], seconds, *applied, seconds=seconds)

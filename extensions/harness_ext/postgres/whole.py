@@ -3,19 +3,21 @@
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from harness import BadValue
-from harness.journal import REPLIES, Event, Reader, Record, Reply, partitions
+from harness.journal import FORMAT, REPLIES, Event, NoJournal, Reader, Record, Reply, partitions
 from harness_ext.postgres.address import Place, Server
 from harness_ext.postgres.connection import Rows
+from harness_ext.postgres.glance import GLANCE, Glance
 from harness_ext.postgres.queries import POSTGRES, in_all_partitions
 from harness_ext.postgres.reader import PostgresReader, Snapshot
 
+T = TypeVar("T")
 _LAST_SEQS = """SELECT given, (SELECT array_agg(coalesce((
         SELECT seq FROM harness.events WHERE journal = part AND stream = given
             AND harness.head(stream) = harness.head(given) AND hashtext(stream) = hashtext(given)
@@ -30,6 +32,7 @@ _LAST_AT_SLOTS = """SELECT found.* FROM json_each_text({1}) given (name, slot), 
     WHERE journal = harness.home({0}, slot::integer) AND stream = name
         AND harness.head(stream) = harness.head(name) AND hashtext(stream) = hashtext(name)
     ORDER BY seq DESC LIMIT 1) found"""
+_slot_of = functools.lru_cache(4096)(partitions.slot_of)
 _AS_THEY_ARE = {_LAST_SEQS, _LAST_SEQS_OF_ALL, _LAST_AT_SLOTS}
 
 
@@ -73,6 +76,17 @@ class WholeReader(PostgresReader):
 
     def revision(self) -> object:
         return self._seen().revision
+
+    def glance(
+        self, streams: Sequence[str], ids: Sequence[str], seen: object, query: Callable[[Reader], T]
+    ) -> T:
+        database, slots = self._database, {each: partitions.slot_in(each) for each in streams}
+        if self._unchecked or database.format != FORMAT or None in slots.values():
+            return super().glance(streams, ids, seen, query)
+        given = self.journal, seen, _json(slots), _json({id: _slot_of(id) for id in ids})
+        if not (rows := database.run(lambda it: it.call(GLANCE, given), writes=False)):
+            raise NoJournal(f"there is no journal at {self.name}")
+        return query(Glance(self.name, rows))
 
     def heads(self, streams: Sequence[str | None]) -> dict[str | None, list[int]]:
         def query() -> dict[str | None, list[int]]:

@@ -60,7 +60,8 @@ class Lifecycle:
     async def preview(self) -> Plan:
         """Decide what a recovery would do now, and store nothing."""
         steps = (plan := Plan(self._runner)).make()
-        while await self._runner.reads.run(lambda: next(steps, "done")) is None:
+        step, at_hand = functools.partial(next, steps, "done"), self._runner.store.is_read_ahead
+        while (step() if at_hand else await self._runner.reads.run(step)) is None:
             await self._runner.loop.pause()
             self._life.check_alive()
         self.recovery = plan.summary

@@ -76,12 +76,15 @@ class Listener:
         """Apply the oldest commands, and those that follow until then. It gives the prunes."""
         store, loop = self._store, self._runner.loop
         seen, prunes = set[str | None](), []
-        if store.remote:
+        waiting = await loop.answer(store.fetch_commands) if store.remote else store.commands()
+        if waiting is None:
             lot = await loop.in_thread(lambda: self._sort(store.commands(), seen))
-            await self._runner.reads.fetch(_wanted_by((each for _, each in lot), self._operations))
         else:
-            lot = self._sort(store.commands(), seen)
+            lot = await self._sorted(waiting, seen)
         while lot:
+            if store.remote:
+                wanted = _wanted_by((each for _, each in lot), self._operations)
+                await self._runner.reads.fetch(wanted)
             for number, command in lot:
                 if self._runner.life.is_over:
                     return []
@@ -96,13 +99,22 @@ class Listener:
                         return []  # The close may be the cause, so it stays for the next runner.
                     self._reply(command, reply)
                 self._applied.append(number)
-            lot = self._sort(await self._commands_after(number, until), seen)
+            lot = await self._sorted(await self._commands_after(number, until), seen)
         return prunes
+
+    async def _sorted(
+        self, waiting: list[tuple[int, str]], seen: set[str | None]
+    ) -> list[tuple[int, Command | None]]:
+        if waiting and self._store.remote and not self._store.knows_unanswered(waiting):
+            return await self._runner.loop.in_thread(lambda: self._sort(waiting, seen))
+        return self._sort(waiting, seen)
 
     async def _commands_after(self, number: int, until: float) -> list[tuple[int, str]]:
         """The next commands, or none if it is time to drop the earlier ones."""
         store = self._store
-        if store.remote or store.doorbell is None or len(self._applied) >= store.COMMANDS_AT_ONCE:
+        if store.remote and not store.drops_later:
+            return []
+        if store.doorbell is None or len(self._applied) >= store.COMMANDS_AT_ONCE:
             return []
         while (seconds := until - time.monotonic()) > 0:
             await self._runner.loop.wait_readable(store.doorbell, seconds)
@@ -135,7 +147,8 @@ class Listener:
         if self._applied:
             await self._runner.barrier.durable()
             numbers, self._applied = self._applied, []
-            await self._runner.loop.in_thread(functools.partial(self._store.drop_commands, numbers))
+            drop = functools.partial(self._store.drop_commands, numbers)
+            drop() if self._store.drops_later else await self._runner.loop.in_thread(drop)
 
     def _reply(self, command: Command, reply: Reply) -> None:
         if reply.result is _LATER or isinstance(command, commands.Replied):

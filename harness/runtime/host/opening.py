@@ -9,10 +9,7 @@ from harness.define.extension import Extension
 from harness.define.policies import Bounds, Duration
 from harness.define.registry import Registry
 from harness.journal import Location, Store, Sync, open_store
-from harness.journal.wanted import ALL, Wanted
-from harness.rules.forgetting import ERASING
-from harness.rules.records import FITS, LOOPS, RESTORED, RUNS
-from harness.rules.schedules import SCHEDULES
+from harness.journal.wanted import Wanted
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.harness import Harness
 from harness.runtime.host.lifecycle import Lifecycle
@@ -23,8 +20,6 @@ from harness.runtime.host.pruning import Pruning
 from harness.runtime.host.retaining import Retain, Retention
 from harness.runtime.io.loop import Loop
 from harness.runtime.io.trio_loop import TrioLoop
-
-_READ_AT_ONCE = {RUNS: 1, RESTORED: 1, FITS: 1, LOOPS: 2, ERASING: ALL, SCHEDULES: ALL}
 
 
 class Options(TypedDict, total=False):
@@ -79,8 +74,8 @@ async def open_on(
 
         given = isinstance(journal, Store)
         store = enter() if given else await loop.in_thread(enter)
-        if store.remote:
-            await loop.in_thread(lambda: store.fetch(Wanted(streams=_READ_AT_ONCE)))
+        if store.remote and store.lacks(wanted := Wanted.at_opening()):
+            await loop.in_thread(lambda: store.fetch(wanted))
         runner = Runner(store, loop, registry, bounds, restart_limit, clock or loop.wall_seconds)
         operations = Operations(runner, pruning := Pruning(runner))
         listener = Listener(runner, operations, pruning)

@@ -213,6 +213,19 @@ class Loop(abc.ABC):
         self._others_woken = True
         flag.set()
 
+    async def answer(self, ask: Callable[[Callable[[T], object]], None]) -> T:
+        """What `ask` passes to its callback, now or later, on this loop. It can't be cancelled."""
+        answers, flag = list[T](), self.flag()
+
+        def take(answer: T) -> None:
+            answers.append(answer)
+            flag.set()
+
+        ask(take)
+        if not answers:
+            await self.wait_shielded(flag)
+        return answers[0]
+
     def run_from_thread(self, fn: Callable[[], Awaitable[T]], jobs: list[Job]) -> T:
         """Run `fn` as a job and block until it ends. Meanwhile it is in `jobs`, to be cancelled."""
         future: concurrent.futures.Future[T] = concurrent.futures.Future()

@@ -146,7 +146,11 @@ class Writer(Job):
             if (
                 self._seconds > _INLINE_SECONDS_MAX or self._store.remote
             ) and not self._loop.virtual:
-                await self._loop.in_thread(self._commit)
+                began = time.perf_counter()
+                if self._store.remote and await self._loop.answer(self._store.share_commit):
+                    self._seconds = time.perf_counter() - began
+                else:
+                    await self._loop.in_thread(self._commit)
             else:
                 self._commit()
             self.durable_seq = seq

@@ -1,0 +1,32 @@
+"""What the workers of `benchmarks.postgres` run."""
+
+import asyncio
+import time
+
+from benchmarks.drivers.orders import define
+from benchmarks.orders import Shop
+
+WAIT_SECONDS = 0.05
+BURN_SECONDS = 0.01
+shop, fulfil = define(Shop("orders-1"))
+
+
+@shop.tool
+def wait(n: int) -> int:
+    """As a blocking call to another service would, it keeps one of a worker's threads."""
+    time.sleep(WAIT_SECONDS)
+    return n
+
+
+@shop.tool
+async def wait_async(n: int) -> int:
+    await asyncio.sleep(WAIT_SECONDS)
+    return n
+
+
+@shop.tool
+def burn(n: int) -> int:
+    until = time.thread_time() + BURN_SECONDS
+    while time.thread_time() < until:
+        pass
+    return n
