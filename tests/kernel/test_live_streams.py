@@ -95,7 +95,7 @@ async def test_a_reader_stops_with_the_writer_even_if_that_says_nothing(opened, 
         assert await read(h, "s") == []
         assert [event.kind async for event in h.watch(0, until="s")][-1] == "ended"
         with pytest.raises(HarnessError, match="no work 'z'"):
-            h.watch(until="z")
+            await anext(h.watch(until="z"))
 
 
 async def test_a_late_reader_gets_every_page(opened, ext):

@@ -13,6 +13,7 @@ from harness import JournalBusy, JournalError
 from harness.journal import Batch, Event, Queued, Record, open_inbox, open_reader, open_store
 from harness.journal.outlines import Outlines
 from harness_ext.postgres import delete_journal, journals
+from harness_ext.postgres.memory import Memory
 from tests.journal_stores.test_conformance import commit, ended, record
 from tests.postgres.server import PASSWORD, execute
 
@@ -166,7 +167,7 @@ def test_a_look_up_reads_a_few_pages_however_long_the_journal_is(database, analy
             pages.append(plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
             return []
 
-        store._query = explain
+        store._query, store._memory = explain, Memory()
         store.record("77/child")
         list(store.below("77"))
         store.events(stream="77/child")
