@@ -18,10 +18,8 @@ SELECT name, most FROM harness.workers WHERE kind = {{1}} AND seen_until > now()
 _LOADS = f"""SELECT CASE WHEN heir_until > now() THEN coalesce(heir, owner) ELSE owner END, count(*)
     FROM harness.journals WHERE due_at <= now() AND (heir IS NOT NULL OR (owner IS NOT NULL
         AND claimed < (extract(epoch FROM now()) - {SETTLED_SECONDS}) * 1e6)) GROUP BY 1"""
-_LOCKABLE = (
-    """ARRAY(
+_LOCKABLE = """ARRAY(
     SELECT id FROM harness.journals WHERE id = ANY ({1}::bigint[]) FOR UPDATE SKIP LOCKED)"""
-)
 # A gift holds for as long as it is renewed, and never replaces a request that still does.
 _GIVE = f"""{_UNSYNCED}
 UPDATE harness.journals j SET heir = gift.heir, heir_until = now() + {_PRESENCE}
