@@ -121,6 +121,7 @@ async def test_a_stored_call_never_reaches_a_tool_that_came_later(offering, path
         for name in later:
             assert await h.call(server.call(name)) == name + " {}"
     async with open_harness(path, offering(tool(first))) as h:
+        await h.answer(h.questions()[0].id, True)
         assert await (await h.handle("q")).result() == first + " {}"
 
 
