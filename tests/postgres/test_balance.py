@@ -6,7 +6,7 @@ from collections import Counter
 import anyio
 import pytest
 
-from harness import JournalError, connect_async
+from harness import Call, Extension, JournalError, Schedule, connect_async
 from harness_ext.postgres import Worker, hosting
 from harness_ext.postgres.balance import heirs_of
 from harness_ext.postgres.wire import Wire
@@ -20,6 +20,7 @@ from tests.postgres.market import (
     id_in,
     market,
     place,
+    scripted,
     until,
     working,
 )
@@ -160,3 +161,33 @@ def test_an_id_that_is_started_again_and_again_runs_once(url):
 
     anyio.run(story)
     assert began.count(gate) == 30
+
+
+async def test_a_schedule_that_a_deploy_adds_fires_once_the_old_worker_lets_go(url):
+    old, new, fired = Extension("app"), Extension("app"), []
+
+    async def tick() -> None:
+        fired.append(True)
+
+    old.tool(tick)
+    new.add(Schedule("often", new.tool(tick)(), every=1))
+    first = Worker(url + "&partitions=2", old, linger=60)
+    async with first.running(), connect_async(url) as client:
+        for number in range(2):
+            await client.call(Call("tick", {}), id=id_in(number))
+        fired.clear()
+        async with Worker(url, new).running() as second:
+            await until(lambda: second.name in str(execute(url, "TABLE harness.workers")))
+            first.drain()
+            await until(lambda: fired)
+
+
+@pytest.mark.parametrize("which", ["?journal=shop", ""])
+async def test_partitions_that_await_others_leave_room_for_them(database, which):
+    async def await_another(ctx):
+        return await ctx.harness.call(place(), id=id_in(3))
+
+    async with connect_async(database + "?journal=shop&partitions=4", market) as client:
+        started = await client.start(scripted(await_another), id=id_in(0))
+        async with Worker(database + which, market, journals=1).running():
+            assert await started.result(30) == 3

@@ -28,6 +28,15 @@ WHERE j.id = gift.id AND j.id = ANY ({_LOCKABLE}) AND owner = {{0}}
     AND (j.heir IS NULL OR j.heir IN (owner, gift.heir) OR heir_until <= now())"""
 _KEEP = f"""{_UNSYNCED} UPDATE harness.journals SET heir = NULL
     WHERE id = ANY ({_LOCKABLE}) AND owner = {{0}} AND heir = ANY ({{2}}::text[])"""
+_ASK_FOR = f"""{_UNSYNCED}
+UPDATE harness.journals SET due_at = least(due_at, now()), heir = {{0}},
+    heir_until = now() + interval '1 s'
+WHERE owner IS NULL AND (heir IS NULL OR heir_until <= now()) AND id = ANY (ARRAY(
+    SELECT id FROM harness.journals WHERE id IN (
+        SELECT id FROM harness.parts_of((SELECT id FROM harness.journals WHERE name = {{1}}))
+        WHERE owner IS NULL
+            AND part IN (SELECT harness.slot(key) % parts FROM unnest({{2}}::text[]) key)
+    ) FOR UPDATE SKIP LOCKED))"""
 _PROMISED = """SELECT id FROM harness.journals
     WHERE id = ANY ({1}::bigint[]) AND heir != {0} AND heir_until > now()"""
 
@@ -48,17 +57,17 @@ def heirs_of(giver: str, loads: Mapping[str, int], most: Mapping[str, int]) -> l
 class Balance:
     """One worker's part. Those of one `kind` can run each other's journals."""
 
-    def __init__(self, database: Database, name: str, kind: str, most: int) -> None:
-        self._database, self._name, self._kind, self._most = database, name, kind, most
+    def __init__(self, database: Database, name: str, kind: str) -> None:
+        self._database, self._name, self._kind = database, name, kind
         self._gifts: dict[int, str] = {}
 
-    def tick(self, held: list[int], spare: Iterable[int], kept: set[int]) -> set[int]:
+    def tick(self, most: int, held: list[int], spare: Iterable[int], kept: set[int]) -> set[int]:
         """The journals that are to be handed over, be it to a worker or to a repartition.
 
         Of those that are `held`, it gives away the first of `spare`, and none that is `kept`.
         """
         with self._database.connection(self._database.first_silence_seconds) as connection:
-            peers = dict[str, int](connection.read(_SHOW_UP, self._name, self._kind, self._most))
+            peers = dict[str, int](connection.read(_SHOW_UP, self._name, self._kind, most))
             gifts = {id: heir for id, heir in self._gifts.items() if id in held}
             if void := {id: heir for id, heir in gifts.items() if id in kept or heir not in peers}:
                 connection.read(_KEEP, self._name, [*void], [*void.values()])
@@ -69,6 +78,11 @@ class Balance:
             if gifts:
                 connection.read(_GIVE, self._name, [*gifts], [*gifts.values()])
             return {id for (id,) in connection.read(_PROMISED, self._name, held)} if held else set()
+
+    def ask_for(self, journal: str, keys: list[str]) -> None:
+        """Make the partitions of these keys due for this worker alone, unless they have owners."""
+        with self._database.connection(self._database.first_silence_seconds) as connection:
+            connection.read(_ASK_FOR, self._name, journal, keys)
 
     def leave(self) -> None:
         """Be given no more."""

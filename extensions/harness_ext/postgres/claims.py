@@ -5,7 +5,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from harness import JournalBusy, JournalError
 from harness.journal import BACKUP, FORMAT, RESTORED
@@ -45,7 +45,15 @@ _DUE = """due_at <= now() AND (passed_until <= now() OR {0} != ALL (passed_by))
     AND (move IS NULL OR move ->> 'state' = 'arrived')
     AND (heir IS NULL OR heir = {0} OR heir_until <= now()) """
 _DUE += f"AND ({{4}}::text IS NULL OR coalesce(whole, id) = {_OF_JOURNAL}) "
+_DUE += "AND ({6}::bigint[] IS NULL OR coalesce(whole, id) = ANY ({6}::bigint[])) "
 _DUE += f"AND NOT ({IS_BACKUP}) ORDER BY due_at LIMIT {{5}}"
+
+
+class Room(NamedTuple):
+    """How many partitions a worker can take, and of which journals, if not of any."""
+
+    most: int
+    wholes: list[int] | None = None
 
 
 def new_owner() -> str:
@@ -67,10 +75,10 @@ def _claim(
 
 
 def claim_due(
-    database: Database, on: Connection, owner: str, only: str | None, most: int, make: Make[S]
+    database: Database, on: Connection, owner: str, only: str | None, room: Room, make: Make[S]
 ) -> list[S]:
     """One try for journals that have due work and no live owner, the longest-waiting first."""
-    return _claim(database, on, make, owner, _DUE, only, most)
+    return _claim(database, on, make, owner, _DUE, only, *room)
 
 
 def try_claim(database: Database, owner: str, journal: str, part: int) -> PostgresStore | None:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import resource
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -22,9 +23,9 @@ from harness import BadValue, Bounds, Extension, JournalError
 from harness.extend import Registry, escape
 from harness.journal import Sync, Wanted
 from harness_ext.postgres import schema
-from harness_ext.postgres.address import parse
+from harness_ext.postgres.address import PARTITIONS_MAX, parse
 from harness_ext.postgres.balance import TICK_SECONDS, Balance
-from harness_ext.postgres.claims import claim_due, new_owner
+from harness_ext.postgres.claims import Room, claim_due, new_owner
 from harness_ext.postgres.database import Database
 from harness_ext.postgres.hosting import PASSED_ON, POLL_SECONDS, House, Parting, Stay
 from harness_ext.postgres.leases import Bell, Pulse
@@ -34,10 +35,8 @@ from harness_ext.postgres.tenure import Foresight, Tenure
 
 log = logging.getLogger("harness.worker")
 _PULSE_SECONDS = 0.1
+_OTHER_FILES = 50
 _CLAIMS_AT_ONCE = 32  # Few enough that a burst is shared among the workers.
-_WAKE = """SELECT harness.wake(id)
-    FROM harness.parts_of((SELECT id FROM harness.journals WHERE name = {0}))
-    WHERE part IN (SELECT harness.slot(schedule) % parts FROM unnest({1}::text[]) schedule)"""
 
 
 class Worker:
@@ -70,15 +69,17 @@ class Worker:
             raise BadValue("give either `deps`, for all journals, or `deps_for`")
         if deps_for is not None and not callable(deps_for):
             raise BadValue("`deps_for` must be a function that takes a journal's name")
-        if 0 < (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < 2 * journals + 50:
+        self._server, self._place = parse(url)
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._stays_max = (files - _OTHER_FILES) // 2 if files > 0 else sys.maxsize
+        if (needed := max(journals, self._place.count or 1)) > self._stays_max:
             raise BadValue(
-                f"each of {journals:,} journals needs two open files, and this process may have "
-                f"{files:,}: raise `ulimit -n`, or run fewer journals"
+                f"each of {needed:,} journals or partitions needs two open files, and this process "
+                f"may have {files:,}: raise `ulimit -n`, or run fewer"
             )
         self._registry = Registry(extensions)  # Refuses a clash now, and not at each journal.
         self.name = new_owner()
         """What `inspect` shows as the owner of its journals."""
-        self._server, self._place = parse(url)
         self._only = self._place.journal if self._place.count else self._place.named
         self._extensions, self._sync = extensions, sync
         self._deps_for = deps_for or (lambda name: deps)
@@ -89,6 +90,8 @@ class Worker:
         self._claimed: set[Tenure] = set()  # Theirs, and any whose claim is on its way here.
         self._claiming = threading.Lock()
         self._foresight = Foresight()
+        # Only a runner with this code stores them, and no command may ever come to start one.
+        self._unstored_schedules = {*map(escape, self._registry.schedules if self._only else ())}
         self._partings: dict[Tenure, Parting] = {}
         self._releasing = anyio.Lock(fast_acquire=True)
 
@@ -133,8 +136,6 @@ class Worker:
         schema.prepare(database, migrate=True)
         if self._place.count:
             schema.create_journal(database, self._place)
-        if self._only and self._registry.schedules:  # No command may ever come to store them.
-            database.write(_WAKE, self._only, [*map(escape, self._registry.schedules)])
 
     async def _claim_until_drained(
         self, database: Database, rounds: Rounds, vacancies: Bell
@@ -145,9 +146,10 @@ class Worker:
             group.start_soon(self._even_out, database)
             while not house.is_draining:
                 vacancies.quieten()
-                room = min(self._most - len(self._stays), _CLAIMS_AT_ONCE)
-                stores = await house.in_thread(self._claim, database, rounds, room) if room else []
-                house.has_backlog = len(stores) == room
+                room, stores = self._room(), list[Tenure]()
+                if room.most:
+                    stores = await house.in_thread(self._claim, database, rounds, room)
+                house.has_backlog = len(stores) == room.most or room.wholes is not None
                 for store in stores:
                     self._stays.add(stay := Stay(house, store))
                     store.lease.pulse = pulse
@@ -155,6 +157,16 @@ class Worker:
                 if len(stores) < _CLAIMS_AT_ONCE:
                     with anyio.move_on_after(POLL_SECONDS):
                         await anyio.wait_readable(vacancies.descriptor)
+
+    def _room(self) -> Room:
+        """A journal's partitions count as one, since each may be waiting for the others."""
+        most = min(self._stays_max - len(self._stays), _CLAIMS_AT_ONCE)
+        if self._only:
+            return Room(most)
+        if free := self._most - len({stay.store.whole_id for stay in self._stays}):
+            return Room(min(most, free))
+        divided = {stay.store.whole_id for stay in self._stays if stay.store.partition.of > 1}
+        return Room(most if divided else 0, [*divided])
 
     async def _show_life(self, pulse: Pulse) -> None:
         """The leases are renewed on a thread, but only for as long as this gets its turns."""
@@ -170,13 +182,17 @@ class Worker:
     async def _even_out(self, database: Database) -> None:
         house, code = self._house, repr((self._only, sorted(self._registry.definitions)))
         kind = hashlib.sha256(code.encode()).hexdigest()[:16]
-        balance = Balance(database, self.name, kind, self._most)
+        balance = Balance(database, self.name, kind)
         while not house.is_draining:
             stays = {s.store.id: s for s in sorted(self._stays, key=lambda s: s.failed_handovers)}
             spare = [id for id, stay in stays.items() if stay.is_spare]
             kept = {id for id, stay in stays.items() if stay.is_kept}
+            most = self._most + len(stays) - len({s.store.whole_id for s in stays.values()})
+            most = min(PARTITIONS_MAX if self._only else most, self._stays_max)
             with suppress(JournalError):  # The claims say that the server is away.
-                for id in await house.in_thread(balance.tick, [*stays], spare, kept):
+                if self._unstored_schedules and self._room().most:
+                    await house.in_thread(balance.ask_for, self._only, [*self._unstored_schedules])
+                for id in await house.in_thread(balance.tick, most, [*stays], spare, kept):
                     stays[id].ask_to_leave()
             with anyio.move_on_after(TICK_SECONDS):
                 while not house.is_draining:
@@ -191,7 +207,7 @@ class Worker:
         for stay in self._stays:
             stay.ask_to_leave()
 
-    def _claim(self, database: Database, rounds: Rounds, room: int) -> list[Tenure]:
+    def _claim(self, database: Database, rounds: Rounds, room: Room) -> list[Tenure]:
         stores: list[Tenure] = []
         try:
             with self._claiming, database.connection(database.first_silence_seconds) as connection:
@@ -237,12 +253,14 @@ class Worker:
         finally:
             store.mail.is_open = False
         self._foresight.learn(store)
+        if store.commits:
+            self._unstored_schedules -= {*filter(store.partition.has, self._unstored_schedules)}
         self._partings[store] = parting
         async with self._releasing:  # All that have ended meanwhile go in one statement.
             if store in self._partings:
                 partings, self._partings = self._partings, {}
                 await house.in_thread(self._release, partings)
-        if len(self._stays) == self._most:
+        if len(self._stays) >= self._most:
             vacancies.ring()
         self._stays.remove(stay)
 

@@ -7,6 +7,7 @@ import attrs
 
 from harness.define.errors import BadValue
 from harness.define.policies import Bounds, Duration, seconds_of
+from harness.journal import Wanted
 from harness.rules import forgetting
 from harness.rules.forgetting import CLOCK, Scope
 from harness.rules.records import RUNS
@@ -50,7 +51,8 @@ class Retention:
         """Prune whenever something may have grown old, until the runner closes."""
         loop, round_ms = runner.loop, self._patience_ms // _ROUNDS_PER_PATIENCE
         # A runner that lives for moments doesn't prune each time that it starts.
-        last = await runner.reads.run(lambda: runner.store.latest(stream=CLOCK))
+        await runner.reads.fetch(Wanted(streams={CLOCK: 1}))  # `idle` waits for a fetch.
+        last = runner.store.latest(stream=CLOCK)
         due_ms = last[0].at_ms + round_ms if last else 0
         with suppress(Closing):
             while not runner.life.is_over:
@@ -61,9 +63,9 @@ class Retention:
 
     async def _prune(self, runner: Runner, pruning: Pruning) -> int:
         """Gives the time before which nothing more can be old."""
+        await runner.reads.fetch(Wanted(streams={CLOCK: _WITNESSES, RUNS: _WITNESSES}))
         streams = (runner.store.latest(_WITNESSES, stream=each) for each in (CLOCK, RUNS))
-        entries = ((entry.seq, entry.at_ms) for each in streams for entry in each)
-        witnesses = await runner.reads.run(lambda: sorted(entries))
+        witnesses = sorted((entry.seq, entry.at_ms) for each in streams for entry in each)
         times_ms, now_ms = [at_ms for _, at_ms in witnesses], runner.now_ms()
         runner.writer.entry(CLOCK, "null")
         if (sure_ms := forgetting.trusted_ms(now_ms, times_ms, self._patience_ms)) is None:
