@@ -1,5 +1,6 @@
 """Journals: the store interface, the records in a store, and opening one by its location."""
 
+from harness.journal.apart import Apart
 from harness.journal.copying import copy_journal, move_journal
 from harness.journal.formats import FORMAT, check_format, read_records, upgraded_rows
 from harness.journal.locations import Location, open_inbox, open_reader, open_store
@@ -29,6 +30,7 @@ __all__ = [
     "FORMAT",
     "REPLIES",
     "RESTORED",
+    "Apart",
     "Ask",
     "Backend",
     "Batch",

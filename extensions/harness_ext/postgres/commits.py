@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from harness import JournalError
-from harness.journal import Batch, Event, Queued, partitions
+from harness.journal import Apart, Batch, Event, Queued, partitions
 from harness_ext.postgres.connection import DURABLE, Connection
 from harness_ext.postgres.long_texts import LongTexts
 
@@ -18,9 +18,9 @@ _MESSAGE_BYTES_MAX = 10**9  # Past 1 GiB, the server hangs up on a message.
 _ROW_BYTES = 150  # About what a row takes without its long texts.
 _BYTES_STORED_EACH_SECOND = 2**21  # By a slow server.
 _IF_STORED = """SELECT CASE
-    WHEN harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)"""
+    WHEN harness.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)"""
 _COMMIT = f"{_IF_STORED} THEN '' END FROM {DURABLE}"
-_EXCHANGE = f"{_IF_STORED} THEN harness.exchange($15, $1, $2, $3, $16)::text END FROM {DURABLE}"
+_EXCHANGE = f"{_IF_STORED} THEN harness.exchange($16, $1, $2, $3, $17)::text END FROM {DURABLE}"
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -34,6 +34,12 @@ class _Row(msgspec.Struct, gc=False):
     dormant_until_ms: int | None
 
 
+class _Large(msgspec.Struct, gc=False):
+    seq: int
+    field: str
+    value: str | None  # None for one that is to go.
+
+
 class Part(NamedTuple):
     """As much of a batch as goes into one message."""
 
@@ -45,6 +51,7 @@ class Part(NamedTuple):
     signals: Sequence[Queued] = ()
     consumed: Sequence[int] = ()
     posted: Sequence[tuple[int, str]] = ()
+    large: Sequence[_Large] = ()
 
     @property
     def size(self) -> int:
@@ -52,15 +59,19 @@ class Part(NamedTuple):
         size = sum([len(row.record) for row in self.tasks]) + _ROW_BYTES * sum(map(len, self))
         size += sum([len(event.detail) for event in self.events])
         size += sum([len(signal.value) for signal in self.signals])
+        size += sum([len(row.value or "") for row in self.large])
         return size + sum([len(command) for _, command in self.posted])
 
 
-def split(batch: Batch) -> list[Part]:
+def split(batch: Batch, apart: Apart) -> list[Part]:
     """The parts of a batch, in the order in which they apply. Nearly always there is one."""
-    rows = Batch(batch.inserted | batch.updated).inserted_rows()
+    rows = Batch(batch.inserted | batch.updated).inserted_rows(apart.encode)
+    large = [_Large(seq, field, None) for seq, field in apart.gone]
+    large += [_Large(seq, field, str(value, "utf-8")) for seq, field, value in apart.written]
+    apart.gone, apart.written = [], []
     tasks = [_Row(*(*row[:6], row[6].decode(), row[7])) for row in rows]
     posted = [(partitions.slot_of(id), command) for id, command in batch.posted]
-    added = tasks, batch.events, batch.signals, batch.consumed, posted
+    added = tasks, batch.events, batch.signals, batch.consumed, posted, large
     whole = Part(batch.forgotten, batch.erased, batch.dropped, *added)
     if whole.size <= PART_BYTES_MAX:
         return [whole]
@@ -70,11 +81,13 @@ def split(batch: Batch) -> list[Part]:
         list(_runs(batch.signals, lambda signal: len(signal.task) + len(signal.value))),
     )
     letters = list(_runs(posted, lambda letter: len(letter[1])))
-    if all(len(each) == 1 for each in (*runs, letters)):
+    values = list(_runs(large, lambda row: len(row.value or "")))
+    if all(len(each) == 1 for each in (*runs, letters, values)):
         return [whole]
     return [
         Part(batch.forgotten, batch.erased, batch.dropped),
         *(Part(tasks=run) for run in runs[0]),
+        *(Part(large=run) for run in values if run),
         *(Part(events=run) for run in runs[1]),
         *(Part(signals=run) for run in runs[2]),
         Part(consumed=batch.consumed),
@@ -103,6 +116,7 @@ def send(
     part = part._replace(
         tasks=[replace(row, record=long.fold(row.record)) for row in part.tasks],
         signals=[replace(signal, value=long.fold(signal.value)) for signal in part.signals],
+        large=[replace(row, value=row.value and long.fold(row.value)) for row in part.large],
     )
     encoded = [msgspec.json.encode(each) if each else b"" for each in part]
     if (size := sum(map(len, encoded)) + long.size) > _MESSAGE_BYTES_MAX:

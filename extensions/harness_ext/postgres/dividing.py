@@ -10,9 +10,10 @@ import msgspec
 
 from harness import JournalError
 from harness.extend import escape
-from harness.journal import REPLIES, RESTORED, decode_record, partitions
+from harness.journal import FORMAT, REPLIES, RESTORED, partitions, read_records
 from harness_ext.postgres.connection import Connection
 from harness_ext.postgres.inbox import route
+from harness_ext.postgres.queries import RECORD
 from harness_ext.postgres.schema import SEQ_BITS
 
 SECONDS_MAX = 3600
@@ -67,7 +68,7 @@ _DROP_APPLIED = f"""DELETE FROM harness.commands c WHERE {_OURS} AND EXISTS (
 _PUT_COMMANDS = """INSERT INTO harness.commands (journal, command)
     SELECT harness.home({0}, (letter ->> 0)::integer), letter ->> 1
     FROM json_array_elements({1}) WITH ORDINALITY letters (letter, n) ORDER BY n"""
-_UNFINISHED = """SELECT seq, record FROM harness.tasks WHERE journal = {0} AND seq > {1}
+_UNFINISHED = f"""SELECT seq, id, {RECORD} FROM harness.tasks WHERE journal = {{0}} AND seq > {{1}}
     AND status = 'unfinished' AND status != 'completed' ORDER BY seq LIMIT 500"""
 _FORKS = """SELECT stream, detail FROM harness.events WHERE journal = {0} AND task = ''
     AND starts_with(stream, 'chat/') AND starts_with(detail, '{{"type":"forked"')"""
@@ -78,7 +79,7 @@ def divide(connection: Connection, whole: int, journal: str, before: int, count:
     """Spread the rows of the first `before` partitions over `count`. The caller has them all."""
     connection.silence_seconds = SECONDS_MAX
     if before == 1:
-        for first, how, second in _ties(connection, whole):
+        for first, how, second in _ties(connection, whole, journal):
             if partitions.key_of(first) != partitions.key_of(second):
                 raise JournalError(
                     f"{first} {how} {second}, and with different keys they can't be put into "
@@ -134,14 +135,14 @@ def _move_entries(connection: Connection, ids: str) -> None:
     connection.rows(_MOVE_ENTRIES, ids, _json(entries))
 
 
-def _ties(connection: Connection, id: int) -> Iterator[tuple[str, str, str]]:
+def _ties(connection: Connection, id: int, journal: str) -> Iterator[tuple[str, str, str]]:
     """The pairs that must stay together in a journal which has never had to check their keys."""
     from harness.agent import conversation_of  # Slow to import, and seldom needed.
 
     after = 0
     while rows := connection.rows(_UNFINISHED, id, after):
         after = rows[-1][0]
-        for record in (decode_record(text) for _, text in rows):
+        for record in read_records(journal, FORMAT, rows):
             yield from (
                 ((record.id, "waits for", it) for it in record.wait.ids) if record.wait else ()
             )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from harness import JournalError
-from harness.journal import FORMAT, Batch, Move
+from harness.journal import FORMAT, Apart, Batch, Move
 from harness_ext.postgres import commits, dividing
 from harness_ext.postgres.address import Place
 from harness_ext.postgres.connection import Connection
@@ -42,7 +42,7 @@ class PostgresDraft:
 
     def add(self, batch: Batch) -> None:
         """Add records, events and signals."""
-        for part in commits.split(batch):
+        for part in commits.split(batch, Apart()):
             self._parts += 1
             commits.send(self._connection, part, self._id, self._epoch, self._parts, 0, True)
 

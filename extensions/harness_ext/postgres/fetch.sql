@@ -5,7 +5,8 @@ CREATE OR REPLACE FUNCTION harness.fetch(_journal bigint, _asked jsonb) RETURNS 
 ) LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE _bytes_max bigint := _asked -> 'bytes_max';
 BEGIN
-    RETURN QUERY SELECT 'r', NULL, seq, id::text COLLATE "default", record, NULL, NULL, NULL::bigint
+    RETURN QUERY SELECT 'r', NULL, seq, id::text COLLATE "default",
+        harness.record(_journal, seq, record), NULL, NULL, NULL::bigint
     FROM jsonb_array_elements_text(_asked -> 'ids') given, LATERAL (
         SELECT * FROM harness.tasks WHERE journal = _journal AND id = given
             AND harness.head(id) = harness.head(given) AND hashtext(id) = hashtext(given) OFFSET 0
@@ -13,14 +14,15 @@ BEGIN
 
     RETURN QUERY SELECT kind, top, seq, id::text COLLATE "default",
         CASE WHEN fits AND sum(bytes * fits::int) OVER (ROWS UNBOUNDED PRECEDING) <= _bytes_max
-            THEN body END, name, key::text COLLATE "default", pending::int::bigint
+            THEN CASE WHEN kind = 'r' THEN harness.record(_journal, seq, body) ELSE body END END,
+        name, key::text COLLATE "default", pending::int::bigint
     FROM (
         SELECT each ->> 0 AS top, (each -> 1)::bigint AS rows_max, (each -> 2)::bigint AS bytes_max
         FROM jsonb_array_elements(_asked -> 'trees') each
     ) tree, LATERAL (
         SELECT *, count(*) OVER so_far <= rows_max AND sum(bytes) OVER so_far <= bytes_max AS fits
         FROM (
-            SELECT 'r' AS kind, seq, id, record AS body, octet_length(record) AS bytes,
+            SELECT 'r' AS kind, seq, id, record AS body, harness.bytes(_journal, seq, record) AS bytes,
                 NULL AS name, NULL AS key, false AS pending
             FROM harness.tasks WHERE journal = _journal AND starts_with(id, top || '/')
                 AND harness.head(id) BETWEEN harness.head(top || '/') AND harness.head(top || '0')

@@ -16,6 +16,14 @@ CREATE INDEX tasks_awake ON harness.tasks (journal, seq)
 CREATE INDEX tasks_dormant ON harness.tasks (journal, name, dormant_until_ms, seq)
     WHERE dormant_until_ms IS NOT NULL;
 
+-- A record's large values, which are written only when they change. They follow it everywhere.
+CREATE TABLE harness.large_values (
+    journal bigint, seq bigint, field text COLLATE "C", value text NOT NULL,
+    PRIMARY KEY (journal, seq, field),
+    FOREIGN KEY (journal, seq) REFERENCES harness.tasks ON UPDATE CASCADE ON DELETE CASCADE
+);
+ALTER TABLE harness.large_values ALTER journal SET STATISTICS 0;
+
 -- Each partition of a journal is a row. Only the first has the name, and the others refer to it.
 ALTER TABLE harness.journals
     ALTER name DROP NOT NULL,
@@ -35,6 +43,7 @@ CREATE TABLE harness.workers (
 -- Several times faster than the default, on a server that was built with it.
 DO $$ BEGIN
     EXECUTE 'ALTER TABLE harness.tasks ALTER record SET COMPRESSION lz4;
+        ALTER TABLE harness.large_values ALTER value SET COMPRESSION lz4;
         ALTER TABLE harness.events ALTER detail SET COMPRESSION lz4;
         ALTER TABLE harness.signals ALTER value SET COMPRESSION lz4;
         ALTER TABLE harness.commands ALTER command SET COMPRESSION lz4';

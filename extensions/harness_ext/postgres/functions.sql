@@ -50,12 +50,42 @@ CREATE OR REPLACE FUNCTION harness.unfold(_text text, _long bytea) RETURNS text 
     ), 'UTF8') END
 $$;
 
+-- A record with large values ends in `"apart":{"input":null}}`, and of two equal keys the later
+-- one holds. The outer functions are inlined, so that any other record costs no look-up.
+CREATE OR REPLACE FUNCTION harness.rejoined(_journal bigint, _seq bigint, _record text) RETURNS text
+STABLE LANGUAGE plpgsql AS $$ BEGIN RETURN (
+    SELECT coalesce(left(_record, -2) || string_agg(',' || to_json(field) || ':' || value, '')
+        || '}}', _record) FROM harness.large_values WHERE journal = _journal AND seq = _seq
+); END $$;
+CREATE OR REPLACE FUNCTION harness.record(bigint, bigint, text) RETURNS text STABLE LANGUAGE sql
+AS $$ SELECT CASE WHEN $3 LIKE '%:null}}' THEN harness.rejoined($1, $2, $3) ELSE $3 END $$;
+
+CREATE OR REPLACE FUNCTION harness.bytes_apart(_journal bigint, _seq bigint) RETURNS bigint
+STABLE LANGUAGE plpgsql AS $$ BEGIN RETURN (
+    SELECT coalesce(sum(octet_length(value)), 0) FROM harness.large_values
+    WHERE journal = _journal AND seq = _seq
+); END $$;
+CREATE OR REPLACE FUNCTION harness.bytes(bigint, bigint, text) RETURNS bigint STABLE LANGUAGE sql AS $$
+    SELECT octet_length($3) + CASE WHEN $3 LIKE '%:null}}' THEN harness.bytes_apart($1, $2) ELSE 0 END
+$$;
+
+-- Each has a `journal`, `seq`, `field` and `value`, which is null for one that is to go.
+CREATE OR REPLACE FUNCTION harness.put_large(_values harness.large_values[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM harness.large_values old USING unnest(_values) given WHERE given.value IS NULL
+        AND (old.journal, old.seq, old.field) = (given.journal, given.seq, given.field);
+    INSERT INTO harness.large_values SELECT * FROM unnest(_values) WHERE value IS NOT NULL
+        ON CONFLICT (journal, seq, field) DO UPDATE SET value = excluded.value;
+END $$;
+
 -- A commit of the usual size is one statement, so a client that freezes in it holds no lock.
 -- False means that the caller no longer owns the journal, and that nothing was stored.
 CREATE OR REPLACE FUNCTION harness.commit(
     _journal bigint, _epoch bigint, _number bigint, _lease float8, _sync boolean,
     _forgotten json, _erased json, _dropped json,
-    _tasks json, _events json, _signals json, _consumed json, _posted json, _long bytea
+    _tasks json, _events json, _signals json, _consumed json, _posted json, _large json,
+    _long bytea
 ) RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE _commits bigint; _seqs bigint[];
@@ -91,6 +121,11 @@ BEGIN
         ON CONFLICT (journal, seq) DO UPDATE
             SET name = excluded.name, status = excluded.status, record = excluded.record,
                 dormant_until_ms = excluded.dormant_until_ms;
+    IF _large IS NOT NULL THEN
+        PERFORM harness.put_large(ARRAY(
+            SELECT (_journal, seq, field, harness.unfold(value, _long))::harness.large_values
+            FROM json_populate_recordset(NULL::harness.large_values, _large)));
+    END IF;
     INSERT INTO harness.events
         SELECT _journal, seq, at_ms, task, kind, detail, previous, stream
         FROM json_populate_recordset(NULL::harness.events, _events);

@@ -8,10 +8,13 @@ import functools
 
 from harness.journal import Queries
 
-_RECORDS = f"SELECT {Queries.RECORD} FROM harness.tasks WHERE journal = {{0}}"
+RECORD = "harness.record(journal, seq, record)"
+_BYTES = "harness.bytes(journal, seq, record)"
+_RECORDS = f"SELECT seq, id, {RECORD} FROM harness.tasks WHERE journal = {{0}}"
 _EVENTS = f"SELECT {Queries.EVENT} FROM harness.events WHERE journal = {{0}}"
 _SIGNALS = f"SELECT {Queries.SIGNAL} FROM harness.signals WHERE journal = {{0}}"
-_RECORD_OUTLINES = f"SELECT {Queries.RECORD_OUTLINE} FROM harness.tasks WHERE journal = {{0}}"
+_RECORD_OUTLINES = f"""SELECT seq, id, {_BYTES}, status = 'unfinished', 0, NULL
+    FROM harness.tasks WHERE journal = {{0}}"""
 _EVENT_OUTLINES = f"SELECT {Queries.EVENT_OUTLINE} FROM harness.events WHERE journal = {{0}}"
 _SIGNAL_OUTLINES = f"SELECT {Queries.SIGNAL_OUTLINE} FROM harness.signals WHERE journal = {{0}}"
 _TO_TASK = "task = {1} AND harness.head(task) = harness.head({1})"
@@ -91,6 +94,11 @@ _ABOUT = {
     POSTGRES.signalled: "{1}",
     POSTGRES.unfinished_between: "{1}",
 }
+
+
+def in_format_1(sql: str) -> str:
+    """A query, for tables that keep no value apart."""
+    return sql.replace(RECORD, "record").replace(_BYTES, "octet_length(record)")
 
 
 @functools.lru_cache(100)

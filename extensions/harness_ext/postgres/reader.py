@@ -14,7 +14,7 @@ from harness_ext.postgres import schema
 from harness_ext.postgres.address import Server
 from harness_ext.postgres.connection import Connection, Rows
 from harness_ext.postgres.database import Database
-from harness_ext.postgres.queries import POSTGRES
+from harness_ext.postgres.queries import POSTGRES, in_format_1
 
 T = TypeVar("T")
 _FIND_IN_FORMAT_1 = """SELECT ARRAY[id]::text, 1, 1, NULL, ARRAY[id, epoch, commits]::text
@@ -76,6 +76,7 @@ class PostgresReader(Reader):
 
     def _aim(self, sql: str, seen: Snapshot) -> tuple[str, Any]:
         """A query as it is sent, and what its `{0}` stands for."""
+        sql = in_format_1(sql) if seen.format == 1 else sql
         return sql, int(seen.ids[1:-1].split(",")[self.partition.number])
 
     @contextmanager

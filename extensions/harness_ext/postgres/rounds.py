@@ -29,8 +29,8 @@ COMMIT_BYTES_MAX = 2**20
 """A larger commit goes alone, so that no other journal waits for it."""
 _ROUND_BYTES_MAX = 4 * 2**20
 _REST_SECONDS = 1  # After a failure, for which each store is left to itself.
-_ROUND = f"SELECT * FROM harness.round({', '.join(f'${n}' for n in range(1, 15))})"
-_FORMATS = [int(n == 10) for n in range(1, 15)]  # The records are in binary.
+_ROUND = f"SELECT * FROM harness.round({', '.join(f'${n}' for n in range(1, 17))})"
+_FORMATS = [int(n in (10, 16)) for n in range(1, 17)]  # Records and large values are in binary.
 _RARER = "forgotten", "erased", "dropped", "signals", "consumed", "posted"
 Done = Callable[[bool], object]
 
@@ -185,7 +185,7 @@ def _arguments(
     stores: set["Tenure"],
     asking: list["Tenure"],
 ) -> list[bytes | None]:
-    plain, rarer, tasks, records, events = [], [], [], [], []
+    plain, rarer, tasks, records, events, large, values = [], [], [], [], [], [], []
     for store, (part, _) in commits.items():
         id, others = store.id, {name: rows for name in _RARER if (rows := getattr(part, name))}
         if others:
@@ -197,6 +197,9 @@ def _arguments(
             seq, work, depth, name, status, created_ms, record, until_ms = astuple(row)
             tasks.append(_Task(id, seq, work, depth, name, status, created_ms, until_ms))
             records.append(record.encode())
+        for each in part.large:
+            large.append({"journal": id, "seq": each.seq, "field": each.field})
+            values.append((each.value or "").encode())
         events += [_Event(id, *astuple(event)) for event in part.events]
     drops = [(store.id, number) for store in stores for number in store.mail.being_dropped]
     return [
@@ -214,4 +217,6 @@ def _arguments(
         _array(store.id for store in asking),
         _array(store.lease.epoch for store in asking),
         _array(number for store in asking for number in store.mail.waiting),
+        _json(large),
+        text_array(values),
     ]

@@ -35,7 +35,7 @@ CREATE OR REPLACE FUNCTION harness.round(
     _lease float8, _sync boolean, _drop_from bigint[], _drop bigint[],
     _journals bigint[], _epochs bigint[], _numbers bigint[], _rarer json,
     _tasks json, _records text[], _events json,
-    _mail_of bigint[], _mail_epochs bigint[], _known bigint[]
+    _mail_of bigint[], _mail_epochs bigint[], _known bigint[], _large json, _values text[]
 ) RETURNS TABLE (_journal bigint, _number bigint, _command text, _no_stream text, _no_id text)
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -63,7 +63,7 @@ BEGIN
                 id bigint, epoch bigint, number bigint, forgotten json, erased json, dropped json,
                 signals json, consumed json, posted json
             ) WHERE harness.commit(id, epoch, number, _lease, true, forgotten, erased, dropped,
-                NULL, NULL, signals, consumed, posted, NULL)
+                NULL, NULL, signals, consumed, posted, NULL, NULL)
         );
     END IF;
     IF _tasks IS NOT NULL THEN
@@ -78,6 +78,14 @@ BEGIN
             ON CONFLICT (journal, seq) DO UPDATE
                 SET name = excluded.name, status = excluded.status, record = excluded.record,
                     dormant_until_ms = excluded.dormant_until_ms;
+    END IF;
+    IF _large IS NOT NULL THEN
+        PERFORM harness.put_large(ARRAY(
+            SELECT (journal, seq, field, nullif(value, ''))::harness.large_values
+            FROM ROWS FROM (
+                json_to_recordset(_large) AS (journal bigint, seq bigint, field text),
+                unnest(_values)
+            ) given (journal, seq, field, value) WHERE journal = ANY (_stored)));
     END IF;
     IF _events IS NOT NULL THEN
         INSERT INTO harness.events
@@ -117,7 +125,8 @@ BEGIN
             ORDER BY seq DESC LIMIT 1
         ) found UNION ALL SELECT 'task', found.seq, given.work, found.record
         FROM json_each_text(_ids) given (work, slot), LATERAL (
-            SELECT seq, CASE WHEN status != 'unfinished' THEN record END AS record FROM harness.tasks
+            SELECT seq, CASE WHEN status != 'unfinished' THEN harness.record(journal, seq, record) END
+                AS record FROM harness.tasks
             WHERE journal = harness.home(_parts, slot::integer) AND id = work
                 AND harness.head(id) = harness.head(work) AND hashtext(id) = hashtext(work) OFFSET 0
         ) found;

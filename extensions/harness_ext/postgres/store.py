@@ -11,7 +11,7 @@ import anyio
 import msgspec
 
 from harness import Bounds, JournalError, connect_async
-from harness.journal import FORMAT, Batch, Move, Reader, Store, Sync, partitions
+from harness.journal import FORMAT, Apart, Batch, Move, Reader, Store, Sync, partitions
 from harness_ext.postgres import commits, schema
 from harness_ext.postgres.address import Place
 from harness_ext.postgres.connection import Connection, Rows
@@ -99,6 +99,7 @@ class PostgresStore(PostgresReader, Recalling):
         self._seconds = database.server.lease_seconds
         self._staged: list[commits.Part] = []
         self._memory, self._batches = Memory(), list[Batch]()
+        self._apart = Apart()
         self._release_once = threading.Lock()
         self._pid = os.getpid()
         if row.parts > 1:
@@ -141,8 +142,10 @@ class PostgresStore(PostgresReader, Recalling):
         return rows
 
     def stage(self, batch: Batch) -> None:
+        if not self._batches:
+            self._apart.begin_commit()
         self._batches.append(batch)
-        self._staged += commits.split(batch)
+        self._staged += commits.split(batch, self._apart)
 
     def commit(self) -> None:
         parts, self._staged, batches, self._batches = self._staged, [], self._batches, []
