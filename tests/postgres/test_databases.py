@@ -115,6 +115,15 @@ def test_a_role_needs_only_a_schema_to_run_and_only_select_to_read(database):
         open_store(database.replace("//harness:", "//auditor:"))
 
 
+def test_every_table_can_be_changed_under_a_publication_of_them_all(database):
+    execute(database, "CREATE PUBLICATION changes FOR ALL TABLES")
+    open_store(database).close()
+    tables = execute(database, "SELECT tablename FROM pg_publication_tables")
+    assert ("limit_holds",) in tables
+    for (table,) in tables:
+        execute(database, f"DELETE FROM harness.{table}")  # Refused if its rows have no identity.
+
+
 @pytest.mark.parametrize(("sync", "setting"), [("full", "on"), ("normal", "off")])
 def test_sync_decides_how_durable_a_commit_is_whatever_the_servers_default(database, sync, setting):
     execute(database, f"ALTER DATABASE {database.rpartition('/')[2]} SET synchronous_commit = off")

@@ -1,3 +1,5 @@
+-- A publication of all tables refuses changes to one that has no key.
+ALTER TABLE harness.format REPLICA IDENTITY FULL;
 UPDATE harness.format SET number = 2;
 
 -- Each journal's records are migrated by its next owner, so a worker of format 1 that is still up

@@ -23,7 +23,8 @@ CREATE INDEX IF NOT EXISTS limit_answers ON harness.limit_asks (journal) WHERE q
 CREATE TABLE IF NOT EXISTS harness.limit_holds (
     journal bigint, number bigint, whole bigint NOT NULL, work text, name text NOT NULL,
     key text NOT NULL, gate text COLLATE "C" NOT NULL, period_ms bigint NOT NULL,
-    until_ms bigint  -- A beginning under a rate is held by nobody until then.
+    until_ms bigint,  -- A beginning under a rate is held by nobody until then.
+    serial bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY  -- A publication needs a key.
 );
 CREATE INDEX IF NOT EXISTS limit_holders ON harness.limit_holds (journal, number);
 CREATE INDEX IF NOT EXISTS limit_gates ON harness.limit_holds (whole, gate);
