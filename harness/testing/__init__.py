@@ -44,4 +44,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        from harness.extend import needs_extra
+
+        with needs_extra("testing"):
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.docs.pages import ROOT, program_of
+from tests.docs.pages import ROOT, blocks_of
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
@@ -62,10 +62,13 @@ def test_an_installed_copy_runs_the_readme_and_the_command(source, tmp_path):
 
     assert str(site) in run_there("-c", "import harness; print(harness.__file__)")
     assert (site / "harness/py.typed").exists() and (site / "harness_ext/py.typed").exists()
-    (home / "example.py").write_text(program_of(ROOT / "README.md"))
+    program = next(text for words, _, text in blocks_of(ROOT / "README.md") if words == ["python"])
+    (home / "example.py").write_text(program)
     assert run_there("example.py").strip(), "the README's example printed nothing"
     journal = min(home.glob("*.db"))
     assert "completed" in run_there(site / "bin/harness", "inspect", journal, "--json")
+    with pytest.raises(AssertionError, match=r"durable-harness\[testing\]"):
+        run_there("-c", "from harness.testing import every_crash")
 
 
 def test_the_lock_satisfies_every_requirement():
