@@ -8,8 +8,10 @@ import pytest
 
 from harness import (
     BadValue,
+    Call,
     Context,
     Done,
+    Extension,
     Failed,
     Handle,
     HarnessError,
@@ -216,6 +218,34 @@ async def test_an_effect_that_is_not_asked_for_blocks_new_unsafe_calls(
             await h.retry("o", ignore_unaccounted=True)
         assert await h.call(shop.Order(), id="o") == ["paid tea"]
     assert log == ["tea"] * (1 if way_out == "mend" else 2)
+
+
+async def test_a_restart_lifts_a_block_by_an_effect_whose_cause_is_gone(ending, opened, shop):
+    def code(replay):
+        class Parcel(Task[None]):
+            @phase
+            async def pack(self, ctx):
+                return Receive(Go, then=self.send)
+
+            @phase
+            async def send(self, ctx, go: Go):
+                return Done(None)
+
+        (extension := Extension("parcels")).task(replay=replay)(Parcel)
+        return extension
+
+    async def order(ctx):
+        ctx.start(Call("Parcel", {}), key="new", background=True)
+        await ctx.receive(Go, key="go")
+
+    async with ending(shop.ext, code("unsafe")) as h:
+        await shop.fail(h, shop.charge("tea"))
+        shop.order = order
+        assert "o/1 had an effect" in await blocked(h)
+        assert h.record("o/new").status == "blocked"
+    async with opened(shop.ext, code("safe")) as h:
+        await h.idle()
+        assert (h.record("o/new").status, h.record("o").blocked) == ("waiting", None)
 
 
 async def test_a_new_call_waits_only_until_the_earlier_ones_are_asked_for(opened, shop, log):

@@ -150,6 +150,7 @@ class Plan:
         if decision.after is not before or action == "rerun":
             why = f"{action}: {decision.why}"
             runner.table.save(node, transitions.note(decision.after), "recovered", why)
+        runner.table.unblock(node, "effect")  # If the cause remains, it is blocked again.
         runner.admission.restore(node)
         if before.kind == "question":
             runner.questions.show(node)
