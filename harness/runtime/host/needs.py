@@ -126,15 +126,15 @@ class Needs:
 
         stays(root)
         async for record, cost in self._pace.records(self._pace.outlines.below(root.id)):
-            id = record.id
+            id, old = record.id, self.is_old(record)
             if (owner := owners.get(record.parent or "")) is not None:
                 if record.kind != "request" and record.seq > (owner.latest or root).seq:
                     owner.latest = record
-                if forgetting.may_leave(record, owner.record, owner.lookups, self._scope):
+                if old and forgetting.may_leave(record, owner.record, owner.lookups, self._scope):
                     self.children[id] = Tree(id, record.seq)
             above = (self.children.get(each) for each in (id, *keys.above(id)))
             tree = next(filter(None, above), None)
-            if tree is not None and self.is_old(record) and not forgetting.is_open_matter(record):
+            if tree is not None and old and not forgetting.is_open_matter(record):
                 tree.add(record, cost)
             else:
                 stays(record)  # It names itself, which keeps the tree that it is in.
