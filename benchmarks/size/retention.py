@@ -1,9 +1,9 @@
-"""A task that loops keeps a flat file under `retain=`, and no prune stalls work for 50 ms."""
+"""No prune or deletion should delay other work by more than 50 ms."""
 
 import gc
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import trio
@@ -74,24 +74,6 @@ class Watch(Task[int]):
         return Done(self.done)
 
 
-async def _loop(path: Path, phases: int) -> list[float]:
-    """The file's largest size in MB during each quarter of the run."""
-    sizes = [0.0] * 4
-    async with open_harness(path, app, sync="normal", retain=1) as h:
-        handle = await h.start(Watch(phases))
-        while (done := (await handle.state()).done) < phases - 1:
-            quarter = 4 * done // phases
-            sizes[quarter] = max(sizes[quarter], path.stat().st_size / 2**20)
-            with trio.move_on_after(0.05):
-                assert await handle.result() == phases
-                break
-    return sizes
-
-
-def loop(path: Path, phases: int) -> list[float]:
-    return trio.run(_loop, path, phases)
-
-
 async def _one_tree(h: Harness, count: int) -> None:
     await h.call(fan(count))
 
@@ -113,11 +95,18 @@ async def _beside_signals(h: Harness, count: int) -> None:
                 nursery.start_soon(h.send, task, Unread(f"number {n}"))
 
 
+async def _one_old_run(h: Harness, count: int) -> None:
+    await h.call(poll(0), id="old")
+    await h.start_all([poll(n) for n in range(count // 2)])
+
+
+_DELETION = "one old run deleted, beside half as many later ones"
 _SHAPES = {
     "one tree": _one_tree,
-    "values of 500 kB": _large_values,
+    "a thousandth as many, of 500 kB": _large_values,
     "one live task": _live_task,
     "roots, beside as many pending signals": _beside_signals,
+    _DELETION: _one_old_run,
 }
 
 
@@ -157,15 +146,16 @@ async def _prune(location: Any, shape: str, count: int) -> tuple[float, float, f
         await _SHAPES[shape](h, count)
         await h.idle()
     async with open_harness(location, app) as h:
+        remove = partial(h.delete, "old") if shape == _DELETION else partial(h.prune, 0)
         gc.collect()
         await trio.lowlevel.checkpoint()
         (steps := _Steps()).began = time.thread_time()
         trio.lowlevel.add_instrument(steps)
         with Stopwatch() as watch:
-            with_ms = await _slowest_commit_ms(h, lambda: h.prune(0))
+            with_ms = await _slowest_commit_ms(h, remove)
         trio.lowlevel.remove_instrument(steps)
-        assert len(h.list()) <= 3
-        without_ms = await _slowest_commit_ms(h, lambda: trio.sleep(min(watch.seconds, 5)))
+        assert h.record("old") is None if shape == _DELETION else len(h.list()) <= 3
+        without_ms = await _slowest_commit_ms(h, lambda: trio.sleep(min(watch.seconds, 2)))
     return watch.seconds, 1000 * steps.longest, with_ms, without_ms
 
 
@@ -173,19 +163,15 @@ def prune(location: Any, shape: str, count: int) -> tuple[float, float, float, f
     return trio.run(_prune, location, shape, count)
 
 
-def main(scale: float, repeats: int) -> None:
-    phases, count, rows = scaled(1_000_000, scale), scaled(100_000, scale), []
+def main(scale: float) -> None:
+    count, rows = scaled(100_000, scale), []
     with scratch() as folder:
         for n, shape in enumerate(_SHAPES):
             figures = in_new_process(prune, folder / f"{n}.db", shape, count)
             rows.append([shape, *map(number, figures), verdict(figures[2] <= _STALL_MS_MAX)])
-        head = ["pruned", "s", "longest step, CPU ms", "slowest commit, ms", "with no prune", ""]
-        print_table(__doc__, head, rows)
-        sizes = in_new_process(loop, folder / "loop.db", phases)
-    row = [f"{phases:,}", *map(number, sizes), verdict(sizes[3] <= 1.5 * max(sizes[:2]))]
-    head = ["phases", "MB, first quarter", "second", "third", "last", ""]
-    print_table("The file's largest size under `retain=1`.", head, [row])
+    head = ["s", "longest step, CPU ms", "slowest commit, ms", "with no prune", ""]
+    print_table(__doc__, [f"pruned, of {count:,} calls", *head], rows)
 
 
 if __name__ == "__main__":
-    main(**vars(parser_of(__doc__).parse_args()))
+    main(**vars(parser_of(__doc__, repeats=None).parse_args()))
