@@ -144,7 +144,8 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     delivered: str | None = None  # The name of that signal...
     delivered_key: str | None = None
     joined: WaitPolicy | None = None  # ...or the policy of the wait for that work.
-    lost: tuple[str, ...] = ()  # The waits that its code has called off, as the losers of a race.
+    # The waits that its code has called off in races, each with the last failure that it had seen.
+    lost: tuple[tuple[str, str], ...] = ()
     visit: int = 0
     position: int = 0
     attempt: int = 1

@@ -130,7 +130,9 @@ class _Tree:
                 planned[0] = replace(planned[0], unaccounted=acted)
             if by_key or child.id in again:
                 marked += planned if planned[0] != child else planned[1:]
-        return [replace(record, reopens=tuple(reopens)), *marked]
+        # A failure that doesn't come again won't cancel the same waits.
+        lost = tuple(each for each in record.lost if each[1] not in again)
+        return [replace(record, reopens=tuple(reopens), lost=lost), *marked]
 
     def _acted_in(self, child: Record, marked: Record) -> bool:
         below = (each for each in self.within(child) if each is not child)

@@ -108,9 +108,9 @@ def count_mapped(record: Record, done: int) -> Record:
     return replace(record, mapped=done)
 
 
-def lose_waits(record: Record, ids: tuple[str, ...]) -> Record:
+def lose_waits(record: Record, lost: tuple[tuple[str, str], ...]) -> Record:
     """Set the waits that its code has called off, so that they lose the race in a rerun too."""
-    return replace(record, lost=ids)
+    return replace(record, lost=lost)
 
 
 def count_crashes(record: Record, crashes: int) -> Record:

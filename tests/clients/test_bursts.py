@@ -11,7 +11,7 @@ import pytest
 from harness import connect
 from harness.blocking import open_harness
 from harness.client import lookout
-from harness.journal import lingering, open_inbox, sqlite_file
+from harness.journal import lingering, open_inbox, open_store, sqlite_file
 from harness.journal.inbox import SqliteInbox
 from harness.rules import commands
 from harness.runtime.host import listener
@@ -105,3 +105,19 @@ def test_a_reader_lets_go_unasked(location, connections, monkeypatch):
         monkeypatch.setattr(lingering.Lingering, "close", lambda self: (close(self), closed.set()))
         with connect(location):
             assert closed.wait(60) and not any(connections)
+
+
+def test_a_runner_opens_though_commands_never_stop_coming(tmp_path):
+    with connect(path := tmp_path / "j.db") as client:
+        store, sent = open_store(path), []
+        drop = store.drop_commands
+
+        def drop_as_another_comes(numbers):
+            drop(numbers)
+            if len(sent) < 20:
+                sent.append(client.start(double(2)))
+
+        store.drop_commands = drop_as_another_comes
+        client.start(double(1), id="first")
+        with open_harness(store, app) as h:
+            assert h.record("first") and len(sent) == 1

@@ -13,6 +13,7 @@ from tests.kernel.test_live_streams import *
 from tests.kernel.test_messages import *
 from tests.kernel.test_nested_restarts import *
 from tests.kernel.test_questions import *
+from tests.kernel.test_races import *
 from tests.kernel.test_recovery import *
 from tests.kernel.test_reopening import *
 from tests.kernel.test_schedules import *

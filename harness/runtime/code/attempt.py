@@ -16,12 +16,13 @@ from harness.rules.records import Record, Space
 from harness.runtime.code.handles import Handles, current
 from harness.runtime.code.services import Services
 from harness.runtime.core.node import Node
-from harness.runtime.io.loop import Job, protected
+from harness.runtime.io.loop import Flag, Job, protected
 
 log = logging.getLogger("harness")
 _OWN_DEADLINE = (
-    "{} waits for durable work under a deadline of its own, and a replay could take the other "
-    "branch: pass `timeout=` to the call or the wait, where it is stored, or use `ctx.first`"
+    "{} waits for durable work under a deadline of its own, or cancels a wait before any other has "
+    "ended, and a replay could take the other branch: pass `timeout=` to the call or the wait, "
+    "where it is stored, or use `ctx.first`"
 )
 
 
@@ -42,11 +43,13 @@ class Attempt(Job):
     conflict: KeyConflict | None = None  # How it has been found to differ from an earlier run.
 
     # Its concurrent waits. One that it cancels is the loser of a race, or else can't be replayed.
-    failures_seen = 0
+    waits_ended = 0
+    last_failure = 0, ""  # What `waits_ended` was when it read one, and whose that was.
+    has_raced = False  # Whether a wait has ended in a concurrent task.
     wait_was_cut = False
     to_lose: list[str] | None = None
-    lost_before_race: tuple[str, ...] | None = None  # Set once a concurrent wait has ended.
-    went_on = True  # Whether it has started anything since then.
+    firm_losses: int | None = None  # How many it has gone on from, if there are later ones.
+    _turns: list[tuple[int, Flag]] | None = None
 
     def __init__(self, services: Services, node: Node, definition: Definition) -> None:
         self.cancelled = False
@@ -80,7 +83,7 @@ class Attempt(Job):
         self.entered, self.home = True, services.loop.current_task()
         current.set(self)
         if node.record.lost:
-            self.to_lose = [*node.record.lost]
+            self.to_lose = [id for id, _ in node.record.lost]
         if self.timeout is not None:
             services.supervisor.set_timeout(node, self.timeout)
         result = error = None
@@ -127,9 +130,9 @@ class Attempt(Job):
             error = DefinitionError(_OWN_DEADLINE.format(node.record.id))
         if self._is_blocked(error):
             return
-        if error is not None and not self.went_on:
+        if error is not None and self.firm_losses is not None:
             # It was the error that cancelled the other waits, and it may not come again.
-            lost = self.lost_before_race or ()
+            lost = node.record.lost[: self.firm_losses]
             self.services.table.save(node, transitions.lose_waits(node.record, lost))
         self.settle(result, error)
 
@@ -223,7 +226,7 @@ class Attempt(Job):
             raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id))
         if self.conflict is not None:
             raise self.conflict
-        self.went_on = True
+        self.firm_losses = None
 
     def check_wait(self, handles: Handles) -> bool:
         """Whether a wait counts as this code's. Refuses one that a replay couldn't repeat."""
@@ -241,22 +244,46 @@ class Attempt(Job):
         """End a wait that `begin_wait` began."""
         self.services.supervisor.end_wait(self.node, self, id)
 
-    def wait_ended(self) -> None:
-        """Note a wait that has given its result. In a concurrent task, it may have won a race."""
-        if self.went_on and self.services.loop.current_task() is not self.home:
-            self.lost_before_race, self.went_on = self.node.record.lost, False
+    async def take_turn(self, end_seq: int) -> None:
+        """Let the concurrent waits of a rerun end in the order in which their work did."""
+        loop = self.services.loop
+        if self._turns is None:
+            self._turns = []
+            loop.start(self._give_turns)
+        self._turns.append((end_seq, flag := loop.flag()))
+        await flag.wait()
 
-    def wait_was_cancelled(self, id: str, failures_before: int) -> None:
+    async def _give_turns(self) -> None:
+        try:
+            await self.services.loop.pause()
+        finally:
+            turns, self._turns = self._turns or [], None
+            for _, flag in sorted(turns, key=lambda turn: turn[0]):
+                self.services.loop.wake(flag)
+
+    @property
+    def in_side_task(self) -> bool:
+        """Whether the running task is another than the one that runs the code itself."""
+        return self.services.loop.current_task() is not self.home
+
+    def wait_ended(self) -> None:
+        """Note a wait that has given its result, and so may have won a race."""
+        self.waits_ended += 1
+        self.has_raced = self.has_raced or self.in_side_task
+
+    def wait_was_cancelled(self, id: str, ended_before: int) -> None:
         """Store the loser of a race, or note a deadline that has struck unseen."""
-        # A task group cancels its other waits when one fails, and a replay does the same.
-        if self.cancelled or self.over or self.failures_seen != failures_before or not self.reruns:
+        if self.cancelled or self.over or not self.reruns:
             return
-        node, loop = self.node, self.services.loop
-        if self.lost_before_race is not None and loop.current_task() is not self.home:
-            self.services.table.save(
-                node, transitions.lose_waits(node.record, (*node.record.lost, id))
-            )
-        elif not loop.sees_deadlines:
+        node, (failed_at, failed) = self.node, self.last_failure
+        if failed_at > ended_before and failed.rpartition("/")[0] != node.record.id:
+            return  # A stranger can be retried unseen, and then nothing would cancel this again.
+        if self.waits_ended > ended_before or (self.has_raced and self.in_side_task):
+            lost = node.record.lost
+            self.firm_losses = len(lost) if self.firm_losses is None else self.firm_losses
+            lost += ((id, failed),)
+            self.services.table.save(node, transitions.lose_waits(node.record, lost))
+        elif not self.services.loop.sees_deadlines:
             self.wait_was_cut = True
 
     async def lose(self, id: str) -> None:

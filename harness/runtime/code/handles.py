@@ -31,13 +31,19 @@ class Waiting(Protocol):
     node: Node
     space: Space
     to_lose: list[str] | None
-    failures_seen: int
+    waits_ended: int
+    last_failure: tuple[int, str]
 
+    @property
+    def is_rerun(self) -> bool: ...
+    @property
+    def in_side_task(self) -> bool: ...
     def check_wait(self, handles: "Handles") -> bool: ...
     def begin_wait(self, id: str) -> None: ...
     def end_wait(self, id: str) -> None: ...
     def wait_ended(self) -> None: ...
-    def wait_was_cancelled(self, id: str, failures_before: int) -> None: ...
+    def wait_was_cancelled(self, id: str, ended_before: int) -> None: ...
+    async def take_turn(self, end_seq: int) -> None: ...
     async def lose(self, id: str) -> None: ...
     def mismatch(self, error: KeyConflict, by_model: bool) -> KeyConflict: ...
 
@@ -111,7 +117,8 @@ class Handles:
         try:
             if code is None:
                 return loading.outcome_of(record, ending, codec, self)
-            code.failures_seen += ending.code is not None
+            if ending.code is not None:
+                code.last_failure = code.waits_ended, record.id
             whole = record.seq <= self._writer.opening_seq
             return loading.outcome_of(
                 record, ending, codec, self, whole=whole, as_it_ended=code.space == "body"
@@ -138,7 +145,9 @@ class Handles:
             record = record or (self._table.existing(id) if node is None else node.record)
             if not (at_hand := node is None and record.ended_ms is not None):
                 record = await self._until_ended(record, code)
-        if at_hand and self._at_hand.is_full():  # As in the replay of a long loop.
+        if at_hand and code is not None and code.is_rerun and code.in_side_task:
+            await self._cancellably(code.take_turn(record.end_seq), id, code)
+        elif at_hand and self._at_hand.is_full():  # As in the replay of a long loop.
             await self._cancellably(self._loop.pause(), id, code)
         if code is not None:
             code.wait_ended()
@@ -146,16 +155,16 @@ class Handles:
 
     async def _cancellably(self, step: Awaitable[T], id: str, code: Waiting | None) -> T:
         """Take a step of a wait for some work, in which that may lose a race."""
-        failures_before = code.failures_seen if code else 0
+        ended_before = code.waits_ended if code else 0
         try:
             return await step
         except BaseException as error:
             if code is not None and not isinstance(error, Exception):
-                code.wait_was_cancelled(id, failures_before)
+                code.wait_was_cancelled(id, ended_before)
             raise
 
     async def _until_ended(self, record: Record, code: Waiting | None) -> Record:
-        id, failures_before = record.id, code.failures_seen if code else 0
+        id, ended_before = record.id, code.waits_ended if code else 0
         if self.readying and record.ended_ms is None and self._loop.current_task() in self.readying:
             raise HarnessError(
                 f"no work runs until each lifespan has come to its `yield`, so this one would wait "
@@ -185,7 +194,7 @@ class Handles:
                 if code is not None:
                     code.end_wait(id)
             if code is not None and not isinstance(error, Exception):
-                code.wait_was_cancelled(id, failures_before)
+                code.wait_was_cancelled(id, ended_before)
             raise
         if waiter.record is None:
             self._life.check_alive()

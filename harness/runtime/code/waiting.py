@@ -236,7 +236,7 @@ class WaitingContext(Keyed):
         try:
             return await self._ended(handle)
         except BaseException:
-            if handle.id in self.node.record.lost[losses:]:
+            if handle.id in dict(self.node.record.lost[losses:]):
                 self._put_back(node.record)
             raise
         finally:

@@ -99,7 +99,7 @@ class Lifecycle:
             await self._enter_lifespans()
             self._schedules.on_new_code()
         # Ahead of the timers, so that a signal which was sent in time beats its timeout.
-        await self._listener.apply_all()
+        await self._listener.apply_backlog()
         runner.registry.on_change = self._on_new_code
         if runner.registry.definitions is not planned_for:  # A lifespan has installed some.
             runner.scheduler.on_new_code(set())

@@ -40,12 +40,13 @@ class Listener:
         self._runner, self._operations, self._store = runner, operations, runner.store
         self._pruning, self._eraser = pruning, pruning.eraser
         self._applied: list[int] = []  # The numbers of the commands that are to be dropped.
+        self._took_all = False  # Whether the last lot was all that waited.
 
     async def listen(self) -> None:
         """Apply commands as they come, until this is cancelled."""
         runner, loop = self._runner, self._runner.loop
         while not runner.life.is_over:
-            if prunes := await self.apply_all(lingers=not loop.virtual):
+            if prunes := await self._apply_all(lingers=not loop.virtual):
                 number, command = prunes[0]
                 with suppress(Closing):  # The next runner goes on with it.
                     self._reply(command, await self._reply_to(command))
@@ -57,8 +58,14 @@ class Listener:
                 patience = math.inf if loop.virtual else _BELL_PATIENCE_SECONDS
                 await loop.wait_readable(self._store.doorbell, patience)
 
-    async def apply_all(self, *, lingers: bool = False) -> list[tuple[int, commands.Prune]]:
-        """Apply the commands that are waiting now, except the slow prunes, which it gives.
+    async def apply_backlog(self) -> None:
+        """Apply the commands that are waiting now, however many more keep coming."""
+        await self._apply_all(only_backlog=True)
+
+    async def _apply_all(
+        self, *, lingers: bool = False, only_backlog: bool = False
+    ) -> list[tuple[int, commands.Prune]]:
+        """Apply commands until there are none, except the slow prunes, which it gives.
 
         With `lingers`, it also waits a moment for more.
         """
@@ -70,6 +77,8 @@ class Listener:
                 if not self._applied:
                     return prunes
                 await self.drop_applied()
+                if only_backlog and self._took_all:
+                    break
         return []
 
     async def _apply_burst(self, until: float) -> list[tuple[int, commands.Prune]]:
@@ -126,6 +135,10 @@ class Listener:
         self, waiting: list[tuple[int, str]], seen: set[str | None]
     ) -> list[tuple[int, Command | None]]:
         """Each command, or None for one that is just to be dropped. `seen` has replies' streams."""
+        store, bytes_max = self._store, 4 * sum(len(text) for _, text in waiting)
+        self._took_all = (
+            len(waiting) < store.COMMANDS_AT_ONCE and bytes_max < store.COMMAND_BYTES_AT_ONCE
+        )
         firsts: dict[str | None, tuple[int, Command]] = {}
         for number, text in waiting:
             try:
@@ -202,7 +215,7 @@ class Listener:
         chars_max = self._runner.bounds.key_chars_max
         scope = forgetting.scope_of(command.streams, command.keys, chars_max)
         seconds = command.older_than_seconds
-        return (await self._pruning.prune(seconds, scope, breathe=self.apply_all)).records
+        return (await self._pruning.prune(seconds, scope, breathe=self.apply_backlog)).records
 
     async def _change(self, command: commands.Change) -> Any:
         definition = self._runner.registry.definitions.get(command.name)
