@@ -42,6 +42,7 @@ __all__ = [
     "looks_secret",
     "needs_extra",
     "redact",
+    "root_of",
     "schema_of",
     "seconds_of",
     "storable",
@@ -51,6 +52,11 @@ __all__ = [
 def current_context() -> Context | None:
     """The context of the phase, tool, hook or handler that is running, if any is."""
     return cast("Context | None", current.get())
+
+
+def root_of(ctx: Context) -> Record:
+    """The record of the root above running code, committed or not. Its status may be old."""
+    return cast(RunningContext, ctx).node.root
 
 
 class Keys:

@@ -23,13 +23,14 @@ from harness.rules.commands import (
     starts_of,
 )
 from harness.rules.invariants import decode_record
-from harness.rules.records import BACKUP, RESTORED, Event, Queued, Record, encode_record
+from harness.rules.records import BACKUP, RESTORED, RUNS, Event, Queued, Record, encode_record
 
 __all__ = [
     "BACKUP",
     "FORMAT",
     "REPLIES",
     "RESTORED",
+    "RUNS",
     "Apart",
     "Ask",
     "Backend",

@@ -94,6 +94,8 @@ class Store(Reader):
     """Where slots and exclusive keys come from, if other runners share them."""
     drops_later = False
     """Whether `drop_commands` waits for nothing, and they are gone by the next commit."""
+    outlives_close = False
+    """Whether a worker has it, which gives it up after the harness has called `close`."""
     seq_floor = 0
     """Each new `seq` is above this, so that no two partitions give out the same."""
     COMMANDS_AT_ONCE = 500

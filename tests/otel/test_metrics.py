@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from harness import Context, Extension, open_harness
 from harness.agent import Agent, Usage
 from harness.testing import ScriptedModel
-from harness_ext.otel import Telemetry
+from harness_ext.otel import Telemetry, census
 
 shop, old = Extension("shop"), Extension("old")
 
@@ -74,6 +74,21 @@ async def test_gauges_show_the_queue_its_age_blocked_work_and_doubt(tmp_path, me
             assert meters.values("queue.depth") == [4]
         assert meters.values("queue.depth") == [3]
     assert meters.values(*names) == []
+
+
+async def test_a_collection_counts_a_busy_journal_once(tmp_path, meters, monkeypatch):
+    count, counted = census.Figures.of, []
+
+    def count_while_work_comes(partition):
+        counted.append(figures := count(partition))
+        trio.from_thread.run(h.start, charge())
+        return figures
+
+    monkeypatch.setattr(census.Figures, "of", count_while_work_comes)
+    async with meters.open(tmp_path / "j.db", shop) as h:
+        for expected in range(3):
+            found = await trio.to_thread.run_sync(meters.values, "work.unfinished")
+            assert (found, len(counted)) == ([expected], expected + 1)
 
 
 async def test_commits_and_model_requests_are_measured(tmp_path, meters):

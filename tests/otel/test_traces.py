@@ -11,8 +11,14 @@ import trio
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.sdk.trace.sampling import (
+    Decision,
+    ParentBased,
+    ParentBasedTraceIdRatio,
+    SamplingResult,
+    StaticSampler,
+)
+from opentelemetry.trace import SpanKind, StatusCode, TraceState
 
 import harness.aio
 from harness import (
@@ -148,6 +154,35 @@ async def test_work_that_is_retried_in_place_never_has_one_span_id_twice(process
     assert "harness.reopened" in [event.name for event in process.spans[-1].events]
 
 
+async def test_a_retry_that_starts_over_stays_in_its_trace(process):
+    app = Extension("app")
+
+    @app.tool
+    async def refund() -> None:
+        pass
+
+    @app.task
+    class Sale(Task[None]):
+        @phase
+        async def sell(self, ctx: Context) -> Step[None]:
+            keys.add(ctx.idempotency_key)
+            await ctx.call(price("tea"))
+            raise ValueError("sold out")
+
+        async def abort(self, ctx: Context, reason: str) -> None:
+            await ctx.call(refund())
+
+    keys = set()
+    async with process.open(app) as h:
+        await (await h.start(Sale(), id="sale")).outcome()
+    async with process.open(app) as h:
+        await (await h.retry("sale", repeat_compensated=True)).outcome()
+    assert len(keys) == 2
+    first, further = process.named("task Sale")
+    assert further.parent.span_id == first.context.span_id
+    assert {span.context.trace_id for span in process.spans} == {first.context.trace_id}
+
+
 async def chat(process, **options):
     app = Extension("app")
     calls = [price("secret tea"), refuse("secret card")]
@@ -229,13 +264,13 @@ async def test_content_has_no_pictures_or_excluded_fields_and_is_bounded(process
 
 
 async def test_tracing_goes_on_after_a_failed_read(process, monkeypatch):
-    record_news = recorder.Recorder._record_news
+    record_page = recorder.Recorder._record_page
 
-    def fail_once(self, journal):
-        monkeypatch.setattr(recorder.Recorder, "_record_news", record_news)
+    def fail_once(self, journal, page):
+        monkeypatch.setattr(recorder.Recorder, "_record_page", record_page)
         raise JournalError("the connection dropped")
 
-    monkeypatch.setattr(recorder.Recorder, "_record_news", fail_once)
+    monkeypatch.setattr(recorder.Recorder, "_record_page", fail_once)
     monkeypatch.setattr(recorder, "_PAUSE_SECONDS", 0)
     async with process.open() as h:
         await h.call(price("tea"))
@@ -281,6 +316,37 @@ async def test_a_sampler_keeps_or_drops_whole_traces(tmp_path):
     assert {span.context.span_id for span in calls} == {span.parent.span_id for span in queries}
 
 
+async def test_all_of_a_trace_gets_what_the_sampler_says_of_its_roots_span(tmp_path):
+    class NoPrices(StaticSampler):
+        def should_sample(self, name, attributes, **others):
+            if name == "execute_tool price" and attributes["gen_ai.tool.name"] == "price":
+                return SamplingResult(Decision.DROP)
+            return SamplingResult(Decision.RECORD_AND_SAMPLE, None, TraceState([("ot", "th:8")]))
+
+    app = Extension("app")
+
+    @app.tool
+    async def headers() -> dict[str, str]:
+        return trace_metadata()
+
+    process = Process(tmp_path / "j.db", sampler=ParentBased(NoPrices(Decision.DROP)))
+    async with process.open(app) as h:
+        await h.call(price("tea"))
+        sent = await h.call(headers())
+    (span,) = process.spans
+    assert sent["tracestate"] == "ot=th:8" == span.context.trace_state.to_header()
+    assert sent["traceparent"].endswith("-03") and span.context.trace_flags == 3
+
+
+async def test_the_error_of_a_request_is_cut_like_any_text(process):
+    app = Extension("app")
+    clerk = app.add(Agent("clerk", model=ScriptedModel(ModelError("x" * 100_000))))
+    async with process.open(app, content=True) as h:
+        await (await h.start(clerk("Hello"))).outcome()
+    (request,) = process.named("chat scripted")
+    assert request.status.description.endswith("x[83,616 more characters]")
+
+
 async def test_an_exporter_that_hangs_and_then_raises_holds_up_no_work(process, caplog):
     stuck, released = threading.Event(), threading.Event()
 
@@ -299,6 +365,14 @@ async def test_an_exporter_that_hangs_and_then_raises_holds_up_no_work(process, 
         released.set()
     assert len(process.named("execute_tool price")) == 3
     assert "the collector is down" in caplog.text
+
+
+async def test_a_missing_provider_is_mentioned_once(tmp_path, caplog):
+    telemetry = Telemetry()
+    for name in "ab":
+        async with open_harness(tmp_path / name, telemetry):
+            pass
+    assert caplog.text.count("nothing is traced") == 1
 
 
 async def test_log_records_carry_the_task_id_even_with_no_provider(process, caplog):

@@ -41,10 +41,16 @@ def as_json(value: Any) -> str:
     return text if len(text) <= _ATTRIBUTE_CHARS_MAX else as_json(text)
 
 
+def cut(text: str) -> str:
+    """A text, or its start and how much more there was."""
+    more = len(text) - _TEXT_CHARS_MAX
+    return f"{text[:_TEXT_CHARS_MAX]}[{more:,} more characters]" if more > 0 else text
+
+
 def _trimmed(value: Any) -> Any:
     match value:
-        case str() if len(value) > _TEXT_CHARS_MAX:
-            return f"{value[:_TEXT_CHARS_MAX]}[{len(value) - _TEXT_CHARS_MAX:,} more characters]"
+        case str():
+            return cut(value)
         case {"type": "image" | "document" | "audio", "data": str(), **rest}:
             return {"type": value["type"], **_trimmed(rest)}
         case dict():

@@ -38,36 +38,42 @@ MILESTONES = (
 _PLAIN_DETAILS = ("phase", "waiting", "abort", "held")
 
 
+def of_start(record: Record) -> tuple[str, Attributes]:
+    """The name of some work's span, and the attributes that are known before it has ended."""
+    operation = str(record.kind)
+    about: Attributes = {"harness.task.id": record.id}
+    if conversation := record.kind == "task" and conversation_of(record):
+        operation = about["gen_ai.operation.name"] = "invoke_agent"
+        about |= {"gen_ai.agent.name": record.name, "gen_ai.conversation.id": conversation}
+    elif record.kind == "tool":
+        operation = about["gen_ai.operation.name"] = "execute_tool"
+        about |= {
+            "gen_ai.tool.name": record.name,
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.id": record.id,
+        }
+    return operation if record.name == operation else f"{operation} {record.name}", about
+
+
 def of_work(record: Record, shown_by: Definition | None) -> tuple[str, Attributes]:
     """The span of ended work. It has content only if there is a definition to read that with."""
-    ending = record.ending
-    about: Attributes = {
-        "harness.task.id": record.id,
+    ending, (name, about) = record.ending, of_start(record)
+    about |= {
         "harness.task.status": record.status,
         "harness.task.attempts": record.attempt,
         "harness.task.abort_reason": record.abort_reason,
         "harness.task.in_doubt": record.in_doubt or None,
         "error.type": ending and ending.code,
     }
-    operation, given, returned = str(record.kind), "harness.task.input", "harness.task.result"
-    if conversation := record.kind == "task" and conversation_of(record):
-        operation = about["gen_ai.operation.name"] = "invoke_agent"
-        about |= {"gen_ai.agent.name": record.name, "gen_ai.conversation.id": conversation}
-    elif record.kind == "tool":
-        operation = about["gen_ai.operation.name"] = "execute_tool"
+    given, returned = "harness.task.input", "harness.task.result"
+    if record.kind == "tool":
         given, returned = "gen_ai.tool.call.arguments", "gen_ai.tool.call.result"
-        about |= {
-            "gen_ai.tool.name": record.name,
-            "gen_ai.tool.type": "function",
-            "gen_ai.tool.call.id": record.id,
-        }
     if shown_by is not None and record.has_code:
         # A hook may have changed a call's arguments, perhaps to take something out of them.
         changed = record.kind == "tool" and bytes(record.state) != b"null"
         about[given] = of_value(shown_by.input, record.state if changed else record.input)
         if ending and ending.status == "completed":
             about[returned] = of_value(shown_by.result, ending.value)
-    name = operation if record.name == operation else f"{operation} {record.name}"
     return name, _present(about)
 
 

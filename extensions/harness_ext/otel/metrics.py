@@ -1,19 +1,16 @@
 """Gauges of the work that waits or needs a person, and measures of commits and model requests."""
 
 import functools
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
-import attrs
-
-from harness import Harness, JournalError
+from harness import Harness
 from harness.agent import Exchange
 from harness.extend import needs_extra
-from harness.journal import Reader
 from harness_ext.otel import conventions
+from harness_ext.otel.census import Census
 
 with needs_extra("otel"):
     from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
@@ -24,34 +21,13 @@ _COMMIT_BUCKETS_SECONDS = [0.0001 * 2**n for n in range(17)]
 _REQUEST_BUCKETS_SECONDS = [0.01 * 2**n for n in range(14)]
 
 
-@attrs.define
-class _Census:
-    """One journal's work, as of the event `seq`."""
-
-    seq: int = -1
-    counts: Counter[str] = attrs.field(factory=Counter)
-    oldest_ms: dict[str, int] = attrs.field(factory=dict)
-
-    def update(self, journal: Reader) -> None:
-        """Count again, if anything has happened."""
-        if (seq := max((event.seq for event in journal.latest()), default=0)) == self.seq:
-            return
-        counts, oldest_ms = Counter[str](), dict[str, int]()
-        for record in journal.records(status=("unfinished", "failed", "aborted", "orphaned")):
-            counts["in doubt"] += record.in_doubt
-            if record.ended_ms is None and record.has_code:
-                counts[status := record.status] += 1
-                counts["unfinished"] += 1
-                oldest_ms[status] = min(record.created_ms, oldest_ms.get(status, 2**62))
-        self.seq, self.counts, self.oldest_ms = seq, counts, oldest_ms
-
-
 class Metrics:
-    """The instruments of one provider. Gauges cover all the harnesses that report to it."""
+    """The instruments of one provider. Gauges cover all the journals that report to it."""
 
     def __init__(self, provider: MeterProvider) -> None:
-        self._open: dict[Harness, _Census] = {}
-        self._lock = threading.Lock()
+        self._census = Census()
+        self._taken: tuple[Counter[str], Counter[str]] | None = None
+        self._served: set[str] = set()
         meter = provider.get_meter("harness")
         for name, what, unit, about in (
             ("harness.queue.depth", "pending", "{work}", "Tasks and calls that wait to begin"),
@@ -87,15 +63,14 @@ class Metrics:
 
     @contextmanager
     def watching(self, h: Harness) -> Iterator[None]:
-        """Include a harness, while it is open."""
+        """Include a harness that is open for the length of the block."""
         note: Callable[[float], object] = self._commits.record
-        self._open[h] = _Census()
-        h.on_commit.append(note)
-        try:
-            yield
-        finally:
-            h.on_commit.remove(note)
-            del self._open[h]
+        with self._census.including(h):
+            h.on_commit.append(note)
+            try:
+                yield
+            finally:
+                h.on_commit.remove(note)
 
     def note_request(self, exchange: Exchange, seconds: float, error: str | None) -> None:
         """Count an attempt at a model request, and its tokens."""
@@ -104,31 +79,21 @@ class Metrics:
         for name, count in conventions.tokens_of(exchange.usage).items():
             self._tokens[name].add(count, about | {"gen_ai.token.modality": "unknown"})
 
-    def _censuses(self) -> Iterator[tuple[Harness, _Census]]:
-        """On the thread that collects, with a reader of its own."""
-        with self._lock:
-            for h, census in self._open.copy().items():
-                try:
-                    with h.journal.reopen() as journal:
-                        census.update(journal)
-                except JournalError:
-                    if h in self._open:  # No figure is better than one that hides a journal.
-                        raise
-                else:
-                    yield h, census
+    def _figures(self, gauge: str) -> tuple[Counter[str], Counter[str]] | None:
+        """The gauges of one collection share a census. One that asks again begins the next."""
+        if gauge in self._served or not self._served:
+            self._served, self._taken = {gauge}, None
+            self._taken = self._census.take()
+        self._served.add(gauge)
+        return self._taken
 
     def _count(self, what: str, options: CallbackOptions) -> list[Observation]:
-        counts = [census.counts[what] for _, census in self._censuses()]
-        return [Observation(sum(counts))] if counts else []
+        return [Observation(taken[0][what])] if (taken := self._figures(what)) else []
 
     def _ages(self, options: CallbackOptions) -> list[Observation]:
-        ages_ms = Counter[str]()
-        for h, census in (found := [*self._censuses()]):
-            ages_ms |= Counter({status: h.now_ms() - ms for status, ms in census.oldest_ms.items()})
-        statuses = _STATUSES if found else ()
-        return [
-            Observation(ages_ms[each] / 1000, {"harness.task.status": each}) for each in statuses
-        ]
+        if (taken := self._figures("ages")) is None:
+            return []
+        return [Observation(taken[1][it] / 1000, {"harness.task.status": it}) for it in _STATUSES]
 
 
 _of_provider: WeakKeyDictionary[MeterProvider, Metrics] = WeakKeyDictionary()

@@ -4,19 +4,20 @@ import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, closing, nullcontext
+from contextlib import AsyncExitStack
 
 from harness import Context, DefinitionError, Extension, Harness
 from harness.agent import Exchange, ModelMessage, around_request
-from harness.extend import needs_extra, redact
+from harness.extend import needs_extra, redact, root_of
 from harness_ext.otel import conventions
+from harness_ext.otel.content import cut
+from harness_ext.otel.courier import Courier, harmless
 from harness_ext.otel.logs import add_task_ids_to_logs
 from harness_ext.otel.metrics import Metrics, metrics_of
-from harness_ext.otel.recorder import Recorder, harmless
-from harness_ext.otel.traces import W3C
+from harness_ext.otel.recorder import Recorder
+from harness_ext.otel.traces import W3C, Traces
 
 with needs_extra("otel"):
-    import anyio
     from opentelemetry import context, metrics, trace
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.trace import Tracer
@@ -54,6 +55,8 @@ class Telemetry(Extension):
             raise DefinitionError(f"`content` must be True or False, not {content!r}")
         self._provider, self._content = provider, content
         self._recorders: dict[Harness, Recorder] = {}
+        self._traces: Traces | None = None
+        self._courier, self._has_warned = Courier(), False
         self._meter_provider = meter_provider
         self._metrics: Metrics | None = None
         add_task_ids_to_logs()
@@ -63,35 +66,36 @@ class Telemetry(Extension):
         around_request(self)(self._measure_request)
 
     async def _record(self, h: Harness) -> AsyncIterator[None]:
-        tracer = trace.get_tracer("harness", tracer_provider=self._provider)
+        async with AsyncExitStack() as held:
+            with harmless():
+                self._find_providers()
+            if self._metrics is not None:
+                with harmless():
+                    held.enter_context(self._metrics.watching(h))
+            if self._traces is not None:
+                with harmless():
+                    recorder = Recorder(h, self._traces, self._courier, self._content)
+                    await held.enter_async_context(recorder.following(h))
+                    self._recorders[h] = recorder
+                    held.callback(self._recorders.pop, h)
+            yield
+
+    def _find_providers(self) -> None:
+        if self._traces is None:
+            tracer = trace.get_tracer("harness", tracer_provider=self._provider)
+            self._traces = Traces(tracer) if isinstance(tracer, Tracer) else None
         meters = self._meter_provider or metrics.get_meter_provider()
         if self._meter_provider or isinstance(meters, MeterProvider):
             self._metrics = metrics_of(meters)
-        elif not isinstance(tracer, Tracer):
+        elif self._traces is None and not self._has_warned:  # A worker opens many journals.
+            self._has_warned = True
             log.warning("nothing is traced: set the SDK's TracerProvider before `open_harness`")
-        with self._metrics.watching(h) if self._metrics else nullcontext():
-            async with self._tracing(h, tracer) if isinstance(tracer, Tracer) else nullcontext():
-                yield
-
-    @asynccontextmanager
-    async def _tracing(self, h: Harness, tracer: Tracer) -> AsyncIterator[None]:
-        recorder = self._recorders[h] = Recorder(h, tracer, self._content)
-        try:
-            with closing(recorder):
-                async with anyio.create_task_group() as group:
-                    group.start_soon(recorder.follow)
-                    yield
-                    group.cancel_scope.cancel()
-                with harmless():
-                    await recorder.catch_up()
-        finally:
-            del self._recorders[h]
 
     def _make_current(self, ctx: Context) -> Iterator[None]:
         if (recorder := self._recorders.get(ctx.harness)) is None:
             yield
             return
-        token = context.attach(recorder.trace_of(ctx).inside(ctx.id))
+        token = context.attach(recorder.traces.of(root_of(ctx)).inside(ctx.id))
         try:
             yield
         finally:
@@ -118,7 +122,7 @@ class Telemetry(Extension):
         if recorder is not None:
             with harmless():
                 about = conventions.of_request(exchange) | {"harness.task.id": ctx.id}
-                span = recorder.tracer.start_span(
+                span = recorder.traces.tracer.start_span(
                     f"chat {exchange.model.name}",
                     kind=trace.SpanKind.CLIENT,
                     attributes=about,
@@ -132,7 +136,8 @@ class Telemetry(Extension):
             return reply
         except BaseException as error:
             span.set_attribute("error.type", type(error).__name__)
-            span.set_status(trace.StatusCode.ERROR, redact(str(error)) if self._content else None)
+            why = cut(redact(str(error))) if self._content else None
+            span.set_status(trace.StatusCode.ERROR, why)
             raise
         finally:
             context.detach(token)

@@ -6,15 +6,16 @@ have named that span as a parent.
 
 import copy
 import hashlib
-from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from harness.extend import needs_extra
 from harness.journal import Event, Record
+from harness_ext.otel import conventions
 
 with needs_extra("otel"):
     from opentelemetry import trace
@@ -24,6 +25,7 @@ with needs_extra("otel"):
     from opentelemetry.sdk.trace.sampling import Decision
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+_ROOTS_KEPT = 10_000
 W3C = TraceContextTextMapPropagator()
 _next_ids: ContextVar[trace.SpanContext] = ContextVar("next_ids")
 
@@ -59,29 +61,44 @@ class _Ids(IdGenerator):
     def generate_trace_id(self) -> int:
         return _next_ids.get().trace_id
 
+    def is_trace_id_random(self) -> bool:
+        return True  # It is a hash of a random salt.
+
 
 class Traces:
     """Finds the trace of some work, and starts the work's span in it."""
 
     def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
         # The API can't choose a span's id. A copy leaves the application's provider as it is.
         self._tracer = copy.copy(tracer)
         self._tracer.id_generator = _Ids()
+        self._recent: dict[tuple[str, str], Trace] = {}
 
-    def of(self, root_key: str, name: str, metadata: Mapping[str, Any]) -> Trace:
-        """The trace of a root, from its idempotency key, its name and its metadata."""
-        carrier = {key: value for key, value in metadata.items() if isinstance(value, str)}
-        above = W3C.extract(carrier, Context())
-        host = trace.get_current_span(above).get_span_context()
-        trace_id = host.trace_id if host.is_valid else _number(root_key, 16)
-        decision = self._tracer.sampler.should_sample(above, trace_id, name).decision
-        sampled = decision is Decision.RECORD_AND_SAMPLE
-        return Trace(root_key, above, trace_id, trace.TraceFlags(sampled), host.trace_state)
+    def of(self, root: Record) -> Trace:
+        """The trace of a root. Any thread may call this."""
+        if (found := self._recent.get(key := (root.salt, root.id))) is None:
+            if len(self._recent) >= _ROOTS_KEPT:
+                self._recent.clear()
+            found = self._recent[key] = self._find(root)
+        return found
 
-    def of_record(self, root: Record) -> Trace:
-        """The trace of a stored root."""
+    def _find(self, root: Record) -> Trace:
+        # A retry that starts over gives the root a new key, and its trace must stay the same.
+        key = replace(root, era=0).idempotency_key(root)
         metadata = msgspec.json.decode(root.metadata) or {}
-        return self.of(root.idempotency_key(root), root.name, metadata)
+        above = W3C.extract({k: v for k, v in metadata.items() if isinstance(v, str)}, Context())
+        host = trace.get_current_span(above).get_span_context()
+        trace_id = host.trace_id if host.is_valid else _number(key, 16)
+        # As the SDK will ask about the root's own span, so that all below it get the same answer.
+        name, about = conventions.of_start(root)
+        answer = self.tracer.sampler.should_sample(
+            above, trace_id, name, trace.SpanKind.INTERNAL, about, ()
+        )
+        flags = trace.TraceFlags.SAMPLED * (answer.decision is Decision.RECORD_AND_SAMPLE)
+        if not host.is_valid or host.trace_flags.random_trace_id:
+            flags |= trace.TraceFlags.RANDOM_TRACE_ID
+        return Trace(key, above, trace_id, trace.TraceFlags(flags), answer.trace_state)
 
     def start(
         self, within: Trace, record: Record, name: str, about: dict[str, Any], again: Event | None

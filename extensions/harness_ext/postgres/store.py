@@ -91,8 +91,6 @@ class PostgresStore(PostgresReader, Recalling):
         self.commits = 0
         self.was_passed = row.was_passed
         """Whether this owner passed it on before, and nobody who could run it has taken it."""
-        self.outlives_close = False
-        """Whether its claimant calls `release`, after the harness has called `close`."""
         self.doorbell = lease.bell.descriptor
         self.is_migrated = row.format == FORMAT
         self._writes = True

@@ -227,6 +227,9 @@ class Lifecycle:
                 lifespan.job.cancel()
         while runner.supervisor.executing:
             await runner.supervisor.next_idle().wait()
+        if self._lifespans:  # One that follows the journal must find all that has happened.
+            with suppress(JournalError):
+                await runner.barrier.durable()
         for lifespan in reversed(self._lifespans.values()):
             lifespan.stop.set()
             await lifespan.gone.wait()
