@@ -196,6 +196,36 @@ async def test_work_that_queued_before_its_waiter_had_a_slot_borrows_it(
         assert [await each.result() for each in handles] == [100, 2, 2]
 
 
+async def test_a_cycle_through_the_lookup_of_an_aborted_call_is_refused(
+    opened, ext, autojump_clock
+):
+    one = Limit(1)
+
+    @ext.tool(limit=one)
+    async def charge() -> str:
+        await anyio.sleep_forever()
+
+    @charge.reconcile(after=1)
+    async def find(ctx, call) -> str:
+        return "paid"
+
+    @ext.tool(replay="safe", exclusive=lambda args: "key")
+    async def order(ctx: Context, pays: bool) -> None:
+        if pays:
+            await ctx.start(charge(), timeout=2).outcome()
+
+    @ext.tool(replay="safe", limit=one)
+    async def audit(ctx: Context) -> str:
+        return (await ctx.start(order(False)).outcome()).message
+
+    async with opened(ext) as h:
+        paying = await h.start(order(True), id="o")
+        with anyio.fail_after(60):
+            assert "never end: " in await (await h.start(audit(), at=1)).result()
+            await paying.result()
+        assert h.record("o/1").effect == "certain"
+
+
 async def test_a_runner_with_a_cycle_is_not_idle(opened, ext):
     @ext.tool(replay="safe", exclusive=lambda args: args.account)
     async def pay(ctx: Context, account: str, to: str = "") -> None:
