@@ -26,6 +26,7 @@ from harness import (
     phase,
 )
 from harness.journal import open_inbox, open_reader
+from harness.runtime.host.erasing import Eraser
 from harness_ext.postgres import Worker, journals
 from tests.postgres.server import execute
 
@@ -363,6 +364,30 @@ async def test_a_worker_finishes_pruning_a_journal_before_it_lets_go(url):
         client.start(nothing(), id="new")
         async with working(url, app, retain=86_400):
             await until(lambda: [record.id for record in reader.records()] == ["new"])
+
+
+async def test_a_deletion_that_a_drain_cuts_off_is_finished_by_the_next_worker(url, monkeypatch):
+    app, worker, delete_tree = Extension("app"), Worker(url), Eraser._delete_tree
+
+    @app.tool(replay="safe")
+    async def nothing() -> None: ...
+
+    async def drain_instead(eraser, top):
+        monkeypatch.setattr(Eraser, "_delete_tree", delete_tree)
+        await until(lambda: not listed(url)["commands"])
+        worker.drain()
+        await anyio.sleep_forever()
+
+    async with open_harness(url, app) as h:
+        await h.call(nothing(), id="private")
+    monkeypatch.setattr(Eraser, "_delete_tree", drain_instead)
+    with connect(url) as client, open_reader(url) as reader:
+        deleted = client.delete("private")
+        await worker.run()
+        assert reader.record("private") and listed(url)["state"] == "due"
+        async with working(url):
+            assert await wait(deleted.reply) is True
+        assert reader.record("private") is None
 
 
 def test_extensions_that_clash_are_refused_before_any_journal_is_claimed(url):

@@ -224,8 +224,8 @@ BEGIN
     ELSIF NOT EXISTS (
         SELECT FROM harness.tasks WHERE journal = _journal AND status = 'unfinished'
     ) AND NOT EXISTS (
-        SELECT FROM harness.events WHERE journal = _journal AND stream = '@schedules'
-            AND harness.head(stream) = '@schedules' AND detail != 'null'
+        SELECT FROM harness.events WHERE journal = _journal AND stream IN ('@schedules', '@erasing')
+            AND harness.head(stream) IN ('@schedules', '@erasing') AND detail != 'null'
     ) THEN
         _due := NULL;
         _passed := false;
