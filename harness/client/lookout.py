@@ -4,6 +4,7 @@ import os
 import select
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
@@ -27,6 +28,8 @@ from harness.rules.commands import Reply, decode_reply, reply_stream
 _PAUSES = 0.001, 0.02
 _PAUSES_WITH_CHIME = 0.02, 0.1
 _SECONDS_FOR_EACH_WAITER = 0.00005
+# A server isn't asked about new work until this share of the shortest recent wait has passed.
+_RIPE_SHARE, _RIPE_SECONDS_MAX, _WAITS_KEPT = 0.8, 0.05, 16
 _DOUBT_SECONDS = 1
 _ERASURE_SECONDS_MAX = 3600
 GONE = Reply(
@@ -59,6 +62,8 @@ class Waiter:
     looked_at: object = None  # The journal's revision when it was last looked for.
     command: Sent | None = None  # The one whose reply it has yet to see.
     is_dropped: bool = False  # That command has left the inbox.
+    began: float | None = None  # Only for a wait whose length says how long the next may be.
+    ripe_at: float = 0  # Until then, it isn't looked for.
 
 
 class ForReply(Waiter):
@@ -98,10 +103,15 @@ class Lookout:
         self._nudge: int | None = None  # The pipe that wakes the thread, while there is one.
         self._has_newcomers = False
         self._inbox_due_at = 0.0
+        self._waits = deque([0.0], _WAITS_KEPT)
 
     def add(self, waiter: Waiter) -> None:
         """Begin to look for something."""
         with self._lock:
+            if self._path is None and waiter.command and isinstance(waiter, ForEnd):
+                waiter.began = time.monotonic()
+                seconds = min(_RIPE_SHARE * min(self._waits), _RIPE_SECONDS_MAX)
+                waiter.ripe_at = min(waiter.began + seconds, waiter.deadline)
             if self._nudge is None:
                 nudged, self._nudge = os.pipe()
                 trio.lowlevel.start_thread_soon(lambda: self._run(nudged), lambda _: None)
@@ -129,14 +139,23 @@ class Lookout:
                         self._nudge = None
                         return
                 ear.listen()  # Ahead of the look, so that no commit falls between the two.
-                if self._serve(waiters) or has_newcomers:
+                now = time.monotonic()
+                if not (ripe := [waiter for waiter in waiters if waiter.ripe_at <= now]):
+                    news_at = min(waiter.ripe_at for waiter in waiters)
+                    _pause(nudged, ear, news_at - now)
+                    continue
+                if self._serve(ripe) or has_newcomers:
                     news_at = time.monotonic()
                 if self._path is None:  # Each look costs a server some time for each waiter.
                     time.sleep(min(_PAUSES[1], (len(waiters) - 1) * _SECONDS_FOR_EACH_WAITER))
                 if self._waiters:
                     now, due = time.monotonic(), min(waiter.deadline for waiter in waiters)
                     least, most = _PAUSES if ear.descriptor is None else _PAUSES_WITH_CHIME
-                    _pause(nudged, ear, min(least + (now - news_at) / 10, most, max(0, due - now)))
+                    _pause(
+                        nudged,
+                        ear,
+                        min(least + max(0, now - news_at) / 10, most, max(0, due - now)),
+                    )
 
     def _serve(self, waiters: list[Waiter]) -> bool:
         """Look once, and end the waits that are over. True if there were any."""
@@ -153,6 +172,7 @@ class Lookout:
         over = [waiter for waiter in waiters if waiter in found or waiter.deadline <= began]
         with self._lock:
             self._waiters.difference_update(over)
+            self._waits.extend(began - each.began for each in found if each.began)
         settle((waiter.found, found.get(waiter)) for waiter in over)
         return bool(over)
 

@@ -19,6 +19,7 @@ from harness.define.errors import BadValue, HarnessError
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.policies import Duration
+from harness.define.values import storable
 from harness.journal import Reader, Record, browsing
 from harness.rules import commands, keys, loading, transitions
 from harness.rules.commands import Reply
@@ -168,7 +169,7 @@ class Remote:
 
     async def coming(self, wanted: Callable[[Record], bool], text: str) -> list[queued.Queued]:
         """The wanted work whose start is queued, oldest first. Its command holds `text`."""
-        texts = await self.link.queued(msgspec.json.encode(text).decode()[1:-1])
+        texts = await self.link.queued(msgspec.json.encode(storable(text)).decode()[1:-1])
         if not texts:
             return []
         every = await self.link.run(lambda: queued.starts_in(texts, self.definitions))

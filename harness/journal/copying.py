@@ -4,14 +4,17 @@ import itertools
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
+from msgspec import DecodeError
 from msgspec.structs import replace
 
 from harness.define.errors import JournalBusy, JournalError
 from harness.journal.locations import Location, open_draft, open_reader, open_store, partitions_of
 from harness.journal.reader import Move, Reader
 from harness.journal.store import Batch, Store
+from harness.rules.commands import decode_command, encode_command
+from harness.rules.partitions import EVERYWHERE
 from harness.rules.records import BACKUP, RESTORED, Event
 
 _RECORDS_AT_ONCE = 2000
@@ -35,7 +38,7 @@ def copy_journal(open_source: Callable[[], Reader], to: Location) -> None:
             for batch in _contents(source):
                 draft.add(batch)
             if len(source.partitions()) > 1:  # A commit may have posted one in between.
-                commands = source.pending_commands()
+                commands = _commands(source)
             draft.add(Batch(events=[next_entry(source, RESTORED, BACKUP)]))
         draft.publish(commands, None)
 
@@ -64,12 +67,23 @@ def move_journal(journal: Location, to: Location) -> None:
                         draft.add(batch)
                     marked = True
                     owner.mark_moved(move)  # No command can come after this.
-                    draft.publish(source.pending_commands(), arrived)
+                    draft.publish(_commands(source), arrived)
             except JournalError as error:
                 if not marked:
                     raise
                 raise JournalError(f"{error}. Repeat the copy to finish the move") from error
         owner.mark_moved(replace(move, state="left"))
+
+
+def _commands(whole: Reader) -> list[str]:
+    """One for all partitions goes twice, since its reply from any of them would stop the first."""
+    texts, is_divided = [], len(whole.partitions()) > 1
+    for text in whole.pending_commands():
+        texts.append(text)
+        with suppress(DecodeError, RecursionError):
+            if is_divided and (command := decode_command(text)).uid.endswith(EVERYWHERE):
+                texts.append(encode_command(replace(command, uid=uuid.uuid4().hex + EVERYWHERE)))
+    return texts
 
 
 def _stopped(journal: Location) -> Store:

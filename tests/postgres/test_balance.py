@@ -98,7 +98,7 @@ def test_nothing_is_lost_or_repeated_when_rounds_fail(url, monkeypatch, stored):
     call, sizes = Wire.call, []
 
     async def fail_some(wire, given):
-        sizes.append(given[4].count(b",") + (given[4] != b"{}"))
+        sizes.append(given[3].count(b",") + (given[3] != b"{}"))
         fails = len(sizes) % 3 == 0
         rows = await call(wire, given) if stored or not fails else []
         if fails:

@@ -210,3 +210,15 @@ def test_long_texts_of_any_script_are_stored_as_they_are(url):
         store.stage(Batch({record.id: record for record in records}, signals=signals))
         store.commit()
         assert ([*store.records()][::-1], store.signals()) == (records, signals)
+
+
+@pytest.mark.parametrize("loss", ["commits = commits - 1", "epoch = 0, claimed = 0"])
+def test_a_command_is_kept_if_the_server_has_lost_the_commit_that_applied_it(database, loss):
+    with open_store(database) as store, closing(open_inbox(database)) as inbox:
+        inbox.put("first", "second")
+        [(first, _), (second, _)] = inbox.pending()
+        fill(store, "applied")
+        store.drop_commands([first])
+        execute(database, f"UPDATE harness.journals SET {loss}")
+        store.drop_commands([second])
+        assert inbox.pending() == [(second, "second")]

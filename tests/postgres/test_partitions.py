@@ -333,3 +333,13 @@ def test_the_count_is_stored_and_a_url_that_disagrees_is_refused(url):
     assert execute(url, rows) == [(before - 4,)]
     with pytest.raises(HarnessError, match="no journal"):
         open_reader(plain)
+
+
+@pytest.mark.parametrize("odd", ["a\0b", "a\ud800b"])
+async def test_a_name_that_no_store_holds_finds_nothing_and_fails_no_other_wait(url, odd):
+    async with working(url + "&partitions=2") as client, anyio.create_task_group() as group:
+        group.start_soon(client.watch(stream=odd).__anext__)
+        await client.call(place(), id=id_in(0))
+        assert await client.call(place(), id=id_in(1)) == 1
+        assert await client.list(name=odd) == []
+        group.cancel_scope.cancel()

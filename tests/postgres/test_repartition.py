@@ -9,8 +9,8 @@ import pytest
 
 from harness import BadValue, Call, JournalBusy, JournalError, Schedule, aio, connect, connect_async
 from harness.agent import conversation
-from harness.journal import open_reader, partitions
-from harness_ext.postgres import repartition
+from harness.journal import move_journal, open_reader, partitions
+from harness_ext.postgres import partitions_of, repartition
 from tests.postgres.market import (
     Add,
     Close,
@@ -199,3 +199,21 @@ def test_the_commands_see_one_journal(url):
     harness("delete", url, IDS[3])
     harness("delete", url, IDS[3], status=1)
     assert "removed 7 records" in harness("prune", url, "--older-than", "0s")
+
+
+def test_a_copy_finishes_an_erasure_that_only_some_partitions_have_applied(url):
+    async def story():
+        async with working(url + "&partitions=2") as client:
+            for id in IDS[:2]:
+                await client.call(place(), id=id)
+        async with connect_async(url) as client:
+            await client.erase(work=IDS[:2])
+        async with aio.open_harness(partitions_of(url)[0], market) as h:
+            await until(lambda: not h.journal.pending_commands())
+            await h.idle()
+        assert [*contents(url)[0]] == [IDS[1]]
+        move_journal(url, copy := f"{url}-2&partitions=2")
+        async with working(copy):
+            await until(lambda: not contents(copy)[0])
+
+    anyio.run(story)

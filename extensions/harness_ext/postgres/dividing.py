@@ -78,6 +78,7 @@ _AT_ONCE = 500
 def divide(connection: Connection, whole: int, journal: str, before: int, count: int) -> None:
     """Spread the rows of the first `before` partitions over `count`. The caller has them all."""
     connection.silence_seconds = SECONDS_MAX
+    connection.rows("SET LOCAL statement_timeout = 0")
     if before == 1:
         for first, how, second in _ties(connection, whole, journal):
             if partitions.key_of(first) != partitions.key_of(second):

@@ -146,9 +146,23 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Deletes commands that have been applied, each given as [journal, epoch, commits, [numbers]]. A
+-- server that has lost the commits which applied them keeps them, for the next owner.
+CREATE OR REPLACE FUNCTION harness.drop_applied(_applied json) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM harness.commands c USING (
+        SELECT j.id, json_array_elements_text(given -> 3)::bigint AS number
+        FROM json_array_elements(_applied) given, LATERAL (
+            SELECT id FROM harness.journals WHERE id = (given ->> 0)::bigint
+                AND epoch = (given ->> 1)::bigint AND commits >= (given ->> 2)::bigint OFFSET 0
+        ) j
+    ) applied WHERE c.journal = applied.id AND c.number = applied.number;
+END $$;
+
 -- Notifications carry the ids of journals for their owners, or nothing, for any worker.
 CREATE OR REPLACE FUNCTION harness.wake_all(_ids bigint[], _lease float8) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE _unowned bigint[];
 BEGIN
     _unowned := ARRAY(SELECT id FROM harness.journals WHERE id = ANY (_ids) AND owner IS NULL);

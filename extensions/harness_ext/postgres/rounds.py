@@ -29,8 +29,8 @@ COMMIT_BYTES_MAX = 2**20
 """A larger commit goes alone, so that no other journal waits for it."""
 _ROUND_BYTES_MAX = 4 * 2**20
 _REST_SECONDS = 1  # After a failure, for which each store is left to itself.
-_ROUND = f"SELECT * FROM harness.round({', '.join(f'${n}' for n in range(1, 17))})"
-_FORMATS = [int(n in (10, 16)) for n in range(1, 17)]  # Records and large values are in binary.
+_ROUND = f"SELECT * FROM harness.round({', '.join(f'${n}' for n in range(1, 16))})"
+_FORMATS = [int(n in (9, 15)) for n in range(1, 16)]  # Records and large values are in binary.
 _RARER = "forgotten", "erased", "dropped", "signals", "consumed", "posted"
 Done = Callable[[bool], object]
 
@@ -201,12 +201,11 @@ def _arguments(
             large.append({"journal": id, "seq": each.seq, "field": each.field})
             values.append((each.value or "").encode())
         events += [_Event(id, *astuple(event)) for event in part.events]
-    drops = [(store.id, number) for store in stores for number in store.mail.being_dropped]
+    drops = [it.applied(it.mail.being_dropped) for it in stores if it.mail.being_dropped]
     return [
         str(lease_seconds).encode(),
         b"t" if any(store.sync == "full" for store in commits) else b"f",
-        _array(id for id, _ in drops),
-        _array(number for _, number in drops),
+        _json(drops),
         _array(store.id for store in plain),
         _array(store.lease.epoch for store in plain),
         _array(store.commits + 1 for store in plain),
@@ -216,7 +215,7 @@ def _arguments(
         _json(events),
         _array(store.id for store in asking),
         _array(store.lease.epoch for store in asking),
-        _array(number for store in asking for number in store.mail.waiting),
+        _array(number for store in asking for number in [*store.mail.waiting]),
         _json(large),
         text_array(values),
     ]

@@ -32,7 +32,7 @@ $$;
 -- Drops commands, makes commits that are each fenced as in `harness.commit`, and gives the `mail`.
 -- Each commit that was made has a row with the number 0. A round is never sent twice.
 CREATE OR REPLACE FUNCTION harness.round(
-    _lease float8, _sync boolean, _drop_from bigint[], _drop bigint[],
+    _lease float8, _sync boolean, _applied json,
     _journals bigint[], _epochs bigint[], _numbers bigint[], _rarer json,
     _tasks json, _records text[], _events json,
     _mail_of bigint[], _mail_epochs bigint[], _known bigint[], _large json, _values text[]
@@ -44,9 +44,8 @@ BEGIN
     -- A server's own default mustn't weaken a commit, and one that asks for more is kept.
     PERFORM set_config('synchronous_commit', CASE WHEN NOT _sync THEN 'off'
         ELSE replace(current_setting('synchronous_commit'), 'off', 'on') END, true);
-    IF _drop != '{}' THEN
-        DELETE FROM harness.commands c USING unnest(_drop_from, _drop) given (journal, number)
-            WHERE c.journal = given.journal AND c.number = given.number;
+    IF _applied IS NOT NULL THEN
+        PERFORM harness.drop_applied(_applied);
     END IF;
     IF _journals != '{}' THEN
         WITH fenced AS (

@@ -28,6 +28,7 @@ _PAGE = f"""SELECT {Queries.RECORD} FROM harness.tasks WHERE journal = {{0}} AND
     ORDER BY seq LIMIT 200"""
 _REWRITE = """UPDATE harness.tasks SET record = new ->> 1, dormant_until_ms = (new ->> 2)::bigint
     FROM json_array_elements($2::json) new WHERE journal = $1 AND seq = (new ->> 0)::bigint"""
+_MIGRATION_SECONDS_MAX = 3600
 _REWRITE_BYTES_MAX = 32 * 2**20
 
 
@@ -54,6 +55,8 @@ def prepare(database: Database, *, migrate: bool) -> None:
             connection.rows("SELECT pg_advisory_xact_lock(hashtext('harness'))")
             connection.rows("SET LOCAL lock_timeout = '500ms'")
             if not is_ready(connection):
+                connection.silence_seconds = _MIGRATION_SECONDS_MAX  # It indexes all the rows.
+                connection.rows("SET LOCAL statement_timeout = 0")
                 if not (found := database.format):
                     _make_room(connection, database.server.name)
                 steps = [f"format-{step}.sql" for step in range(found + 1, FORMAT + 1)]

@@ -48,12 +48,11 @@ _DELETE_SECONDS_MAX = 3600
 # If a crash of the server undoes either of these, nothing is lost, so they wait for no disk.
 _UNSYNCED = "SET LOCAL synchronous_commit = off; "
 _RELEASE = f"""{_UNSYNCED}
-DELETE FROM harness.commands USING unnest({{5}}::bigint[], {{6}}::bigint[]) applied (id, n)
-    WHERE journal = id AND number = n;
+SELECT harness.drop_applied({{5}});
 SELECT harness.release(id, epoch, {{4}}, due, passed)
 FROM unnest({{0}}::bigint[], {{1}}::bigint[], {{2}}::float8[], {{3}}::boolean[])
     given (id, epoch, due, passed)"""
-_DROP = _UNSYNCED + "DELETE FROM harness.commands WHERE journal = {0} AND number = ANY ({1})"
+_DROP = _UNSYNCED + "SELECT harness.drop_applied({0})"
 
 
 class Claimed(NamedTuple):
@@ -220,7 +219,11 @@ class PostgresStore(PostgresReader, Recalling):
                 self.lease.has_news = True
 
     def drop_commands(self, numbers: list[int]) -> None:
-        self._database.write(_DROP, self.id, numbers)
+        self._database.write(_DROP, msgspec.json.encode([self.applied(numbers)]).decode())
+
+    def applied(self, numbers: list[int]) -> tuple[int, int, int, list[int]]:
+        """Some commands, as `harness.drop_applied` takes them."""
+        return self.id, self.lease.epoch, self.commits, numbers
 
     def release_space(self) -> bool:
         return False  # Autovacuum does that.
@@ -254,12 +257,12 @@ def release_all(partings: Sequence[tuple[PostgresStore, float | None, bool]]) ->
     # In one order for everybody, since each closes an inbox.
     stores, dues, passed = zip(*sorted(mine, key=lambda it: it[0].whole_id), strict=True)
     database, seconds = stores[0]._database, stores[0]._seconds
-    drops = [(store.id, number) for store in stores for number in store.undropped()]
+    drops = [store.applied(numbers) for store in stores if (numbers := store.undropped())]
     with ExitStack() as opened, suppress(JournalError, TimeoutError):
         for store in stores:
             database.keeper.drop(store.lease)
             opened.push(store._opened)
         fences = [store.id for store in stores], [store.lease.epoch for store in stores]
         spans = [None if due is None else float(due) for due in dues]
-        applied = [id for id, _ in drops], [number for _, number in drops]
-        database.write(_RELEASE, *fences, spans, [*passed], seconds, *applied, seconds=seconds)
+        applied = msgspec.json.encode(drops).decode()
+        database.write(_RELEASE, *fences, spans, [*passed], seconds, applied, seconds=seconds)

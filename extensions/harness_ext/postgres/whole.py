@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from harness import BadValue
+from harness.extend import storable
 from harness.journal import FORMAT, REPLIES, Event, NoJournal, Reader, Record, Reply, partitions
 from harness_ext.postgres.address import Place, Server
 from harness_ext.postgres.connection import Rows
@@ -92,9 +93,10 @@ class WholeReader(PostgresReader):
         def query() -> dict[str | None, list[int]]:
             if self._is_one():
                 return super(WholeReader, self).heads(streams)
-            named = [stream for stream in streams if stream is not None]
+            named = [storable(stream) for stream in streams if stream is not None]
             rows: Rows = self.rows(_LAST_SEQS, [_json(named)]) if named else []
-            return dict(rows + (self.rows(_LAST_SEQS_OF_ALL) if None in streams else []))
+            found = dict(rows + (self.rows(_LAST_SEQS_OF_ALL) if None in streams else []))
+            return {stream: found[stream and storable(stream)] for stream in streams}
 
         return self.read(query)
 
