@@ -63,7 +63,10 @@ class Context(Protocol[Deps]):
 
     @property
     def cancelled(self) -> bool:
-        """Whether an abort, a timeout or a close has asked this code to stop."""
+        """Whether an abort, a timeout or a close has asked this code to stop.
+
+        What a `def` tool returns after it has seen this true is not stored.
+        """
 
     @property
     def deps(self) -> Deps:

@@ -55,8 +55,7 @@ async def dawdle() -> None:
 @app.tool
 def plod(ctx: Context) -> str:
     ctx.harness.deps["loop"].call_soon_threadsafe(ctx.deps["began"].set)
-    while not ctx.cancelled:
-        threading.Event().wait(0.001)
+    ctx.deps["release"].wait(30)
     return "done anyway"
 
 
@@ -112,12 +111,14 @@ async def test_an_abort_and_a_timeout_reach_asyncio_code(path):
 
 @on_asyncio
 async def test_a_threads_result_is_kept_through_a_close(path):
-    async with aio.open_harness(path, app, deps=deps()) as h:
+    release = threading.Event()
+    async with aio.open_harness(path, app, deps=deps() | {"release": release}) as h:
         await h.start(plod(), id="p")
         await h.deps["began"].wait()
         with pytest.raises(JournalBusy):
             async with aio.open_harness(path):
                 pass
+        asyncio.get_running_loop().call_later(0.01, release.set)
     async with aio.open_harness(path, app) as h:
         assert await h.call(plod(), id="p") == "done anyway"
 

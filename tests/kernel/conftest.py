@@ -101,6 +101,27 @@ class Log(list):
             await anyio.sleep_forever()
 
 
+class Closing(threading.Event):
+    """Set once a close has begun, for a thread that mustn't learn of it from its context."""
+
+    def __init__(self, ext):
+        super().__init__()
+        self._watching = Log()
+
+        @ext.tool(name="watch_for_close")
+        async def watch() -> None:
+            try:
+                await self._watching.stall("began")
+            finally:
+                self.set()
+
+        self._watch = watch
+
+    async def watch(self, h):
+        await h.start(self._watch())
+        await self._watching.reaches("began")
+
+
 @asynccontextmanager
 async def open_until_crash(location, *extensions, **options):
     def lose_power(batch):

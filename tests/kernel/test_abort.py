@@ -332,7 +332,7 @@ async def test_a_result_that_a_thread_returns_despite_an_abort_is_kept(opened, e
     def transfer(ctx: Context) -> str:
         log.append("began")
         release.wait(30)
-        return f"sent, cancelled: {ctx.cancelled}"
+        return "sent"
 
     @transfer.on_abort
     async def undo(ctx, call, reason):
@@ -343,5 +343,5 @@ async def test_a_result_that_a_thread_returns_despite_an_abort_is_kept(opened, e
         await log.reaches("began")
         await handle.abort()
         release.set()
-        assert await handle.result() == "sent, cancelled: True"
+        assert await handle.result() == "sent"
     assert log == ["began"]

@@ -18,7 +18,7 @@ from harness import (
     phase,
 )
 from harness.journal import open_reader, open_store
-from tests.kernel.conftest import open_harness
+from tests.kernel.conftest import Closing, open_harness
 
 
 @pytest.fixture
@@ -102,11 +102,12 @@ async def test_a_closed_harness_releases_its_waiters_and_refuses_work(opened, ex
 async def test_the_journal_stays_locked_until_a_thread_returns_and_its_result_is_kept(
     opened, location, ext, log
 ):
+    closing = Closing(ext)
+
     @ext.tool
     def transfer(ctx: Context) -> str:
         log.append("began")
-        while not ctx.cancelled:
-            threading.Event().wait(0.001)
+        closing.wait(30)
         threading.Event().wait(0.05)
         with pytest.raises(JournalBusy):
             open_store(location)
@@ -115,6 +116,7 @@ async def test_the_journal_stays_locked_until_a_thread_returns_and_its_result_is
     async with opened(ext) as h:
         await h.start(transfer(), id="t")
         await log.reaches("began")
+        await closing.watch(h)
     async with opened(ext) as h:
         assert await h.call(transfer(), id="t") == "sent"
 
@@ -214,3 +216,56 @@ async def test_a_wrong_option_is_refused_before_a_file_is_made(opened, tmp_path,
         async with opened(**option):
             pass
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("told_by", ["cancelled", "call_blocking", "its owner's context"])
+@pytest.mark.parametrize(
+    ("stop", "replay", "expected"),
+    [
+        ("close", "safe", ("whole", None, False)),
+        ("close", "unsafe", (None, "interrupted", True)),
+        ("abort", "unsafe", (None, "aborted", True)),
+        ("timeout", "safe", (None, "timeout", False)),
+    ],
+)
+async def test_what_a_thread_returns_once_told_to_stop_is_not_its_result(
+    opened, ext, log, mock_clock, told_by, stop, replay, expected
+):
+    @ext.tool(replay="safe")
+    async def write() -> None:
+        await log.stall("began")
+
+    def load(ctx: Context) -> str:
+        if log:
+            return "whole"
+        if told_by == "call_blocking":
+            with pytest.raises(HarnessError):
+                ctx.call_blocking(write())
+        else:
+            log.append("began")
+            while not ctx.cancelled:
+                threading.Event().wait(0.001)
+        return "a part"
+
+    tool = ext.tool(replay=replay, timeout=5)(load)
+
+    @ext.tool(replay="safe", timeout=5)
+    async def owner(ctx: Context) -> str:
+        return await ctx.step("load", lambda: load(ctx), replay=replay)
+
+    async with opened(ext) as h:
+        handle = await h.start(owner() if "owner" in told_by else tool(), id="t")
+        await log.reaches("began")
+        if stop == "abort":
+            await handle.abort()
+        elif stop == "timeout":
+            mock_clock.jump(6)
+        if stop != "close":
+            await handle.outcome()
+    async with opened(ext) as h:
+        outcome = await (await h.handle("t")).outcome()
+        if "owner" in told_by:
+            step = await (await h.handle("t/1")).outcome()
+            assert (step.value, step.in_doubt) == (expected[0], expected[2])
+        else:
+            assert (outcome.value, outcome.code, outcome.in_doubt) == expected

@@ -1,11 +1,10 @@
 """Hooks run before a body is recorded as begun, and before its outcome is stored."""
 
-import time
-
 import anyio
 import pytest
 
 from harness import Blocked, Context, Extension, Failed, HarnessError, KeyConflict
+from tests.kernel.conftest import Closing
 
 
 @pytest.fixture
@@ -234,11 +233,12 @@ async def test_a_wrong_outcome_from_a_hook_fails_only_its_call(opened, ext, send
 
 
 async def test_a_threads_result_goes_through_its_hooks_even_in_a_close(opened, ext, log):
+    closing = Closing(ext)
+
     @ext.tool
     def transfer(ctx: Context) -> str:
         log.append("began")
-        while not ctx.cancelled:
-            time.sleep(0.001)
+        closing.wait(30)
         return "sent"
 
     @ext.after_tool
@@ -248,6 +248,7 @@ async def test_a_threads_result_goes_through_its_hooks_even_in_a_close(opened, e
     async with opened(ext) as h:
         await h.start(transfer(), id="t")
         await log.reaches("began")
+        await closing.watch(h)
     async with opened(ext) as h:
         assert await h.call(transfer(), id="t") == "SENT"
 

@@ -52,7 +52,7 @@ class Attempt(Job):
     _turns: list[tuple[int, Flag]] | None = None
 
     def __init__(self, services: Services, node: Node, definition: Definition) -> None:
-        self.cancelled = False
+        self.is_cancelled = False
         self.stop_worker = None
         self.awaiting: dict[str, int] = {}
         self.services = services
@@ -94,7 +94,7 @@ class Attempt(Job):
         except BaseException as raised:
             error = raised
             teardown = next(filter(services.loop.is_teardown, failures.leaves(raised)), None)
-            if teardown is not None and not self.cancelled:
+            if teardown is not None and not self.is_cancelled:
                 services.loop.on_error(teardown)
         self.over, self.home, node.attempt = True, None, None
         try:
@@ -206,7 +206,7 @@ class Attempt(Job):
     def cancel(self) -> None:
         if not self.over:
             self.services.supervisor.resume(self.node, self)
-            if self.cancelled and self.awaiting and self.stop_worker is not None:
+            if self.is_cancelled and self.awaiting and self.stop_worker is not None:
                 self.stop_worker()  # It caught the first one, and asyncio doesn't repeat that.
             super().cancel()
             for relay in self.relays or ():
@@ -219,7 +219,7 @@ class Attempt(Job):
 
     def check_active(self) -> None:
         """Refuse an operation from code that has ended, or has been told to."""
-        if self.over or self.cancelled or self.stopped:
+        if self.over or self.is_cancelled or self.stopped:
             why = "has ended" if self.over else "is being stopped"
             raise HarnessError(f"this code of {self.node.record.id} {why}, and can start nothing")
         if self.wait_was_cut:
@@ -273,7 +273,7 @@ class Attempt(Job):
 
     def wait_was_cancelled(self, id: str, ended_before: int) -> None:
         """Store the loser of a race, or note a deadline that has struck unseen."""
-        if self.cancelled or self.over or not self.reruns:
+        if self.is_cancelled or self.over or not self.reruns:
             return
         node, (failed_at, failed) = self.node, self.last_failure
         if failed_at > ended_before and failed.rpartition("/")[0] != node.record.id:

@@ -217,7 +217,7 @@ class ToolBody(Body):
         if not inspect.isawaitable(result):
             return result
         self._stayed_in_thread, self.home = False, self.services.loop.current_task()
-        if self.cancelled and inspect.iscoroutine(result):
+        if self.is_cancelled and inspect.iscoroutine(result):
             return result.close()
         return await result
 
@@ -232,7 +232,9 @@ class ToolBody(Body):
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         services, node, tool = self.services, self.node, self.definition
-        # A thread can't be stopped, so its result is real. Other code may have been cut short.
+        if self.cut_short and error is None:
+            error = HarnessError("it returned after it was told to stop, so it may not be done")
+        # An undisturbed thread's result is real. Other code may have been cut short.
         real = tool.in_thread and self._stayed_in_thread
         if error is None and (real or not (self.timed_out or self.stopped)):
             try:

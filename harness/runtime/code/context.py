@@ -55,6 +55,12 @@ class RunningContext(WaitingContext):
         return self.node.restarted or self.node.record.rerun
 
     @property
+    def cancelled(self) -> bool:
+        if cancelled := self.is_cancelled:
+            self.note_stop()
+        return cancelled
+
+    @property
     def deps(self) -> Any:
         return self.services.harness().deps
 

@@ -172,7 +172,7 @@ class AfterHooks(_Hooks):
         return outcome
 
     def settle(self, result: Any, error: BaseException | None) -> None:
-        if error is None and not self.cancelled:
+        if error is None and not self.is_cancelled:
             try:
                 self._keep(result)
                 return

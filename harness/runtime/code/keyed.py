@@ -24,6 +24,13 @@ class Keyed(Attempt):
 
     prefix = ""  # Its key space.
     position = 0
+    cut_short = False  # Whether its thread has learnt that it is to stop.
+
+    def note_stop(self) -> None:
+        """The running thread is told to stop. It may be a step's, that uses its owner's context."""
+        for code in (self, current.get()):
+            if isinstance(code, Keyed) and threading.get_ident() != self.services.loop.thread:
+                code.cut_short = True
 
     def named(self, key: str) -> str:
         """A named key as part of an id."""
@@ -53,7 +60,12 @@ class Keyed(Attempt):
             return await fn()
 
         self.relays = [] if self.relays is None else self.relays
-        return self.services.loop.run_from_thread(relayed, self.relays)
+        try:
+            return self.services.loop.run_from_thread(relayed, self.relays)
+        except BaseException:
+            if self.is_cancelled or self.stopped:
+                self.note_stop()
+            raise
 
     def on_loop(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` on the event loop, from there or from the code's thread."""

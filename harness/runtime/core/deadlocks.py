@@ -139,7 +139,7 @@ class Deadlocks:
         if ticket := _ticket_of(node):
             yield from self._gates.ways_past(ticket)
         elif node.attempt is not None:
-            yield [] if node.attempt.cancelled else self._nodes(node.attempt.awaiting)
+            yield [] if node.attempt.is_cancelled else self._nodes(node.attempt.awaiting)
         elif _winds_up(node):
             yield self._nodes(node.children or node.helpers or ())
         elif gathering is None or gathering.wait.signals or gathering.wait.until_ms is not None:
@@ -169,7 +169,7 @@ def _ticket_of(node: Node) -> Ticket | None:
     """Its ticket, if that is in a queue and is what it waits for."""
     ticket, record = node.queued, node.record
     has_code_to_run = not record.stopping or record.doubt is not None  # If only a `reconcile`.
-    wanted = not node.attempt.cancelled if node.attempt else has_code_to_run
+    wanted = not node.attempt.is_cancelled if node.attempt else has_code_to_run
     return ticket if ticket and ticket.queued_at and wanted else None
 
 

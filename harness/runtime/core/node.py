@@ -25,7 +25,7 @@ class Attempt(Protocol):
     """How many waits it has open for each piece of work, by id."""
     idle: bool
     """Whether it counts as waiting, and not as executing."""
-    cancelled: bool
+    is_cancelled: bool
     over: bool
 
     def call_off(self) -> None:

@@ -149,7 +149,7 @@ class Supervisor:
             self._gates.on_wait(node, self._table.nodes.get(id or ""))
         if node is self._suspects.on_trial:
             self._suspects.try_next()
-        if not attempt.idle and not attempt.cancelled and (id or node.queued):
+        if not attempt.idle and not attempt.is_cancelled and (id or node.queued):
             attempt.idle = True
             self.count_down()
 

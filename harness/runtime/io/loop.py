@@ -55,10 +55,10 @@ class Flag(Protocol):
 class Job:
     """Code for a worker to run, which can be cancelled alone."""
 
-    __slots__ = ("cancelled", "stop_worker")
+    __slots__ = ("is_cancelled", "stop_worker")
 
     def __init__(self) -> None:
-        self.cancelled = False
+        self.is_cancelled = False
         self.stop_worker: Callable[[], object] | None = None
 
     async def run(self) -> None:
@@ -67,8 +67,8 @@ class Job:
 
     def cancel(self) -> None:
         """Cancel whatever the job is waiting for."""
-        if not self.cancelled:
-            self.cancelled = True
+        if not self.is_cancelled:
+            self.is_cancelled = True
             if self.stop_worker is not None:
                 self.stop_worker()
 
@@ -83,7 +83,7 @@ class Errand(Job):
         self._fn = fn
 
     async def run(self) -> None:
-        if not self.cancelled:
+        if not self.is_cancelled:
             await self._fn()
 
 
@@ -237,7 +237,7 @@ class Loop(abc.ABC):
                 future.set_result(await fn())
             except BaseException as error:
                 stopped = HarnessError("the wait was cancelled by an abort, a timeout or a close")
-                future.set_exception(stopped if job.cancelled else error)
+                future.set_exception(stopped if job.is_cancelled else error)
             finally:
                 self.count_threads(1)
                 jobs.remove(job)
@@ -314,12 +314,12 @@ class Loop(abc.ABC):
                 try:
                     await self._drive(job)
                 except BaseException as error:
-                    if not job.cancelled or isinstance(error, Exception):
+                    if not job.is_cancelled or isinstance(error, Exception):
                         self.on_error(error)
                     return False
                 finally:
                     job.stop_worker = None
-                if job.cancelled or (holders and holders() != own_holders):
+                if job.is_cancelled or (holders and holders() != own_holders):
                     self._hurry_last_job()
                     return False
             return True

@@ -80,7 +80,7 @@ class Reads:
         """Be the job of the next fetch."""
         self._under_way, self._next = fetch, None
         try:
-            if not fetch.cancelled:
+            if not fetch.is_cancelled:
                 queries = *fetch.queries, lambda: self._store.fetch(fetch.wanted)
                 await self._loop.in_thread(lambda: _call_each(queries))
                 _call_each(fetch.then)

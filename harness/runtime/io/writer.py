@@ -119,7 +119,7 @@ class Writer(Job):
             self._loop.wake(flag)
 
     async def run(self) -> None:
-        if self.failed or self.cancelled:
+        if self.failed or self.is_cancelled:
             return
         try:
             while self._unfinished:
