@@ -239,6 +239,7 @@ class BlockingHarness(_StandIn):
         recovery: Recovery
         registry: Registry
         on_commit: builtins.list[Callable[[float], object]]
+        on_forget: builtins.list[Callable[[str], object]]
 
         abort = _waits(Harness.abort)
         add_schedule = _waits(Harness.add_schedule)
@@ -251,6 +252,7 @@ class BlockingHarness(_StandIn):
         discard = _waits(Harness.discard)
         drain = _waits(Harness.drain)
         erase = _waits(Harness.erase)
+        erased_up_to = _same(Harness.erased_up_to)
         handle = _finds(Harness.handle)
         hold = _waits(Harness.hold)
         idle = _waits(Harness.idle)

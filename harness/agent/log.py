@@ -33,6 +33,7 @@ from harness.agent.entries import (
     item_of,
     packed,
     stream_of,
+    stream_of_tool,
 )
 from harness.agent.history import History
 from harness.agent.model import Message, ModelMessage, ToolCall, ToolResult, Usage, UserMessage
@@ -177,6 +178,7 @@ class Log:
                 self.history.measured = None
                 self._changes += 1
             case Steering(taken=False):
+                self.steered.pop(entry.submission, None)  # That one was pruned.
                 self.steering.append(entry.submission)
             case Steering():
                 self.steering.remove(entry.submission)
@@ -317,10 +319,19 @@ class Logs:
         log = self.loaded.get(id)
         if log is None:
             log = Log(id, self, h.bounds.value_bytes_max)
+            erased = h.erased_up_to(log.stream)
             for item in items_of(h.journal, id):
-                log.apply(item.entry, item.task)
+                if item.cursor > erased:
+                    log.apply(item.entry, item.task)
             self.loaded[id] = log
         return log
+
+    def forget(self, stream: str) -> None:
+        """Drop what is known of a stream that is being deleted, as its name can be reused."""
+        if (id := stream.removeprefix(stream_of(""))) != stream:
+            for logs in (self.loaded, self.written, self._older):
+                logs.pop(id, None)
+        self.tools_stored.discard(stream.removeprefix(stream_of_tool("")))
 
     async def fetch(self, h: Any, id: str) -> Log:
         """As `load`, without blocking the event loop on a remote store."""
@@ -355,4 +366,6 @@ async def fetch_stream(h: Any, stream: str, count: int) -> None:
 def logs_of(h: Any) -> Logs:
     """The conversations of one harness."""
     logs: Logs = h.local(Logs)
+    if logs.forget not in h.on_forget:
+        h.on_forget.append(logs.forget)
     return logs

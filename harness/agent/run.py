@@ -138,10 +138,12 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         return next if isinstance(next, Done) else Sleep(next, then=self.try_again)
 
     async def _offer(self, ctx: Context, log: Log) -> Step[Any]:
-        if (active := log.steered.get(ctx.id) or log.run) is None:
+        # On a first attempt, any that joined a run under this id is one that has been pruned.
+        joined = log.steered.get(ctx.id) if ctx.restarted else None
+        if (active := joined or log.run) is None:
             return await self.steered(ctx, ())
         handle = await ctx.harness.handle(active)
-        if ctx.id not in log.steering and ctx.id not in log.steered:
+        if ctx.id not in log.steering and not joined:
             log.add(ctx, Steering(ctx.id))
         return Join([handle] if handle else [], then=self.steered)
 

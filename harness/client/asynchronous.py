@@ -333,12 +333,15 @@ class AsyncClient(Scheduling):
         work: Collection[Target] = (),
         streams: Collection[str] = (),
         entries: Collection[int] = (),
+        authored: bool = False,
     ) -> AsyncReceipt[int]:
         """Erase finished work, whole streams, and entries by `seq`."""
         forgetting.check_erasure(work, streams, entries, self.bounds.key_chars_max)
         deletes = [commands.Delete(**self._pack.about(id)) for id in work]
         uid = new_uid() + partitions.EVERYWHERE
-        return await self._put(commands.Erase(uid, deletes, (*streams,), (*entries,)))
+        return await self._put(
+            commands.Erase(uid, deletes, (*streams,), (*entries,), bool(authored))
+        )
 
     async def backup(self, to: Location) -> None:
         """Copy all that is committed, with the queued commands, into a new journal."""

@@ -154,6 +154,7 @@ class Erase(_Command, frozen=True):
     work: list[Delete]
     streams: tuple[str, ...]
     entries: tuple[int, ...]
+    authored: bool = False
 
 
 class AddSchedule(_Command, frozen=True):

@@ -23,6 +23,8 @@ ERASING = "@erasing"
 CLOCK = "@clock"
 # What is written to these belongs to a conversation, which would be unreadable without a part.
 SPARED = ("chat/", "chats")
+# Of its entries, one that lists the own conversation of some work goes with that work.
+LISTINGS = SPARED[1]
 
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 _DEFAULT_KEY = re.compile(r"(?:@again\.\d+\.)?(?:@era\.\d+\.)?(.*)", re.DOTALL)
@@ -81,6 +83,7 @@ class Erasure(Struct, frozen=True, omit_defaults=True):
     command: str | None = None  # The `uid` of the command that waits for the reply...
     found: bool = False  # ...which is this.
     losses: dict[str, Forgot] = {}  # What the owner of each piece of nested work must remember.
+    alone: bool = False  # Whether it is a `delete`, which leaves no text in a conversation.
     refusal: str = ""  # Why nothing was deleted after all.
 
 

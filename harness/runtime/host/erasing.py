@@ -3,8 +3,9 @@
 import functools
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,7 +19,7 @@ from harness.journal import Event, Record
 from harness.journal.outlines import Outline
 from harness.rules import commands, forgetting, keys
 from harness.rules.commands import REPLIES, Reply
-from harness.rules.forgetting import ERASING, SPARED, Erasure
+from harness.rules.forgetting import ERASING, LISTINGS, SPARED, Erasure
 from harness.rules.records import RATES, Forgot
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.pacing import EVENT, GLANCE, RECORD, Closing, Pace, cost_of
@@ -56,6 +57,8 @@ class Eraser:
         self._table, self._pace = runner.table, Pace(runner)
         self._tickets: deque[Ticket] = deque()
         self._going: dict[str, int] = {}
+        self.streams_going: dict[str, int] = {}  # Each with the `seq` of its latest erasure.
+        self.on_forget: list[Callable[[str], object]] = []
         self._working = False
         self._commands_dropped: Flag | None = None  # None until the listener first looks.
         for entry in self._store.entries(ERASING):
@@ -83,6 +86,15 @@ class Eraser:
         self._count_going([id], 1)
         self._writer.after(functools.partial(self._count_going, [id], -1))
 
+    def announce(self, streams: Collection[str]) -> None:
+        """Have whoever keeps a copy of these streams drop it, ahead of their deletion."""
+        for stream in streams:
+            for observer in self.on_forget:
+                try:
+                    observer(stream)
+                except Exception:
+                    log.exception("an observer of deletions failed")
+
     def mark_owner(self, owner: Record, loss: Forgot) -> None:
         """Store what an owner must remember of a child that goes."""
         table = self._table
@@ -106,8 +118,9 @@ class Eraser:
         work: Collection[str | Handle[Any]] = (),
         streams: Collection[str] = (),
         entries: Collection[int] = (),
-        *,
         authored: bool = False,
+        *,
+        alone: bool = False,
         command: str | None = None,
     ) -> Ticket:
         """Check what a host has named, and store that it is to be erased."""
@@ -116,6 +129,7 @@ class Eraser:
         forgetting.check_erasure(work, streams, entries, self._runner.bounds.key_chars_max)
         for seq in entries:
             self._check_entry(seq)
+        authored |= alone
         found = [(target, self._table.resolve(target)) for target in work]
         records = {record.id: record for _, record in found if record is not None}
         self._check_finished(records)
@@ -130,7 +144,7 @@ class Eraser:
             if record is None and authored:  # A prune may have left what it wrote.
                 seqs[target.id if isinstance(target, Handle) else keys.escape(target)] = 0
         given = (*streams,), (*entries,), True, authored, command, bool(records), losses
-        return self.store(Erasure(seqs, *given))
+        return self.store(Erasure(seqs, *given, alone))
 
     def _check_entry(self, seq: int) -> None:
         if seq > self._writer.durable_seq:
@@ -138,6 +152,8 @@ class Eraser:
         for event in self._store.events(seq - 1, 1):
             if event.seq == seq and (event.stream is None or event.stream.startswith("@")):
                 raise BadValue(f"event {seq} is the runner's own, and not an entry of yours")
+            if event.seq == seq and (event.stream or "").startswith(SPARED[0]):
+                raise BadValue(f"event {seq} is of a conversation, which goes whole: delete that")
 
     def _check_finished(self, records: dict[str, Record]) -> None:
         if not records:
@@ -170,6 +186,8 @@ class Eraser:
         loop = self._runner.loop
         self._tickets.append(ticket := Ticket(erasure, seq, loop.flag(), loop.flag()))
         self._count_going([id for id, seq in erasure.work.items() if seq], 1)
+        self.streams_going |= dict.fromkeys(erasure.streams, seq)
+        self.announce(erasure.streams)
         return ticket
 
     def _count_going(self, ids: Sequence[str], change: int) -> None:
@@ -222,7 +240,7 @@ class Eraser:
 
     def _conclude(self, ticket: Ticket, wiped: bool) -> None:
         erasure = ticket.erasure
-        reply = Reply(erasure.found if erasure.authored else ticket.count)
+        reply = Reply(erasure.found if erasure.alone else ticket.count)
         error = erasure.refusal
         if wiped or not erasure.thorough:
             self._pace.deleting().erased.append(ticket.seq)
@@ -243,16 +261,19 @@ class Eraser:
         else:
             await self._delete_named(ticket)
         if rest != erasure:
-            pace.deleting().erased.append(ticket.seq)
+            pace.deleting().erased.append(seq := ticket.seq)
             ticket.erasure, ticket.seq = rest, self._entry(rest)
             await pace.rest()
+            for stream in erasure.streams:
+                if self.streams_going.get(stream) == seq:
+                    del self.streams_going[stream]
             self._count_going([id for id, seq in erasure.work.items() if seq], -1)
         ticket.deleted.set()
 
     async def _refusal(self, ticket: Ticket) -> str:
         """Why some text of the work would be left, if any would."""
-        shared = await self._pace.read(lambda: self._store.latest(stream=SPARED[1]))
-        if ticket.erasure.authored and shared:
+        shared = await self._pace.read(lambda: self._store.latest(stream=LISTINGS))
+        if ticket.erasure.alone and shared:
             async for row in self._events_of(ticket):
                 if why := forgetting.why_shared(row.label, ticket.erasure.work):
                     return why
@@ -273,11 +294,26 @@ class Eraser:
             async for row in self._events_of(ticket):
                 await pace.spend(cost_of(row, EVENT))
                 self._delete_event(row, erasure.authored)
+                await self.unlist([row])
         for id, seq in erasure.work.items():
             await pace.fetch([id])
             # After a crash it may be gone, and its id may be other work's.
             if (top := self._table.record(id)) is not None and top.seq == seq:
                 ticket.count += await self._delete_tree(top)
+
+    async def unlist(self, rows: Sequence[Outline]) -> None:
+        """Of these events of work that goes, delete those that list its own conversations."""
+        if seqs := {row.seq for row in rows if row.label == LISTINGS and row.id}:
+            last = max(seqs)
+
+            def own() -> list[int]:
+                listed = self._store.entries(LISTINGS, min(seqs) - 1)
+                span = takewhile(lambda event: event.seq <= last, listed)
+                return [e.seq for e in span if e.seq in seqs and e.detail.startswith('"@')]
+
+            await self._pace.spend(self._pace.query + EVENT * len(seqs))
+            if found := await self._pace.read(own):
+                self._pace.deleting().erased.extend(found)
 
     async def _delete_stream(self, stream: str, before_seq: int) -> None:
         pace = self._pace
@@ -341,6 +377,7 @@ class Eraser:
         return count
 
     async def _delete_record(self, record: Record, cost: int) -> None:
+        self.announce(record.streams)
         for stream in record.streams:
             await self._delete_stream(stream, self._writer.seq + 1)
         await self._pace.spend(cost)

@@ -71,6 +71,8 @@ class Harness(Locals, Scheduling):
         """Read-only queries on what is committed."""
         self.on_commit = runner.writer.on_commit
         """A list of functions, each of which is told the seconds that every commit took."""
+        self.on_forget = pruning.eraser.on_forget
+        """A list of functions, each of which is told the name of a stream that is about to go."""
 
     @property
     def recovery(self) -> Recovery:
@@ -456,7 +458,7 @@ class Harness(Locals, Scheduling):
         await self._about([id] if self._remote else (), deep=True)
         await self._pruning.until_let_in()
         eraser = self._pruning.eraser
-        await eraser.until_done(ticket := eraser.begin([id], authored=True))
+        await eraser.until_done(ticket := eraser.begin([id], alone=True))
         return ticket.erasure.found
 
     async def erase(
@@ -465,17 +467,23 @@ class Harness(Locals, Scheduling):
         work: Collection[Target] = (),
         streams: Collection[str] = (),
         entries: Collection[int] = (),
+        authored: bool = False,
     ) -> int:
         """Erase finished work, whole streams, and entries by `seq`. Gives the count of records.
 
         As with `delete`, no cancellation or crash leaves a part, and no file holds it afterwards.
+        With `authored`, what the work added to streams goes too.
         """
         # With a wait here, entries that come later than this call would be erased too.
         if self._remote and not streams and isinstance(work, Collection):
             await self._about(work, deep=True)
         await self._pruning.until_let_in()
         eraser = self._pruning.eraser
-        return await eraser.until_done(eraser.begin(work, streams, entries))
+        return await eraser.until_done(eraser.begin(work, streams, entries, bool(authored)))
+
+    def erased_up_to(self, stream: str) -> int:
+        """The `seq` up to which a stream's entries are being erased, though they can be read."""
+        return self._pruning.eraser.streams_going.get(stream, 0)
 
     async def backup(self, to: Location) -> None:
         """Copy all that is committed into a new journal, while work goes on."""

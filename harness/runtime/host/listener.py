@@ -230,13 +230,15 @@ class Listener:
         if self._eraser.has_command(command.uid):  # A crash left it here.
             return _LATER
         if isinstance(command, commands.Delete):
-            self._eraser.begin([self._target(command)], authored=True, command=command.uid)
+            self._eraser.begin([self._target(command)], alone=True, command=command.uid)
         else:
             work = [self._target(each) for each in command.work]
             entries = command.entries
             if self._store.partition.of > 1:  # Each partition gets them all.
                 entries = tuple(seq for seq in entries if seq <= self._runner.writer.durable_seq)
-            self._eraser.begin(work, command.streams, entries, command=command.uid)
+            self._eraser.begin(
+                work, command.streams, entries, command.authored, command=command.uid
+            )
         return _LATER
 
     def _apply(self, command: Command) -> Any:

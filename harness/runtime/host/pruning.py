@@ -201,6 +201,7 @@ class _Prune:
         if entries is None:
             await self._pace.until(self._eraser.store(Erasure({tree.id: tree.seq})).deleted)
         else:
+            self._eraser.announce(tree.streams)
             (batch := self._pace.deleting()).erased.extend(entries)
             if tree.is_one_row:
                 batch.dropped.append(tree.seq)
@@ -249,8 +250,11 @@ class _Prune:
             await pace.spend(pace.query + len(tasks))
             found = await self._outlines_of(tasks)
             await pace.fetch(row.id for row in old if row.label and row.id in found)
+            orphans, swept = list[Outline](), set[str]()
             for row in old:
                 work = found.get(row.id)
+                if work is None or work.seq > row.seq:
+                    orphans.append(row)
                 if row.label is not None:
                     goes = is_spent(row, row.label, work is not None and bool(work.open))
                 else:  # Finished work that is kept keeps its history.
@@ -258,6 +262,10 @@ class _Prune:
                 if goes:
                     await pace.spend(cost_of(row, EVENT))
                     pace.deleting().erased.append(row.seq)
+                    if row.label is not None and row.label[0] != "@":
+                        swept.add(row.label)
+            self._eraser.announce(swept)
+            await self._eraser.unlist(orphans)
             if len(old) < len(chunk):
                 return
 
