@@ -146,6 +146,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     joined: WaitPolicy | None = None  # ...or the policy of the wait for that work.
     # The waits that its code has called off in races, each with the last failure that it had seen.
     lost: tuple[tuple[str, str], ...] = ()
+    concurrent: bool = False  # Whether a wait has ended in another task than its code's own.
     visit: int = 0
     position: int = 0
     attempt: int = 1

@@ -278,7 +278,7 @@ def reopen(record: Record, now_ms: int) -> Record:
 _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
     *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
-    "suspected",
+    *("suspected", "concurrent"),
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
     *("background", "accounting", "published", "retry_of", "place", "forgot", "apart"),
 )

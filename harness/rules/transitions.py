@@ -108,6 +108,11 @@ def count_mapped(record: Record, done: int) -> Record:
     return replace(record, mapped=done)
 
 
+def wait_concurrently(record: Record) -> Record:
+    """Its code waits in several tasks, so a rerun must see their ends in the same order."""
+    return replace(record, concurrent=True)
+
+
 def lose_waits(record: Record, lost: tuple[tuple[str, str], ...]) -> Record:
     """Set the waits that its code has called off, so that they lose the race in a rerun too."""
     return replace(record, lost=lost)
@@ -127,8 +132,14 @@ def checkpoint(
     record: Record, state: Raw, version: int, phase: str, wait: Wait | None, position: int
 ) -> Record:
     """The end of a phase."""
-    if record.delivery is not NULL or record.lost or record.published or record.mapped:
-        record = replace(record, lost=(), published=(), mapped=0)
+    if (
+        record.delivery is not NULL
+        or record.lost
+        or record.concurrent
+        or record.published
+        or record.mapped
+    ):
+        record = replace(record, lost=(), concurrent=False, published=(), mapped=0)
         record = replace(record, delivery=NULL, delivered=None, delivered_key=None, joined=None)
     if record.attempt > 1 or record.crashes or record.rerun:
         record = replace(record, attempt=1, crashes=0, rerun=False)

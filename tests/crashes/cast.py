@@ -121,6 +121,24 @@ async def settle(handle, child, careless):
         outcome.unwrap()
 
 
+async def race(ctx, children, in_the_body):
+    """The labels of those whose ends came before the first of them had cancelled the rest."""
+    handles, ended = [ctx.start(work(each), key=each.label) for each in children], []
+
+    async def rival(handle, child):
+        await settle(handle, child, False)
+        ended.append(child.label)
+        nursery.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as nursery:
+        rivals = [*zip(handles, children, strict=True)]
+        for each in rivals[in_the_body:]:
+            nursery.start_soon(rival, *each)
+        if in_the_body:
+            await rival(*rivals[0])
+    return sorted(ended)
+
+
 def act_plainly(ctx, node, op, site):
     """The lines that don't wait."""
     match op.do:
@@ -202,6 +220,10 @@ async def act(ctx, node, ops, place):
                     for each in op.nodes:
                         handle = ctx.start(work(each), key=each.label)
                         nursery.start_soon(settle, handle, each, False)
+            case "race":
+                ended = await race(ctx, op.nodes, op.careless)
+                await ctx.memo(f"{site} run", True)
+                note(node.label, "got", site, ended)
             case "stagger":
                 async with anyio.create_task_group() as nursery:
                     for turn, each in enumerate(op.nodes):

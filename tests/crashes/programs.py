@@ -66,6 +66,7 @@ CHILDREN = {
     "background": 1,
     "detach": 1,
     "gather": 2,
+    "race": 2,
     "stagger": 2,
     "map": 3,
 }
@@ -255,6 +256,7 @@ class Author:
         if not in_hook:
             verbs += ["call", "start"] * 4 + ["wait", "stagger"] * 2
             verbs += ["abort", "background", "detach", "gather", "map"]
+            verbs += ["race"] * 2 * ("races" in self.features)
         return verbs
 
     def ops(self, verbs, line, in_hook=False):

@@ -19,6 +19,7 @@ from harness.runtime.core.node import Node
 from harness.runtime.io.loop import Flag, Job, protected
 
 log = logging.getLogger("harness")
+_PASSES_TO_GATHER = 8  # Of the event loop, for tasks that start tasks to come to their waits.
 _OWN_DEADLINE = (
     "{} waits for durable work under a deadline of its own, or cancels a wait before any other has "
     "ended, and a replay could take the other branch: pass `timeout=` to the call or the wait, "
@@ -45,7 +46,6 @@ class Attempt(Job):
     # Its concurrent waits. One that it cancels is the loser of a race, or else can't be replayed.
     waits_ended = 0
     last_failure = 0, ""  # What `waits_ended` was when it read one, and whose that was.
-    has_raced = False  # Whether a wait has ended in a concurrent task.
     wait_was_cut = False
     to_lose: list[str] | None = None
     firm_losses: int | None = None  # How many it has gone on from, if there are later ones.
@@ -255,21 +255,23 @@ class Attempt(Job):
 
     async def _give_turns(self) -> None:
         try:
-            await self.services.loop.pause()
+            for _ in range(_PASSES_TO_GATHER):
+                await self.services.loop.pause()
         finally:
             turns, self._turns = self._turns or [], None
             for _, flag in sorted(turns, key=lambda turn: turn[0]):
                 self.services.loop.wake(flag)
 
-    @property
-    def in_side_task(self) -> bool:
-        """Whether the running task is another than the one that runs the code itself."""
-        return self.services.loop.current_task() is not self.home
-
     def wait_ended(self) -> None:
         """Note a wait that has given its result, and so may have won a race."""
         self.waits_ended += 1
-        self.has_raced = self.has_raced or self.in_side_task
+        node, elsewhere = self.node, self.services.loop.current_task() is not self.home
+        if (
+            elsewhere
+            and self.reruns
+            and not (node.record.concurrent or self.cancelled or self.over)
+        ):
+            self.services.table.save(node, transitions.wait_concurrently(node.record))
 
     def wait_was_cancelled(self, id: str, ended_before: int) -> None:
         """Store the loser of a race, or note a deadline that has struck unseen."""
@@ -278,7 +280,8 @@ class Attempt(Job):
         node, (failed_at, failed) = self.node, self.last_failure
         if failed_at > ended_before and failed.rpartition("/")[0] != node.record.id:
             return  # A stranger can be retried unseen, and then nothing would cancel this again.
-        if self.waits_ended > ended_before or (self.has_raced and self.in_side_task):
+        elsewhere = self.services.loop.current_task() is not self.home
+        if self.waits_ended > ended_before or (elsewhere and node.record.concurrent):
             lost = node.record.lost
             self.firm_losses = len(lost) if self.firm_losses is None else self.firm_losses
             lost += ((id, failed),)

@@ -36,8 +36,6 @@ class Waiting(Protocol):
 
     @property
     def is_rerun(self) -> bool: ...
-    @property
-    def in_side_task(self) -> bool: ...
     def check_wait(self, handles: "Handles") -> bool: ...
     def begin_wait(self, id: str) -> None: ...
     def end_wait(self, id: str) -> None: ...
@@ -145,7 +143,7 @@ class Handles:
             record = record or (self._table.existing(id) if node is None else node.record)
             if not (at_hand := node is None and record.ended_ms is not None):
                 record = await self._until_ended(record, code)
-        if at_hand and code is not None and code.is_rerun and code.in_side_task:
+        if at_hand and code is not None and code.node.record.concurrent and code.is_rerun:
             await self._cancellably(code.take_turn(record.end_seq), id, code)
         elif at_hand and self._at_hand.is_full():  # As in the replay of a long loop.
             await self._cancellably(self._loop.pause(), id, code)
