@@ -170,12 +170,13 @@ class Context(Protocol[Deps]):
         *,
         window: int = 100,
         each: Callable[[Outcome[T]], object] | None = None,
-        key: str | None = None,
+        key: str | Callable[[Any], str] | None = None,
     ) -> list[T]:
         """Run many works, `window` at a time, with a count of those done for `inspect`.
 
         Returns their results in order, and raises the first `Failed`. With `each`, every outcome
-        goes to that function, in order, and nothing is kept or raised.
+        goes to that function, in order, and nothing is kept or raised. `key` names the map, or is a
+        function that gives each work its own key.
         """
 
     async def child(self, key: str | int) -> Handle[Any] | None:

@@ -110,3 +110,57 @@ async def test_a_failure_leaves_no_call_beside_it_in_doubt(opened, ext, autojump
         outcome = await (await h.start(job())).outcome()
         assert (outcome.status, outcome.in_doubt) == ("failed", False)
         assert [each.status for each in h.list(name="write")] == ["completed"] * 4 + ["failed"]
+
+
+@pytest.mark.parametrize("culprit", ["a row", "the first window", "the source", "each"])
+async def test_no_error_leaves_a_nested_call_in_doubt(opened, ext, log, autojump_clock, culprit):
+    @ext.tool
+    async def write(number: int) -> None:
+        await anyio.sleep(10)
+        log.append(number)
+
+    @ext.tool(replay="safe")
+    async def row(ctx: Context, number: int) -> None:
+        if number:
+            await ctx.call(write(number))
+            await ctx.call(write(-number))
+            await ctx.sleep(1e6)
+            log.append("slept")
+        await anyio.sleep(1)
+        if culprit == "a row":
+            raise ValueError(culprit)
+
+    def rows():
+        yield from map(row, range(3))
+        raise ValueError(culprit)
+
+    def each(outcome):
+        raise ValueError(culprit)
+
+    @ext.tool(replay="safe")
+    async def job(ctx: Context) -> None:
+        window = 4 if culprit == "the first window" else 3
+        await ctx.map(rows(), window=window, each=each if culprit == "each" else None)
+
+    async with opened(ext) as h:
+        with pytest.raises(Failed, match=culprit):
+            await h.call(job())
+        assert [record.id for record in h.list() if record.in_doubt] == []
+    assert sorted(log) == ([] if culprit == "the first window" else [-2, -1, 1, 2])
+
+
+async def test_a_function_names_each_work_so_a_rerun_may_take_another_order(
+    ending, opened, ext, log, square, autojump_clock
+):
+    @ext.tool(replay="safe")
+    async def squares(ctx: Context) -> list[int]:
+        works = map(square, [3, 2, 1] if ctx.restarted else [1, 2, 3])
+        return await ctx.map(works, window=1, key=lambda call: str(call.args["number"]))
+
+    async with ending(ext) as h:
+        await h.start(squares(), id="s")
+        await log.reaches(3)
+    async with opened(ext) as h:
+        assert await h.call(squares(), id="s") == [9, 4, 1]
+        assert h.record("s/=2").status == "completed"
+    assert log == [1, 2, 3, 3]

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from datetime import datetime
 from typing import Any
@@ -166,41 +166,55 @@ class RunningContext(WaitingContext):
         *,
         window: int = 100,
         each: Callable[[Outcome[Any]], object] | None = None,
-        key: str | None = None,
+        key: str | Callable[[Any], str] | None = None,
     ) -> list[Any]:
         if not isinstance(window, int) or window < 1:
             raise DefinitionError(f"`window` must be a whole number from 1, not {window!r}")
         handles = self.services.handles
         self.check_wait(handles)
-        stem = None if key is None else f"{self.prefix}@map.{self.named(key)}."
+        stem = None if key is None or callable(key) else f"{self.prefix}@map.{self.named(key)}."
+
+        def key_of(n: int, work: Any) -> str:
+            if callable(key):
+                return self.prefix + self.named(key(work))
+            return self.key(None) if stem is None else f"{stem}{n}"
+
         # The window moves in order, so a replay starts the same works at the same points.
-        started = (
-            self.start_work(work, self.key(None) if stem is None else f"{stem}{n}", None)
-            for n, work in enumerate(works, 1)
-        )
-        flight, results = deque(itertools.islice(started, window)), []
-        while flight:
-            outcome = await handles.outcome_of(flight.popleft())
-            if each is None:
-                if outcome.status != "completed":
-                    await self._let_effects_end(flight)
-                results.append(outcome.unwrap())
-            elif inspect.isawaitable(handling := each(outcome)):
-                await handling
-            self._mapped += 1
-            if self.node.mapped is None:
-                self._report_soon()
-            self.node.mapped = self._mapped
-            flight += itertools.islice(started, 1)
+        started = (self.start_work(work, key_of(n, work), None) for n, work in enumerate(works, 1))
+        flight, results = deque[Handle[Any]](), []
+        try:
+            flight += itertools.islice(started, window)
+            while flight:
+                outcome = await handles.outcome_of(flight.popleft())
+                if each is None:
+                    results.append(outcome.unwrap())
+                elif inspect.isawaitable(handling := each(outcome)):
+                    await handling
+                self._mapped += 1
+                if self.node.mapped is None:
+                    self._report_soon()
+                self.node.mapped = self._mapped
+                flight += itertools.islice(started, 1)
+        except Exception:
+            # The end of this code would leave these in doubt. More may begin while it waits.
+            while not (self.is_cancelled or self.stopped or self.conflict) and (
+                ids := [*self._unsafe_calls(handle.id for handle in flight)]
+            ):
+                for id in ids:
+                    await handles.end_of(handles.handle_for(id), self)
+            raise
         return results
 
-    async def _let_effects_end(self, flight: Iterable[Handle[Any]]) -> None:
-        """Wait for the unsafe calls of a map, which its failure would leave in doubt."""
-        for handle in flight:
-            node = self.services.table.nodes.get(handle.id)
-            tool = node.definition if node else None
-            if isinstance(tool, Tool) and tool.has_effect and not tool.approval:
-                await self.services.handles.end_of(handle, self)
+    def _unsafe_calls(self, ids: Iterable[str]) -> Iterator[str]:
+        """Those in or below some work that are under way, or wait for no person and no time."""
+        for node in filter(None, map(self.services.table.nodes.get, ids)):
+            tool, record = node.definition, node.record
+            if not (isinstance(tool, Tool) and tool.has_effect):
+                yield from self._unsafe_calls(node.children or ())
+            elif record.ended_ms is None and (
+                record.began_ms is not None or not (tool.approval or record.wait)
+            ):
+                yield record.id
 
     async def child(self, key: str | int) -> Handle[Any] | None:
         services, part = self.services, key if isinstance(key, int) else self.named(key)
