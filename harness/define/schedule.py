@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 from typing import Any, Literal, get_args
 from zoneinfo import ZoneInfo
 
@@ -77,7 +77,9 @@ class Schedule:
         work = self.work
         if isinstance(work, Call | Task):
             return work
-        return work(self.settings.timetable.moment(at_ms))
+        at = self.settings.timetable.moment(at_ms)
+        # A time in a named zone can't be stored, so it couldn't be the work's argument.
+        return work(at.astimezone(timezone(at.utcoffset() or timedelta())))
 
     def declare(self, extension: Any) -> None:
         """Called by `Extension.add`."""

@@ -8,6 +8,7 @@ The clock can be wrong in either direction, so no single time says how far a sch
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from itertools import chain, islice, pairwise, takewhile
 from typing import Any
@@ -16,7 +17,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from harness.define.errors import BadValue
+from harness.define.errors import BadValue, DefinitionError
 from harness.define.policies import until_ms_of
 from harness.define.schedule import FIRINGS_WAITING_MAX, Schedule, Settings
 from harness.define.task import Task
@@ -24,7 +25,7 @@ from harness.define.timetable import Timetable
 from harness.define.tool import Call, Work
 from harness.rules import keys
 from harness.rules.orders import Order
-from harness.rules.records import Event
+from harness.rules.records import Event, Record
 
 # Its entries are the schedules: each change replaces one. A removal leaves a null.
 SCHEDULES = "@schedules"
@@ -117,6 +118,15 @@ def firing_id(name: str, at_ms: int, trigger: int = 0) -> str:
     return keys.escape(f"{name}@{stamp(at_ms)}" + (f"+{trigger}" if trigger else ""))
 
 
+def firing_of(record: Record) -> tuple[str, int] | None:
+    """The schedule that started a root, and the time that it was for."""
+    match msgspec.json.decode(record.metadata):
+        case {"schedule": str(name), "scheduled_for": str(time)}:
+            if record.id.startswith(keys.escape(f"{name}@{time}")):
+                return name, until_ms_of(datetime.fromisoformat(time), 0)
+    return None
+
+
 def first(
     name: str, settings: Settings, work: StoredWork | None, salt: str, restored: int, now_ms: int
 ) -> ScheduleState:
@@ -127,12 +137,15 @@ def first(
 def change(
     state: ScheduleState, settings: Settings, work: StoredWork | None, now_ms: int
 ) -> ScheduleState:
-    """It is declared or added again. New times count from now, or from a firing that is due."""
+    """It is declared or added again. The old times hold until now, and new ones from now."""
     changed = replace(state, settings=settings, work=work, undeclared=False)
     if settings.timetable == state.settings.timetable:
         return changed
-    from_ms = now_ms if state.next_ms is None else min(now_ms, state.next_ms - 1)
-    return _from(replace(changed, owed=()), from_ms)
+    if needs_look(state, now_ms):
+        until_now = replace(changed, settings=replace(settings, timetable=state.settings.timetable))
+        with suppress(DefinitionError):  # The change may be from a zone that this machine lacks.
+            changed = replace(changed, owed=look(until_now, False, now_ms).owed)
+    return _from(changed, now_ms)
 
 
 def undeclare(state: ScheduleState) -> ScheduleState:

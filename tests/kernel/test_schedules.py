@@ -304,7 +304,7 @@ async def test_removed_code_stops_firing_and_catches_up_when_it_is_back(
 
 
 @pytest.mark.parametrize(("down", "fired"), [(HOUR, ["01-01T02:00"]), (3 * HOUR, hours(3, 4))])
-async def test_changed_times_count_from_the_deploy_or_a_due_firing(
+async def test_changed_times_count_from_the_deploy(
     opened, app, log, wall, autojump_clock, down, fired
 ):
     async with opened(app(cron="0 3 * * *"), clock=wall):
@@ -312,6 +312,58 @@ async def test_changed_times_count_from_the_deploy_or_a_due_firing(
     async with opened(app(cron="0 * * * *"), clock=wall):
         await anyio.sleep(HOUR)
     assert log == fired
+
+
+async def test_changed_times_lose_no_firing_that_was_queued_or_missed(
+    opened, app, log, wall, autojump_clock
+):
+    options = {"overlap": "queue", "catch_up": 12}
+    async with opened(app(parks=True, cron="0 6 * * *", **options), clock=wall):
+        await anyio.sleep(DAY + 7 * HOUR)
+        wall.shift(DAY)
+    async with opened(app(cron="0 2 * * *", **options), clock=wall) as h:
+        await anyio.sleep(DAY)
+        assert h.schedules()[0].skipped == 0
+    assert log == ["01-01T06:00", "01-01T06:00", "01-02T06:00", "01-03T06:00", "01-04T02:00"]
+
+
+async def test_the_time_of_a_firing_can_be_its_argument(opened, ext, log, wall, autojump_clock):
+    @ext.tool
+    async def bill(at: datetime) -> None:
+        log.append(at.isoformat())
+
+    ext.add(Schedule("job", lambda at: bill(at), cron="30 * * * *", zone="Europe/Berlin"))
+    async with opened(ext, clock=wall) as h:
+        await h.backfill("job", utc("2029-10-28T00:00"), utc("2029-10-28T02:00"))
+        await h.idle()
+    assert log == ["2029-10-28T02:30:00+02:00", "2029-10-28T02:30:00+01:00"]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [lambda at: 1 / 0, lambda at: Call("bill", {"hour": "one"}), lambda at: Call("bil")],
+    ids=["raises", "arguments", "name"],
+)
+async def test_a_retry_asks_the_mended_function_for_the_work(opened, wall, autojump_clock, broken):
+    def release(work):
+        ext = Extension("app")
+
+        @ext.tool
+        async def bill(hour: int) -> int:
+            return hour
+
+        ext.add(Schedule("job", work, every=HOUR))
+        return ext
+
+    async with opened(release(broken), clock=wall) as h:
+        await anyio.sleep(HOUR)
+        with pytest.raises(HarnessError, match="still gives no work"):
+            await h.retry(id_at(1))
+    mended = release(lambda at: Call("bill", {"hour": at.hour}))
+    async with opened(mended, clock=wall) as h:
+        assert await (await h.retry(id_at(1))).result() == 1
+    async with opened(mended, clock=wall) as h:
+        assert [(each.id, each.status) for each in h.list(name="bill")] == [(id_at(1), "completed")]
 
 
 async def test_a_drain_leaves_the_next_firing_to_the_next_runner(

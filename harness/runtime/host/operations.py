@@ -292,6 +292,7 @@ class Operations:
         self, record: Record, told: retries.Consent, ahead: RetryPlan | None
     ) -> Handle[Any]:
         runner, definitions = self._runner, self._runner.registry.definitions
+        record = self.schedules.with_work(record)
         plan = ahead or plan_now(runner, record, self._table.below(record.id), told)
         if record.name not in definitions:
             raise HarnessError(

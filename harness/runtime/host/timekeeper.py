@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness.define.errors import DefinitionError, HarnessError, JournalError
 from harness.define.handle import Handle
@@ -21,7 +22,7 @@ from harness.define.tool import Call
 from harness.journal import Wanted
 from harness.rules import failures, keys, orders, schedules
 from harness.rules.orders import Order, Terms
-from harness.rules.records import NULL
+from harness.rules.records import NULL, Record
 from harness.rules.schedules import SCHEDULES, ScheduleState, StoredWork
 from harness.runtime.core.waiters import Waiter
 from harness.runtime.host.assembly import Runner
@@ -157,6 +158,23 @@ class Timekeeper:
             ids = (schedules.firing_id(name, at_ms) for at_ms in times)
             return Wanted([*ids, *self._ids_ahead(state)])
         return Wanted()
+
+    def with_work(self, record: Record) -> Record:
+        """A record to be retried. A firing that had no work to start gets what today's code gives."""
+        unstartable = record.ending and record.ending.code in ("invalid_arguments", "unknown_tool")
+        if record.began_ms is not None or not (unstartable or record.input == NULL):
+            return record
+        if (firing := schedules.firing_of(record)) is None:
+            return record
+        order = self._order(self._with_code(firing[0]), firing[1])
+        if order.ending is not None:
+            raise HarnessError(
+                f"the schedule {firing[0]!r} still gives no work for {record.id}: "
+                f"{order.ending.message}"
+            )
+        return replace(
+            record, kind=order.kind, name=order.name, input=order.input, input_version=order.version
+        )
 
     def _existing(self, name: str) -> ScheduleState:
         if (state := self._states.get(checked_name(name))) is None:
