@@ -1,7 +1,7 @@
 """The tool of one `ctx.step`. It is in no registry: its code comes from its owner's run."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
 
 import msgspec
@@ -20,7 +20,7 @@ class StepOptions(TypedDict, total=False):
 
     replay: Replay
     on_doubt: Literal["fail", "hold"]
-    reconcile: Callable[[Context, Call[Any]], Awaitable[Any]] | None
+    reconcile: Callable[[Context, Call[Any]], Any] | None
     retry: Retry | None
     limit: Limits
     exclusive: Exclusive

@@ -17,8 +17,8 @@ from harness.define.task import Task
 T = TypeVar("T")
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
-Handler = TypeVar("Handler", bound=Callable[[Context, "Call[Any]", str], Awaitable[None]])
-Find = TypeVar("Find", bound=Callable[[Context, "Call[Any]"], Awaitable[Any]])
+Handler = TypeVar("Handler", bound=Callable[[Context, "Call[Any]", str], Awaitable[None] | None])
+Find = TypeVar("Find", bound=Callable[[Context, "Call[Any]"], Any])
 _RECONCILE_RETRY = Retry(10, delay=1, delay_max=60)
 
 
@@ -48,7 +48,7 @@ Work: TypeAlias = Call[T] | Task[T]
 class Reconciler:
     """What `@tool.reconcile` declared."""
 
-    fn: Callable[[Context, Call[Any]], Awaitable[Any]]
+    fn: Callable[[Context, Call[Any]], Any]
     after_seconds: float
     retry: Retry
     timeout: float | None
@@ -102,7 +102,7 @@ class Tool(Definition, Generic[P, T_co]):
         self.read_only = options.get("read_only", False)
         self.in_thread = not signature.is_async
         self.gated |= self.in_thread
-        self.handler: Callable[[Context, Call[Any], str], Awaitable[None]] | None = None
+        self.handler: Callable[[Context, Call[Any], str], Awaitable[None] | None] | None = None
         self.on_doubt = options.get("on_doubt", "fail")
         self.reconciler: Reconciler | None = None
         self.settles = self.on_doubt == "hold"
@@ -154,7 +154,8 @@ class Tool(Definition, Generic[P, T_co]):
 
     def on_abort(self, handler: Handler) -> Handler:
         """Add `async def handler(ctx, call, reason)`, for a begun call that doesn't succeed."""
-        check_async(handler, f"the abort handler of {self.name}", "ctx, call, reason")
+        subject = f"the abort handler of {self.name}"
+        check_async(handler, subject, "ctx, call, reason", or_plain=self.in_thread)
         self.handler, self.needs_no_record = handler, False
         return handler
 
@@ -185,7 +186,7 @@ class Tool(Definition, Generic[P, T_co]):
         options = seconds_of(after, f"`after` of {subject}"), retry, timeout_of(timeout, subject)
 
         def declare(find: Any) -> Any:
-            check_async(find, subject, "ctx, call")
+            check_async(find, subject, "ctx, call", or_plain=self.in_thread)
             self.reconciler, self.settles = Reconciler(find, *options), True
             return find
 
@@ -205,12 +206,15 @@ class Tool(Definition, Generic[P, T_co]):
         return self.signature.invoke(ctx, arguments)
 
 
-def check_async(fn: Callable[..., Any], subject: str, parameters: str) -> None:
+def check_async(
+    fn: Callable[..., Any], subject: str, parameters: str, *, or_plain: bool = False
+) -> None:
     """Refuse `fn` unless it is an `async def` that can be called with these parameters."""
     try:
         inspect.signature(fn).bind(*parameters.split(", "))
-        fits = inspect.iscoroutinefunction(fn)
+        fits = or_plain or inspect.iscoroutinefunction(fn)
     except TypeError:
         fits = False
     if not fits:
-        raise DefinitionError(f"{subject} must be an `async def` that takes ({parameters})")
+        kind = "a function" if or_plain else "an `async def`"
+        raise DefinitionError(f"{subject} must be {kind} that takes ({parameters})")

@@ -545,3 +545,31 @@ async def test_a_wait_in_a_backup_that_an_original_had_passed_lifts_no_suspicion
         await anyio.sleep(1000)
         assert h.record("o/2").blocked_by == "doubt"
     assert len(bank.keys) == 1
+
+
+@pytest.mark.parametrize("found", [True, False])
+async def test_a_def_tools_reconcile_and_handler_run_in_threads(opened, ext, log, found):
+    @ext.tool(replay="safe")
+    async def note(text: str) -> str:
+        log.append(text)
+        return text
+
+    @ext.tool
+    def write() -> str:
+        raise ConnectionError
+
+    @write.reconcile
+    def find(ctx, call):
+        row = ctx.call_blocking(note("looked"))
+        if not found:
+            raise NoEffect
+        return row
+
+    @write.on_abort
+    def undo(ctx, call, reason):
+        ctx.call_blocking(note(reason))
+
+    async with opened(ext) as h:
+        outcome = await (await h.start(write())).outcome()
+    assert (outcome.value, outcome.in_doubt) == ("looked" if found else None, False)
+    assert log == (["looked"] if found else ["looked", "failed"])

@@ -266,7 +266,7 @@ class AbortHandler(RunningContext):
         value = self.value
         reason = transitions.reason_below(node.record) or "failed"
         if isinstance(definition, Tool) and definition.handler:
-            return definition.handler(self, definition.call_of(value), reason)
+            return self.run_either(definition.handler, definition.call_of(value), reason)
         return value.abort(self, reason) if definition.has_handler else self.flush()
 
     @property

@@ -1,5 +1,6 @@
 """Gives each operation of running code its key, and finds or starts the record that has it."""
 
+import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -50,6 +51,19 @@ class Keyed(Attempt):
             )
         self.position += 1
         return f"{self.prefix}{self.position}"
+
+    async def run_either(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call a handler or a reconciler with this context, in a thread if it is a plain `def`."""
+        if inspect.iscoroutinefunction(fn):
+            return await fn(self, *args)
+
+        def call() -> list[Any]:
+            self.home = threading.get_ident()
+            return [fn(self, *args)]
+
+        (result,) = await self.services.loop.in_thread(call)
+        self.home = self.services.loop.current_task()
+        return await result if inspect.isawaitable(result) else result
 
     def relay(self, fn: Callable[[], Awaitable[T]]) -> T:
         """From the code's thread, await `fn()` on the event loop."""

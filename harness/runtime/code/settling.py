@@ -34,7 +34,7 @@ class Reconciliation(Body):
         self.prefix = f"{keys.key_space('reconcile', node.record.round)}{self._doubt.tries + 1}."
 
     def code(self) -> Awaitable[Any]:
-        return self._reconciler.fn(self, self.definition.call_of(self.value))
+        return self.run_either(self._reconciler.fn, self.definition.call_of(self.value))
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         services, node, tool = self.services, self.node, self.definition
