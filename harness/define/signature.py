@@ -128,6 +128,11 @@ class Signature:
         return [each for name, each in parameters.items() if name not in bound]
 
     def _field(self, parameter: inspect.Parameter, hint: Any) -> tuple[str, Any, Any]:
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise DefinitionError(
+                f"`{parameter.name}` of {self._name} is positional-only, but arguments are stored "
+                "by name: remove the `/`, or wrap the function"
+            )
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise DefinitionError(
                 f"{self._name} takes `{parameter}`, but arguments are stored by name: "

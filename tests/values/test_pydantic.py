@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from datetime import date, timedelta
 from functools import cached_property
@@ -475,3 +476,26 @@ def test_a_well_typed_value_that_reading_would_alter_is_refused(annotation, valu
     model = pydantic.create_model("Altered", field=(annotation, ...))
     with pytest.raises(BadValue, match=r"`\$\[0\]\.field"):
         Codec(list[model], "the value").dump([model.model_construct(field=value)], 1000)
+
+
+def test_a_defaultdict_is_kept_only_with_the_factory_of_its_type():
+    class Quotas(BaseModel):
+        left: defaultdict[str, int]
+
+    codec = Codec(Quotas, "it")
+    assert codec.pack(Quotas(left=defaultdict(int, ann=3)), 1000)[1].left["bob"] == 0
+    for known in ({}, {"ann": 3}):
+        with pytest.raises(BadValue, match=r"`\$.left` would come back with another `default_f"):
+            codec.pack(Quotas(left=defaultdict(lambda: 100, known)), 1000)
+
+
+def test_binary_data_in_a_model_is_refused_by_name_with_a_remedy_that_works():
+    class Label(BaseModel):
+        pictures: list[bytes]
+
+    class Mended(Label, ser_json_bytes="base64", val_json_bytes="base64"):
+        pass
+
+    with pytest.raises(BadValue, match=r"`\$\[0\].pictures\[1\]` is binary.*ser_json_bytes"):
+        Codec(list[Label], "it").pack([Label(pictures=[b"text", b"\xff"])], 1000)
+    assert Codec(Mended, "it").pack(Mended(pictures=[b"\xff"]), 1000)[1].pictures == [b"\xff"]

@@ -293,3 +293,11 @@ def test_a_tool_with_only_a_schema_gets_mended_arguments_too():
         **kept,
     }
     assert arguments(tool, **given) == given
+
+
+def test_a_positional_only_parameter_is_refused_as_that():
+    async def add(a: int, /, b: int) -> int:
+        return a + b
+
+    with pytest.raises(DefinitionError, match="`a` of add is positional-only"):
+        Extension("app").tool(add)

@@ -89,8 +89,19 @@ def _model_state(model: Any) -> dict[str, Any]:
     return state
 
 
-def flaw(value: Any, path: str = "$") -> str | None:
+def flaw(value: Any, path: str = "$", bytes_as_text: bool = False) -> str | None:
     """The first member that JSON can't hold, whatever its declared type."""
+    if hasattr(cls := type(value), "__pydantic_serializer__"):
+        config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+        bytes_as_text = config.get("ser_json_bytes", "utf8") == "utf8"
+    if bytes_as_text and isinstance(value, bytes | bytearray):
+        try:
+            value.decode()
+        except UnicodeDecodeError:
+            return (
+                f"`{path}` is binary, and pydantic writes bytes as UTF-8: set `ser_json_bytes` and "
+                "`val_json_bytes` to 'base64' in its model's config"
+            )
     if isinstance(value, float) and not math.isfinite(value):
         return f"`{path}` is {value}, which JSON can't hold"
     if isinstance(value, str):
@@ -99,7 +110,7 @@ def flaw(value: Any, path: str = "$") -> str | None:
         except UnicodeEncodeError:
             return f"`{path}` has a lone surrogate: use bytes for text that isn't valid Unicode"
     for step, item in parts(value):
-        if found := flaw(item, path + step):
+        if found := flaw(item, path + step, bytes_as_text):
             return found
     return None
 
@@ -145,6 +156,8 @@ def _change(given: Any, read: Any) -> tuple[str, str] | None:
             return found
         if not isinstance(given, dict):
             return None
+        if getattr(given, "default_factory", None) != getattr(read, "default_factory", None):
+            return "", "@ would come back with another `default_factory`: use a plain dict"
         pairs, step = zip(given, given.values(), map(read.get, given), strict=False), "[{!r}]"
     elif cls is collections.deque:
         return _change([given.maxlen, *given], [read.maxlen, *read]) and ("", _OTHER)
