@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 
 import anyio
 import msgspec
@@ -175,8 +176,12 @@ def have_effect(node):
 
 
 async def reconcile(ctx, call):
-    node = given(call)
     await anyio.sleep(SECONDS[0])
+    return look_up(ctx, call)
+
+
+def look_up(ctx, call):
+    node = given(call)
     if node.label not in ledger.effects:
         note(node.label, "cleared")
         raise NoEffect
@@ -229,7 +234,9 @@ async def act(ctx, node, ops, place):
                     for turn, each in enumerate(op.nodes):
                         nursery.start_soon(call_later, ctx, each, turn * (op.seconds or 0))
             case "map":
-                outcomes = []
+                outcomes, labels = [], (each.label for each in op.nodes)
+                if key and number % 2:
+                    key = partial(next, labels)
                 await ctx.map(map(work, op.nodes), window=2, each=outcomes.append, key=key)
                 for outcome, each in zip(outcomes, op.nodes, strict=True):
                     saw(outcome, each)
@@ -434,7 +441,8 @@ def declare(kind):
         if "handler" in options:
             describe.on_abort(tool_handler)
         if "find" in options:
-            describe.reconcile(after=SECONDS[0] * (len(options) % 2))(reconcile)
+            find = look_up if describe.in_thread else reconcile
+            describe.reconcile(after=SECONDS[0] * (len(options) % 2))(find)
     if "lifespan" in options:
 
         @extension.lifespan

@@ -202,6 +202,7 @@ class RunningContext(WaitingContext):
             ):
                 for id in ids:
                     await handles.end_of(handles.handle_for(id), self)
+                await self.services.loop.pause()  # Their callers go first.
             raise
         return results
 

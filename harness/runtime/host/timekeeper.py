@@ -160,7 +160,7 @@ class Timekeeper:
         return Wanted()
 
     def with_work(self, record: Record) -> Record:
-        """A record to be retried. A firing that had no work to start gets what today's code gives."""
+        """A record to be retried. A firing that had no work gets what today's code gives."""
         unstartable = record.ending and record.ending.code in ("invalid_arguments", "unknown_tool")
         if record.began_ms is not None or not (unstartable or record.input == NULL):
             return record
