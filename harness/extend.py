@@ -1,5 +1,6 @@
 """What the author of an extension may need beyond `harness` itself."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -30,6 +31,7 @@ __all__ = [
     "Definition",
     "Duration",
     "Keys",
+    "Record",
     "Recovery",
     "Registry",
     "Search",
@@ -69,6 +71,11 @@ class Keys:
     def visit(self) -> int:
         """A number that differs from phase to phase of a task, as their keys must."""
         return self._ctx.node.record.visit
+
+    @property
+    def on_loop(self) -> bool:
+        """Whether this is the thread of the harness's event loop."""
+        return threading.get_ident() == self._ctx.services.loop.thread
 
     @property
     def in_order(self) -> bool:

@@ -52,7 +52,7 @@ from harness.agent.model import (
     UserMessage,
 )
 from harness.agent.prices import cost_of
-from harness.agent.questions import ChatQuestion, open_questions
+from harness.agent.questions import ChatQuestion, announce, open_questions
 from harness.agent.state import change_state, read_state
 from harness.agent.submitting import describe_submission
 from harness.agent.toolbox import Handoff, Toolbox, agent_of, handoff_to, name_of
@@ -118,6 +118,7 @@ __all__ = [
     "Usage",
     "UserMessage",
     "agent_of",
+    "announce",
     "around_request",
     "change_state",
     "conversation",

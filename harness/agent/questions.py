@@ -9,7 +9,7 @@ from harness.agent.entries import Answered, Asked, stream_of
 from harness.agent.transcript import conversation_of
 from harness.define.outcome import Outcome
 from harness.define.questions import Question
-from harness.journal import Reader
+from harness.journal import Reader, Record
 
 
 @attrs.frozen
@@ -19,11 +19,17 @@ class ChatQuestion(Question):
     conversation: str = attrs.field(kw_only=True)
 
 
+def _conversation_at(record: Record) -> str | None:
+    """Work that runs another framework's agents is no run, but owns a conversation's stream."""
+    own = "@" + record.id
+    return conversation_of(record) or (own if stream_of(own) in record.streams else None)
+
+
 def conversations_above(reader: Reader, id: str) -> list[str]:
     """The conversations whose runs led to some work, nearest first. It needn't be committed."""
     ids = [id := id.rpartition("/")[0] for _ in range(id.count("/"))]
     records = reader.records_by_id(ids)
-    found = (conversation_of(records[each]) for each in ids if each in records)
+    found = (_conversation_at(records[each]) for each in ids if each in records)
     return [*dict.fromkeys(filter(None, found))]
 
 

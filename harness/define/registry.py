@@ -1,16 +1,20 @@
 """The installed extensions."""
 
 from collections.abc import Callable, Iterable
+from typing import ClassVar
 
 from harness.define.definition import Definition
 from harness.define.errors import DefinitionError
-from harness.define.extension import Extension
+from harness.define.extension import Extension, OnQuestion
 from harness.define.policies import Limit
 from harness.define.schedule import Schedule
 
 
 class Registry:
     """The code that a harness can run. Changes apply to phases and calls that begin after them."""
+
+    common_question_hooks: ClassVar[list[OnQuestion]] = []
+    """Hooks for every harness, from libraries whose users install no extension."""
 
     def __init__(self, extensions: Iterable[Extension] = ()) -> None:
         self.on_change: Callable[[set[str]], None] | None = None

@@ -1,13 +1,26 @@
 """What holds for an agent on either framework."""
 
 import asyncio
+import dataclasses
 import json
+from decimal import Decimal
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from pydantic import BaseModel, Field, TypeAdapter
 
-from harness import Approval, Blocked, Context, Done, Extension, Next, Retry, Task, phase
-from harness.agent import Budget, Delta, Ended, ModelMessage, ToolResult
+from harness import Approval, Blocked, Call, Context, Done, Extension, Next, Retry, Task, phase
+from harness.agent import (
+    Answered,
+    Asked,
+    Budget,
+    Delta,
+    Ended,
+    ModelMessage,
+    ToolResult,
+    open_questions,
+)
 from harness.aio import open_harness
 from harness.cli import main
 from harness.extend import current_context
@@ -298,3 +311,222 @@ async def test_storage_grows_linearly_and_inspect_shows_the_run_until_it_is_prun
             return size
 
     assert await stored_bytes(30) < 10 * await stored_bytes(3)
+
+
+def error_class():
+    class Declined(Exception):
+        __slots__ = ("code",)
+
+    return Declined
+
+
+Declined, Expired = error_class(), error_class()
+
+
+def failing(kind):
+    match kind:
+        case "file":
+            Path("/no/such/file").read_text()
+        case "text":
+            b"\xff".decode()
+        case "invalid":
+            TypeAdapter(int).validate_python("x")
+        case "made":
+            (error := Declined(Decimal("1.5"), (1, 2))).code = 7
+            raise error from KeyError("funds")
+        case "inner":
+            raise type("Inner", (LookupError,), {})(object())
+
+
+@pytest.mark.parametrize(
+    ("kind", "facts", "expected"),
+    [
+        ("file", lambda e: (type(e), e.errno, e.filename), (FileNotFoundError, 2, "/no/such/file")),
+        ("text", lambda e: (type(e), e.object, e.end), (UnicodeDecodeError, b"\xff", 1)),
+        ("invalid", lambda e: e.errors()[0]["type"], "int_parsing"),
+        (
+            "made",
+            lambda e: (type(e), e.args, e.code, repr(e.__cause__)),
+            (Declined, (Decimal("1.5"), (1, 2)), 7, "KeyError('funds')"),
+        ),
+        ("inner", lambda e: (type(e).__name__, isinstance(e, LookupError)), ("Inner", True)),
+    ],
+)
+@story
+async def test_a_rerun_gets_an_error_of_any_class_with_its_fields(
+    Driver, kind, facts, expected, sim
+):
+    async def fail(told):
+        failing(kind)
+
+    driver = Driver([fail])
+
+    async def code():
+        with pytest.raises(Exception) as caught:
+            await driver.run("Help.")
+        return caught.value
+
+    first, again = await twice(sim, code)
+    assert facts(first) == facts(again) == expected and len(driver.requests) == 1
+    assert str(first) == str(again)
+
+
+class Order(BaseModel):
+    id: str = Field(alias="orderId")
+    note: str = Field("", serialization_alias="remark")
+
+
+@pytest.mark.parametrize(
+    "result",
+    [Order(orderId="A", note="n"), [(1, Order(orderId="B"))], {1: b"\xff", 2: float("inf")}],
+)
+@story
+async def test_the_model_reads_a_result_as_it_does_outside_a_harness(Driver, result, sim):
+    async def find():
+        return result
+
+    driver = Driver([[("find", {})], "Done."], [find])
+
+    async def code():
+        await driver.run("Help.")
+        if Driver is OpenAI:
+            return driver.result.to_input_list()[2]["output"]
+        return driver.result.all_messages()[2].parts[0].model_response_str()
+
+    assert await twice(sim, code) == [await code()] * 2
+
+
+@story
+async def test_a_rerun_has_the_same_history_to_save(Driver, sim):
+    driver = Driver([CHARGE, repeat], [Shop().charge])
+
+    async def code():
+        await driver.run("Help.")
+        if Driver is OpenAI:
+            return driver.result.to_input_list()
+        return driver.result.all_messages_json()
+
+    first, again = await twice(sim, code)
+    assert first == again
+
+
+@story
+async def test_a_run_in_a_thread_is_refused(Driver, sim):
+    driver, app = Driver(["Hello."]), Extension("desk")
+
+    @app.tool(replay="safe")
+    def support() -> str:
+        return asyncio.run(driver.run("Help."))
+
+    outcome = await (await (await sim.open(app)).start(support())).outcome()
+    assert "make it `async def`" in outcome.message and not driver.requests
+
+
+async def waiting_for_approval(Driver, sim, shop):
+    driver = Driver([CHARGE, repeat], [(shop.charge, {"needs_approval": True})])
+    h = await sim.open(driver.app())
+    await h.start(driver.support(), id="job")
+    await sim.until(h.questions)
+    return h
+
+
+@pytest.mark.parametrize("granted", [False, True])
+@story
+async def test_an_approval_stands_when_its_tool_no_longer_wants_it(Driver, granted, sim):
+    await waiting_for_approval(Driver, sim, shop := Shop())
+    await sim.stop("crash")
+    h = await sim.open((new := Driver([CHARGE, repeat], [shop.charge])).app())
+    await asyncio.sleep(5)
+    (question,) = open_questions(h)
+    assert question.conversation == "@job" and not shop.charges
+    await h.answer(question.id, granted)
+    await h.call(new.support(), id="job")
+    assert shop.charges == [250] * granted
+    asked, answered = [i.entry async for i in watch(h, "job") if type(i.entry) in (Asked, Answered)]
+    assert (asked.question, asked.arguments) == (question.id, {"cents": 250})
+    assert answered == Answered(question.id, "granted" if granted else "refused")
+
+
+@story
+async def test_a_call_that_was_made_is_not_asked_about_after_a_deploy(Driver, sim):
+    shop = Shop()
+    old = Driver([CHARGE, never], [shop.charge])
+    await crash_when(sim, lambda: len(old.requests) == 2, old)
+    new = Driver([CHARGE, repeat], [(shop.charge, {"needs_approval": True})])
+    h = await sim.open(new.app())
+    assert await h.call(new.support(), id="job") == "charged 250" and shop.charges == [250]
+
+
+@story
+async def test_a_watch_ends_with_work_that_is_aborted(Driver, sim):
+    h = await waiting_for_approval(Driver, sim, Shop())
+
+    async def follow(id, after=0):
+        return [item async for item in watch(h, id, after)]
+
+    early, unborn = asyncio.create_task(follow("job")), asyncio.create_task(follow("next"))
+    await asyncio.sleep(1)
+    await (await h.handle("job")).abort()
+    await (await h.start(Call("support", {}), id="next")).abort()
+    *_, closed, last = items = await early
+    assert (closed.entry.status, last.entry.reason) == ("closed", "aborted")
+    assert await follow("job") == items and await follow("job", last.cursor) == []
+    assert (await unborn)[-1].entry.reason == "aborted"
+
+
+@dataclasses.dataclass(slots=True)
+class Basket:
+    items: list
+    prices: dict
+    shop: object = None
+    _cache: object = None
+
+
+async def run_with(driver, state):
+    if isinstance(driver, OpenAI):
+        return await driver.run("Go.", context=state)
+    return await driver.agent.run("Go.", deps=state)
+
+
+@story
+async def test_what_tools_did_to_the_deps_is_done_again_in_place(Driver, sim):
+    baskets = []
+
+    async def add(item: str, delay: int) -> str:
+        await asyncio.sleep(delay)
+        (basket := baskets[-1]).items.append((item, delay))
+        basket.prices.pop("old", None)
+        basket.prices[item], basket._cache = Decimal(delay), object()
+        if item == "bad":
+            raise LookupError(item)
+        return "added"
+
+    both = [("add", {"item": "a", "delay": 2}), ("add", {"item": "b", "delay": 1})]
+    driver = Driver([both, [("add", {"item": "bad", "delay": 0})]], [add])
+
+    async def code():
+        baskets.append(Basket(items := [], prices := {"old": 1}, Shop()))
+        with pytest.raises(Exception, match="bad"):
+            await run_with(driver, baskets[-1])
+        return items, prices
+
+    after = [("b", 1), ("a", 2), ("bad", 0)], {"a": 2, "b": 1, "bad": 0}
+    assert await twice(sim, code) == [after] * 2 and baskets[-1]._cache is None
+
+
+@story
+async def test_a_change_to_the_deps_that_a_restart_would_lose_is_refused(Driver, sim):
+    basket = Basket([], {})
+
+    async def connect() -> str:
+        basket.shop = Shop()
+        return "connected"
+
+    driver = Driver([[("connect", {})], repeat], [connect])
+
+    async def code():
+        with pytest.raises(Exception, match=r"connect put something in `deps\.shop`"):
+            await run_with(driver, basket)
+        return len(driver.requests)
+
+    assert await twice(sim, code) == [1, 1]

@@ -13,7 +13,7 @@ from agents import GuardrailFunctionOutput, RunContextWrapper, function_tool
 from agents.mcp import MCPServer
 from pydantic import BaseModel
 
-from harness import DefinitionError, Extension
+from harness import Approval, DefinitionError, Extension
 from harness.testing import every_crash
 from harness_ext.openai_agents import Runner, as_tool, options
 from tests.frameworks.drivers import OpenAI, Scripted
@@ -287,3 +287,22 @@ async def test_a_rerun_takes_the_sdks_own_retry_as_the_first_run_did(sim):
     driver.agent.model_settings = agents.ModelSettings(retry=retry)
     assert await twice(sim, lambda: driver.run("Hi.")) == ["Hello."] * 2
     assert len(driver.requests) == 2 and len(chat(sim.journal).messages) == 2
+
+
+@story
+async def test_an_edited_argument_goes_through_the_tools_guardrails(sim):
+    @agents.tool_input_guardrail
+    def small(data):
+        if "999" in data.context.tool_arguments:
+            return agents.ToolGuardrailFunctionOutput.reject_content("Too much.")
+        return agents.ToolGuardrailFunctionOutput.allow()
+
+    tool = function_tool(
+        (shop := Shop()).charge, needs_approval=True, tool_input_guardrails=[small]
+    )
+    driver = OpenAI([CHARGE, repeat], [tool])
+    h = await sim.open(driver.app())
+    job = await h.start(driver.support())
+    await sim.until(h.questions)
+    await h.answer(h.questions()[0].id, Approval(True, arguments={"cents": 999}))
+    assert await job.result() == "Too much." and not shop.charges

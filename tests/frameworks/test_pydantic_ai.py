@@ -1,5 +1,6 @@
 """What is particular to Pydantic AI."""
 
+import asyncio
 import datetime
 
 import pytest
@@ -10,6 +11,7 @@ from pydantic_ai import (
     DeferredToolRequests,
     FunctionToolset,
     ModelHTTPError,
+    ModelRetry,
     RunContext,
     Tool,
     UsageLimitExceeded,
@@ -20,6 +22,7 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls, ModelFallback
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import FunctionModel
 
+from harness import Approval
 from harness_ext.pydantic_ai import Durable
 from tests.frameworks.drivers import Pydantic
 from tests.frameworks.stories import CHARGE, Shop, repeat, story, twice
@@ -181,8 +184,9 @@ async def test_without_ask_a_deferred_call_ends_the_run(sim):
     assert [call.tool_name for call in again.output.calls] == ["locate"]
 
 
+@pytest.mark.parametrize("still_wanted", [True, False])
 @story
-async def test_a_resume_token_is_sent_once_and_is_the_id_of_a_question(sim):
+async def test_a_resume_token_is_sent_once_and_is_the_id_of_a_question(still_wanted, sim):
     tokens, shop, driver = [], Shop(), Pydantic([CHARGE, repeat])
     handler = HandleDeferredToolCalls(lambda ctx, requests, token: tokens.append(token))
     tools = [Tool(shop.charge, requires_approval=True)]
@@ -190,6 +194,31 @@ async def test_a_resume_token_is_sent_once_and_is_the_id_of_a_question(sim):
     h = await sim.open(driver.app())
     await h.start(driver.support(), id="job")
     await sim.until(h.questions)
+    tools = [Tool(shop.charge, requires_approval=still_wanted)]
+    driver.agent = Agent(driver.agent.model, tools=tools, capabilities=[handler, Durable()])
     h = await sim.restart()
+    await asyncio.sleep(5)
+    assert not shop.charges
     await h.answer(*tokens, {"approvals": {"c0-0": True}})
     assert await h.call(driver.support(), id="job") == "charged 250" and len(tokens) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@story
+async def test_an_edited_argument_goes_through_the_tools_validator(dynamic, sim):
+    def cap(ctx, cents):
+        if cents > 300:
+            raise ModelRetry("too much")
+
+    shop, (_, model) = Shop(), scripted(CHARGE, "Done.")
+    tool = Tool(shop.charge, args_validator=cap, metadata={"harness": {"approval": True}})
+    tools, driver = FunctionToolset([tool]), Pydantic()
+    toolsets = [(lambda ctx: tools) if dynamic else tools]
+    driver.agent = Agent(model, toolsets=toolsets, capabilities=[Durable()])
+    h = await sim.open(driver.app())
+    await h.start(driver.support(), id="job")
+    await sim.until(h.questions)
+    h = await sim.restart()
+    await h.answer(h.questions()[0].id, Approval(True, arguments={"cents": 999}))
+    await h.call(driver.support(), id="job")
+    assert driver.result.all_messages()[2].parts[0].content == "too much" and not shop.charges

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from harness.agent import (
     Budget,
     Delta,
     Emit,
+    Ended,
     Item,
     Message,
     Model,
@@ -25,17 +27,21 @@ from harness.agent import (
     Text,
     Transcript,
     Usage,
+    announce,
     cost_of,
     item_of,
     read_conversation,
     stream_of,
 )
-from harness.extend import escape, redact, storable
+from harness.extend import Record, Registry, escape, redact, storable
 from harness_ext._models.usage import provider_named
 
 _SHOWN_CHARS_MAX = 20_000
 _CHARS_PER_TOKEN = 4
 _DELTA_MS = 50
+
+# These agents are in no extension, and a question can end while their code isn't running.
+Registry.common_question_hooks.append(announce)
 
 
 class BudgetReached(HarnessError):
@@ -51,11 +57,36 @@ def text(words: str) -> tuple[Text]:
 async def watch(
     h: Harness, work: Handle[object] | str, after: int = 0
 ) -> AsyncGenerator[Item, None]:
-    """What the agents in a tool or task say, from after the item with this `cursor`."""
+    """What the agents in a tool or task say, from after the item with this `cursor` to its end."""
     id = work.id if isinstance(work, Handle) else getattr(h.record(work), "id", escape(work))
-    async with aclosing(h.watch(after, stream=stream_of("@" + id))) as events:
+    async with aclosing(h.watch()) as events:
+        if h.record(id) is None:  # It is yet to be started.
+            async for event in events:
+                if event.task == id:
+                    break
+            else:
+                return
+    async with aclosing(h.watch(after, stream=stream_of("@" + id), until=id)) as events:
         async for event in events:
             yield item_of(event)
+    record = h.record(id)
+    if record and record.ending and record.last_event > after and _lacks_an_end(h, record):
+        # No code of the adapter's runs when work is aborted while it is parked, or is given up.
+        status, why = record.ending.status, record.abort_reason
+        reason: Any = (
+            "restart" if why == "restart" else "error" if status == "failed" else "aborted"
+        )
+        ended = Ended("unanswered", reason, record.ending.message)
+        yield Item(record.last_event, record.ended_ms or 0, id, ended)
+
+
+def _lacks_an_end(h: Harness, work: Record) -> bool:
+    """Whether a run was left open, or the work was stopped before any."""
+    found = read_conversation(h.journal.whole(), "@" + work.id) or Transcript(work.id)
+    kinds = [type(item.entry) for item in found.items if type(item.entry) in (Began, Sent, Ended)]
+    if not kinds:
+        return work.status != "completed"
+    return kinds[-1] is not Ended or kinds.count(Began) > kinds.count(Ended)
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,20 +6,23 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from datetime import UTC, datetime
 from typing import Any, cast
 
 import anyio
 import msgspec
 
-from harness import Context, Failed, HarnessError, KeyConflict
+from harness import Context, DefinitionError, Failed, HarnessError, KeyConflict
 from harness.agent import Budget, Ended, Message, Model, ToolCall, ToolResult, result_of
-from harness.extend import Duration, Keys, StepOptions, current_context
+from harness.extend import Duration, Keys, Record, StepOptions, current_context
+from harness_ext._frameworks.changes import Changes
+from harness_ext._frameworks.errors import freeze_error, thaw_error
 from harness_ext._frameworks.ledger import Exchange, Ledger, describe, text
 from harness_ext._frameworks.places import Places
-from harness_ext._frameworks.values import freeze_error, thaw_error
 
 REQUEST = "model_request"
 Body = Callable[[Context, dict[str, Any]], Awaitable[Any]]
+_CHANGES = "@changes"
 _TOLD_CHARS_MAX = 10_000
 _KEY_CHARS_MAX = 100
 _UNFIT_FOR_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -30,6 +33,13 @@ class Options(StepOptions, total=False):
     """The options of `ctx.step`, for a tool's calls or a model's requests."""
 
     timeout: Duration | None
+
+
+def _name_of(parts: Sequence[object]) -> str:
+    name = ".".join([str(part) for part in parts if part is not None])
+    if len(name) > _KEY_CHARS_MAX:
+        return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
+    return name
 
 
 class Owner:
@@ -46,6 +56,11 @@ class Owner:
         """That of the running code, if a harness is running it."""
         if (ctx := current_context()) is None:
             return None
+        if not Keys(ctx).on_loop:
+            raise DefinitionError(
+                f"{ctx.name} runs an agent in a thread, as `run_sync` does in a plain `def`, where "
+                "its work can't be stored: make it `async def`, and `await` the agent's `run`"
+            )
         owner: Owner | None = ctx.scratch.get(cls)
         if owner is None or owner.ctx is not ctx:
             owner = ctx.scratch[cls] = cls(ctx)
@@ -62,17 +77,25 @@ class Run:
         self._uses: Counter[str] = Counter()
         self._calls: dict[str, tuple[str, str | None]] = {}  # Each one's step, and its error.
         self._unanswered = self._has_run_a_step = False
+        self.changes = Changes()  # Its subject is the run's `deps` or `context`.
         self.tokens = 0  # Of the last request and its reply.
 
     async def key(self, *parts: object) -> str:
         """The key of the next operation that these parts describe."""
         if not self._stem:
             await self._begin()
-        key = ".".join([str(part) for part in parts if part is not None])
-        if len(key) > _KEY_CHARS_MAX:
-            key = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
-        self._uses[key] += 1
-        return f"{self._stem}.{key}.{self._uses[key]}"
+        self._uses[name := _name_of(parts)] += 1
+        return f"{self._stem}.{name}.{self._uses[name]}"
+
+    def ahead(self, *parts: object) -> Record | None:
+        """What an earlier run of the code stored under the key that these parts would get next."""
+        name = _name_of(parts)
+        return self.owner.keys.record(f"{self._stem}.{name}.{self._uses[name] + 1}")
+
+    def began(self) -> datetime | None:
+        """When the run first began, if it has."""
+        record = self.owner.keys.record(self._stem) if self._stem else None
+        return datetime.fromtimestamp(record.created_ms / 1000, UTC) if record else None
 
     async def _begin(self) -> None:
         owner, (key, label) = self.owner, self._place
@@ -110,8 +133,8 @@ class Run:
         args: dict[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Make a safe step, which raises what its body raised, in a rerun too."""
-        callers, raised = copy_context(), list[Exception]()
+        """Make a safe step, which in a rerun too makes its body's changes and raises its error."""
+        callers, raised, changes = copy_context(), list[Exception](), list[Any]()
 
         async def run(**given: Any) -> Any:
             step, self._has_run_a_step = cast(Context, current_context()), True
@@ -119,32 +142,49 @@ class Run:
                 if value is not self.ctx:
                     variable.set(value)
             _above.set(self)
+            self.changes.look()
+            notes: dict[str, Any] = {}
             try:
                 return await body(step, given)
             except Exception as error:
                 if not isinstance(error, Failed):
                     raised.append(error)
-                    await step.details({"raised": freeze_error(error)})
+                    notes["raised"] = freeze_error(error)
                 raise
+            finally:
+                changes.extend(self.changes.take())
+                if notes := notes | ({_CHANGES: changes} if changes else {}):
+                    await step.details(notes)
 
         name = _UNFIT_FOR_A_NAME.sub("_", name)[:64]
         terms: dict[str, Any] = {"replay": "safe", **(options or {}), "key": key, "result": Any}
         try:
-            try:
-                return await self.ctx.step(name, run, args=args, by_model=bool(args), **terms)
-            except KeyConflict:
-                if not args or (stored := self.owner.keys.record(key)) is None:
-                    raise
-                # Today's code fills the arguments in otherwise. It is still the same call.
-                args = msgspec.json.decode(stored.input)
-                return await self.ctx.step(name, run, args=args, **terms)
+            with self.changes.step():
+                result = await self._step(name, run, args, terms)
         except Failed as failed:
-            details = failed.details if failed.code == "error" else None
-            if isinstance(details, dict) and "raised" in details:
+            self._restore(name, details := failed.details)
+            if failed.code == "error" and isinstance(details, dict) and "raised" in details:
                 error = raised[-1] if raised else thaw_error(details["raised"])
-                if error is not None:
-                    raise error  # noqa: B904  It keeps its cause, and `failed` is its context.
+                raise error  # noqa: B904  It keeps its cause, and `failed` is its context.
             raise
+        if self.changes.subject is not None and (record := self.owner.keys.record(key)):
+            self._restore(name, msgspec.json.decode(record.details))
+        return result
+
+    async def _step(
+        self, name: str, run: Callable[..., Any], args: dict[str, Any] | None, terms: dict[str, Any]
+    ) -> Any:
+        try:
+            return await self.ctx.step(name, run, args=args, by_model=bool(args), **terms)
+        except KeyConflict:
+            if not args or (stored := self.owner.keys.record(terms["key"])) is None:
+                raise
+            # Today's code fills the arguments in otherwise. It is still the same call.
+            return await self.ctx.step(name, run, args=msgspec.json.decode(stored.input), **terms)
+
+    def _restore(self, name: str, details: Any) -> None:
+        if isinstance(details, dict):
+            self.changes.restore(name, details.get(_CHANGES, []))
 
     async def request(
         self,

@@ -1,4 +1,4 @@
-"""Stores values and exceptions whose types nobody declared. Reading one imports nothing."""
+"""Stores values whose types nobody declared. Reading one imports nothing."""
 
 import functools
 import sys
@@ -10,24 +10,40 @@ import msgspec
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from harness.extend import looks_secret, redact, storable
+from harness.extend import storable
 
 _TYPE = "@type"
+_COLLECTIONS = tuple, set, frozenset, dict
+_READERS: dict[str, Any] = {each.__name__: each for each in (*_COLLECTIONS, float)}
+_READERS["bytes"] = bytes.fromhex
 _adapter = functools.lru_cache(maxsize=256)(TypeAdapter[Any])
 
 
-def _name_of(value: object) -> str:
-    return f"{type(value).__module__}:{type(value).__qualname__}"
+def name_of(cls: type) -> str:
+    """Where a class says that it is defined."""
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def _class_named(name: str) -> Any:
+def class_named(name: str) -> Any:
+    """What is loaded under this name, or None."""
     module, _, path = name.partition(":")
-    return functools.reduce(getattr, path.split("."), sys.modules[module])
+    with suppress(KeyError, AttributeError):
+        return functools.reduce(getattr, path.split("."), sys.modules[module])
+    return None
 
 
-def plain(value: Any) -> Any:
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two values are equal. Some, such as arrays, won't say."""
+    with suppress(Exception):
+        return bool(one == other)
+    return False
+
+
+def plain(value: Any, *, by_alias: bool = True) -> Any:
     """As JSON data. What has no such form becomes its text."""
-    return to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="strings")
+    return to_jsonable_python(
+        value, by_alias=by_alias, fallback=str, bytes_mode="base64", inf_nan_mode="strings"
+    )
 
 
 def freeze(value: Any) -> Any:
@@ -36,11 +52,24 @@ def freeze(value: Any) -> Any:
         return storable(value)
     if value is None or type(value) in (bool, int) or (type(value) is float and isfinite(value)):
         return value
-    if type(value) in (list, tuple):
+    if type(value) is list:
         return [freeze(each) for each in value]
     if type(value) is dict and _TYPE not in value and all(type(key) is str for key in value):
-        return {key: freeze(each) for key, each in value.items()}
-    return {_TYPE: _name_of(value), "value": plain(value)}
+        return {storable(key): freeze(each) for key, each in value.items()}
+    if type(value) in _COLLECTIONS:
+        items = map(list, value.items()) if type(value) is dict else value
+        return {_TYPE: type(value).__name__, "value": [freeze(each) for each in items]}
+    if type(value) is float:
+        return {_TYPE: "float", "value": str(value)}
+    if type(value) is bytes:
+        return {_TYPE: "bytes", "value": value.hex()}
+    if hasattr(value, "__next__"):  # Reading it would use it up.
+        return str(value)
+    frozen = {_TYPE: name_of(type(value)), "value": plain(value)}
+    if not is_same(thaw(frozen), value):  # A model may be written by aliases that it isn't read by.
+        by_name = frozen | {"value": plain(value, by_alias=False), "by_name": True}
+        return by_name if is_same(thaw(by_name), value) else frozen
+    return frozen
 
 
 def thaw(data: Any) -> Any:
@@ -52,44 +81,8 @@ def thaw(data: Any) -> Any:
     if _TYPE not in data:
         return {key: thaw(each) for key, each in data.items()}
     with suppress(Exception):
-        return _adapter(_class_named(data[_TYPE])).validate_json(msgspec.json.encode(data["value"]))
+        if data[_TYPE] in _READERS:
+            return _READERS[data[_TYPE]](thaw(data["value"]))
+        adapter, json = _adapter(class_named(data[_TYPE])), msgspec.json.encode(data["value"])
+        return adapter.validate_json(json, by_name=data.get("by_name"))
     return data["value"]
-
-
-def _is_secret(name: str) -> bool:
-    return name == "headers" or looks_secret(name, "")
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        named = {storable(str(key)): each for key, each in value.items()}
-        return {key: None if _is_secret(key) else _redacted(each) for key, each in named.items()}
-    if isinstance(value, list | tuple):
-        return [_redacted(each) for each in value]
-    if isinstance(value, str):
-        return redact(storable(value[:4096]))
-    return plain(value) if isinstance(value, int | float) else None
-
-
-def freeze_error(error: BaseException) -> dict[str, Any]:
-    """An exception's class, and what is plain data among its arguments and fields."""
-    group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    return {
-        _TYPE: _name_of(error),
-        "args": _redacted(error.args),
-        "fields": _redacted(vars(error)),
-        "group": [freeze_error(each) for each in group],
-    }
-
-
-def thaw_error(data: dict[str, Any]) -> Exception | None:
-    """The exception again, so that a rerun catches what the first run caught."""
-    with suppress(Exception):
-        if issubclass(cls := _class_named(data[_TYPE]), Exception):
-            if data["group"]:
-                return cls(data["args"][0], [*map(thaw_error, data["group"])])  # type: ignore[no-any-return]
-            error: Exception = cls.__new__(cls)
-            error.args = tuple(data["args"])
-            vars(error).update(data["fields"])
-            return error
-    return None

@@ -15,8 +15,8 @@ from pydantic import TypeAdapter
 
 from harness import Context, DefinitionError
 from harness_ext._frameworks.run import Options
-from harness_ext._frameworks.values import freeze, thaw
-from harness_ext.openai_agents._run import AgentRun, current_run
+from harness_ext._frameworks.values import freeze, is_same, thaw
+from harness_ext.openai_agents._run import current_run
 
 Guardrail = TypeVar("Guardrail")
 _usage = TypeAdapter(agents.Usage)
@@ -94,41 +94,56 @@ async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -
     is_agent = _origin_of(tool) is ToolOriginType.AGENT_AS_TOOL
 
     async def body(_: Context, given: dict[str, Any]) -> Any:
-        text = arguments if given == (args or {}) else msgspec.json.encode(given).decode()
+        text = arguments
+        if given != (args or {}):
+            context.tool_arguments = text = msgspec.json.encode(given).decode()
+            if (refusal := await _refusal(tool, context)) is not None:
+                return refusal
         total, used = context.usage, agents.Usage()
         context.usage = used if is_agent else total  # So that it can be stored with the result.
         try:
             output = await invoke_function_tool(function_tool=tool, context=context, arguments=text)
         finally:
             context.usage = total
-        more: dict[str, Any] = {"context": run.changes_to(context.context)}
-        more["usage"] = used.requests and _usage.dump_python(used, mode="json")
-        return _with(freeze(output), more)
+        # Hooks, `reconcile` and `inspect` deal in the bare value, if there is no more to store.
+        if not _is_whole(value := _frozen(output)) and not used.requests:
+            return value
+        return {_WHOLE: value, "usage": _usage.dump_python(used, mode="json")}
 
     key, chosen = await run.key(run.turn, id, tool.name), await _options_of(tool, context, args)
-    run.note_context(context.context)
+    run.changes.subject = context.context
     data, failure = await run.call(tool.name, id, key, body, args or {}, chosen)
-    return failure if failure is not None else _without(data, run, context)
+    if failure is not None:
+        return failure
+    if not _is_whole(data):
+        return thaw(data)
+    context.usage.add(_usage.validate_python(data["usage"]))
+    return thaw(data[_WHOLE])
 
 
-def _with(value: Any, more: dict[str, Any]) -> Any:
-    """Hooks, `reconcile` and `inspect` deal in the bare value, where there is no more to store."""
-    more = {name: each for name, each in more.items() if each}
-    return {_WHOLE: value, **more} if more or _is_whole(value) else value
+async def _refusal(tool: FunctionTool, context: ToolContext[Any]) -> str | None:
+    """What a tool's guardrails say against arguments that a hook or a person has changed."""
+    for guardrail in tool.tool_input_guardrails or ():
+        assert isinstance(context.agent, agents.Agent)
+        verdict = await guardrail.run(agents.ToolInputGuardrailData(context, context.agent))
+        if verdict.behavior["type"] == "raise_exception":
+            raise agents.ToolInputGuardrailTripwireTriggered(guardrail, verdict)
+        if verdict.behavior["type"] == "reject_content":
+            return verdict.behavior["message"]
+    return None
+
+
+def _frozen(output: Any) -> Any:
+    """A result that wouldn't come back the same is stored as the text that the model reads."""
+    with suppress(ValueError):
+        back = thaw(frozen := freeze(output))
+        if is_same(back, output) or str(back) == str(output):
+            return frozen
+    return freeze(str(output))
 
 
 def _is_whole(data: Any) -> bool:
     return isinstance(data, dict) and _WHOLE in data
-
-
-def _without(data: Any, run: AgentRun, context: agents.RunContextWrapper[Any]) -> Any:
-    if not _is_whole(data):
-        return thaw(data)
-    if "context" in data:
-        run.restore(context.context, data["context"])
-    if "usage" in data:
-        context.usage.add(_usage.validate_python(data["usage"]))
-    return thaw(data[_WHOLE])
 
 
 def durable_guardrails(guardrails: list[Guardrail] | None) -> list[Guardrail]:
@@ -148,14 +163,13 @@ def _durable_guardrail(guardrail: Any) -> Any:
         context = first if rest else first.context  # A tool's guardrail gets all in one.
 
         async def body(*_: object) -> Any:
-            fields = freeze(vars(await verdict(first, *rest)))
-            return _with(fields, {"context": run.changes_to(context.context)})
+            return freeze(vars(await verdict(first, *rest)))
 
         call = None if rest else f"{run.turn}.{context.tool_call_id}"
         key = await run.key(type(guardrail).__name__, call, name)
-        run.note_context(context.context)
+        run.changes.subject = context.context
         kind = agents.GuardrailFunctionOutput if rest else agents.ToolGuardrailFunctionOutput
-        return kind(**_without(await run.step(name, key, body), run, context))
+        return kind(**thaw(await run.step(name, key, body)))
 
     stand_in = copy.copy(guardrail)
     stand_in.name, stand_in.guardrail_function = name, stored

@@ -6,7 +6,14 @@ from typing import Any, cast
 
 import anyio
 from pydantic import JsonValue
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
+from pydantic_ai import (
+    ApprovalRequired,
+    CallDeferred,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ToolApproved,
+    ToolDenied,
+)
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 from pydantic_ai.messages import ToolCallPart
 
@@ -14,6 +21,15 @@ from harness import Failed
 from harness.extend import ask_approval
 from harness_ext._frameworks.run import Run
 from harness_ext._frameworks.values import plain
+from harness_ext.pydantic_ai._run import AgentRun
+
+
+def defer_as_before(run: Run, turn: int, id: str) -> None:
+    """Once a call has been asked about, the answer decides, whatever its tool says now."""
+    if run.ahead(turn, id, "approve") or run.ahead(turn, "handled"):
+        raise ApprovalRequired
+    if run.ahead(turn, id, "ask"):
+        raise CallDeferred
 
 
 async def resolve(run: Run, turn: int, requests: DeferredToolRequests) -> DeferredToolResults:
@@ -37,7 +53,12 @@ async def resolve(run: Run, turn: int, requests: DeferredToolRequests) -> Deferr
     async with anyio.create_task_group() as group:
         for calls, asker in (requests.approvals, approve), (requests.calls, ask):
             for call in calls:
-                key = await run.key(turn, call.tool_call_id, asker.__name__)
+                id = call.tool_call_id
+                step = run.ahead(turn, id, call.tool_name) if asker is approve else None
+                if step and step.ending and not run.ahead(turn, id, "approve"):
+                    approvals[id] = ToolApproved()  # It was made before its tool wanted approval.
+                    continue
+                key = await run.key(turn, id, asker.__name__)
                 group.start_soon(asker, call, key)
     return requests.build_results(approvals=approvals, calls=results)
 
@@ -45,13 +66,15 @@ async def resolve(run: Run, turn: int, requests: DeferredToolRequests) -> Deferr
 class Waiter(ExternalEventWaiter):
     """A resume token is the id of a question."""
 
-    def __init__(self, running: Callable[[], Run]) -> None:
+    def __init__(self, running: Callable[[], AgentRun]) -> None:
         self._running = running
 
     async def wait(
         self, name: str, *, ask: Callable[[str], Awaitable[JsonValue]], timeout: timedelta | None
     ) -> JsonValue:
         run = self._running()
+        if name in run.handlers:
+            await run.ctx.memo(await run.key(run.turn, "handled"), name)
         key = await run.key("wait", name)
         token = run.owner.keys.id(key)
         answer: JsonValue = await run.step("send_token", key + ".token", lambda *_: ask(token))

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Literal, cast
 
+from pydantic import ConfigDict, TypeAdapter
 from pydantic_ai import RunContext, ToolFailed, durable_exec
 from pydantic_ai.durable_exec import JSON_CODEC, DurableOperation
 from pydantic_ai.messages import ModelResponse
@@ -13,14 +14,17 @@ from pydantic_ai.usage import RunUsage
 
 from harness import Context
 from harness_ext._frameworks.ledger import Exchange, Listed
-from harness_ext._frameworks.run import Options, Run
+from harness_ext._frameworks.run import Options
 from harness_ext._frameworks.values import plain
-from harness_ext.pydantic_ai import _transcript
+from harness_ext.pydantic_ai import _asking, _transcript
+from harness_ext.pydantic_ai._run import AgentRun
 
 Operation = DurableOperation[Any, Any, Any]
 exchanges = ContextVar[Exchange]("the request that is being made")
 _inside = ContextVar[str | None]("the run whose operation this is", default=None)
 _WHOLE = "@pydantic_ai"
+_NO_FILES: dict[str, Any] = {"content_file_digests": []}
+_results = TypeAdapter[Any](durable_exec.CallToolResult, config=ConfigDict(ser_json_bytes="base64"))
 
 
 class Backend(durable_exec.DurableOperationBackend[Any]):
@@ -28,7 +32,7 @@ class Backend(durable_exec.DurableOperationBackend[Any]):
 
     def __init__(
         self,
-        run_of: Callable[[RunContext[Any]], Run],
+        run_of: Callable[[RunContext[Any]], AgentRun],
         spec: durable_exec.DurabilityEngineSpec,
         requests: Options | None,
     ) -> None:
@@ -60,6 +64,7 @@ class _Bound:
         if about.run_id == _inside.get():  # A step of this run holds its result.
             return await operation.handler(params)
         run, ran = self._backend.run_of(about), False
+        run.changes.subject = about.deps
 
         async def perform(params: Any) -> Any:
             nonlocal ran
@@ -74,6 +79,8 @@ class _Bound:
             case durable_exec.ToolsetCallToolId():
                 result = await self._call(run, params, config or {}, perform)
             case _:
+                if isinstance(id, durable_exec.ToolsetValidateToolArgumentsId):
+                    run.checks[about.tool_call_id] = operation, params
 
                 async def body(*_: object) -> Any:
                     return operation.result_codec.dump(await perform(params))
@@ -85,10 +92,11 @@ class _Bound:
         return result
 
     async def _request(
-        self, run: Run, params: Any, name: str, perform: Callable[[Any], Awaitable[Any]]
+        self, run: AgentRun, params: Any, name: str, perform: Callable[[Any], Awaitable[Any]]
     ) -> Any:
         codec, about = self.operation.result_codec, params.run_context
         result = sent = None
+        run.turn = about.run_step
 
         async def send(exchange: Exchange) -> Any:
             nonlocal result, sent
@@ -106,13 +114,16 @@ class _Bound:
             self._backend.requests,
         )
         result = result if data == sent else codec.load(data)
-        run.tokens = cast(ModelResponse, getattr(result, "response", result)).usage.total_tokens
+        response = cast(ModelResponse, getattr(result, "response", result))
+        run.tokens = response.usage.total_tokens
+        run.stamp(about.messages, response.timestamp)
         return result
 
     async def _call(
-        self, run: Run, params: Any, options: Any, perform: Callable[[Any], Awaitable[Any]]
+        self, run: AgentRun, params: Any, options: Any, perform: Callable[[Any], Awaitable[Any]]
     ) -> Any:
         codec, about, shown = self.operation.result_codec, params.ctx, plain(params.tool_args)
+        check = run.checks.pop(about.tool_call_id, None)
 
         async def body(_: Context, args: dict[str, Any]) -> Any:
             # A subagent counts in a copy, so that its share can be stored with the result.
@@ -125,23 +136,43 @@ class _Bound:
                     call = await durable_exec.revalidate_function_call(
                         toolset, call, engine_spec=self._backend.spec
                     )
-            data = cast(dict[str, Any], codec.dump(await perform(call)))
+                if check is not None:  # The tool's `args_validator` saw only the model's arguments.
+                    _inside.set(about.run_id)
+                    again = replace(check[1], tool_args=call.tool_args, ctx=call.ctx)
+                    if (verdict := await check[0].handler(again)).kind != "tool_return":
+                        return {_WHOLE: codec.dump(verdict)}
+            data = _dumped(await perform(call), codec)
             if usage != before:
                 return {_WHOLE: data, "usage": JSON_CODEC.dump(RunUsage, usage - before)}
-            bare = data.keys() == {"kind", "result"} and data["kind"] == "tool_return"
+            bare = _NO_FILES | data == _whole(data.get("result"))
             # Hooks, `reconcile` and `inspect` deal in the bare value.
             return data["result"] if bare and not _is_whole(data["result"]) else {_WHOLE: data}
 
         id = about.tool_call_id or ""
+        if not run.ahead(about.run_step, id, params.name):
+            _asking.defer_as_before(run, about.run_step, id)
         key = await run.key(about.run_step, id, params.name)
         data, failure = await run.call(params.name, id, key, body, shown, options)
         if failure is not None:
             raise ToolFailed(failure)
         if not _is_whole(data):
-            return codec.load({"kind": "tool_return", "result": data})
+            return codec.load(_whole(data))
         if "usage" in data:
             about.usage.incr(JSON_CODEC.load(RunUsage, data["usage"]))
         return codec.load(data[_WHOLE])
+
+
+def _dumped(outcome: Any, codec: Any) -> dict[str, Any]:
+    """With the result as the model reads it. The codec would drop its aliases, and refuse bytes."""
+    data = _results.dump_python(replace(outcome, side_effects=None), mode="json", by_alias=True)
+    if outcome.side_effects is not None:  # Only the codec knows the classes of their events.
+        rest = replace(_results.validate_python(_whole(None)), side_effects=outcome.side_effects)
+        data["side_effects"] = codec.dump(rest)["side_effects"]
+    return cast(dict[str, Any], data)
+
+
+def _whole(result: Any) -> dict[str, Any]:
+    return {"kind": "tool_return", "result": result, **_NO_FILES}
 
 
 def _is_whole(data: Any) -> bool:

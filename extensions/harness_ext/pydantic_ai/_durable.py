@@ -19,20 +19,21 @@ from pydantic_ai import (
     durable_exec,
 )
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
-from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls, WrapRunHandler
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.wrapper import WrapperModel
 
 from harness import DefinitionError
 from harness.agent import Budget, Reasoning
 from harness.extend import current_context
-from harness_ext._frameworks.run import Options, Owner, Run
+from harness_ext._frameworks.run import Options, Owner
 from harness_ext.pydantic_ai import _asking
 from harness_ext.pydantic_ai._backend import Backend, exchanges
+from harness_ext.pydantic_ai._run import AgentRun
 from harness_ext.pydantic_ai._stream import pieces_of
 
 Deps = TypeVar("Deps")
-_running = ContextVar[Run]("the run that is in progress")
+_running = ContextVar[AgentRun]("the run that is in progress")
 
 
 class Durable(durable_exec.BaseDurabilityCapability[Deps]):
@@ -88,7 +89,8 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
         place = f"{owner.keys.visit}.{len(owner.runs)}"
         id = str(uuid.uuid5(uuid.UUID(owner.ctx.idempotency_key), place))
         # The hooks that follow run in tasks of their own, and so can't tell.
-        owner.runs[id] = Run(owner, self.name, self._budget, None) if owner.keys.in_order else None
+        in_order = owner.keys.in_order
+        owner.runs[id] = AgentRun(owner, self.name, self._budget, None) if in_order else None
         return id
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
@@ -99,13 +101,13 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
             return None
         return await owner.ctx.memo(f"started.{owner.keys.visit}.{run_id}", datetime.now(UTC))
 
-    def _run_of(self, ctx: RunContext[Any]) -> Run:
+    def _run_of(self, ctx: RunContext[Any]) -> AgentRun:
         owner = cast(Owner, Owner.current())
         if owner.runs.get(ctx.run_id) is None:
             earlier = [[getattr(part, "content", None) for part in m.parts] for m in ctx.messages]
             given = ctx.prompt, ctx.deps, earlier
-            owner.runs[ctx.run_id] = Run(owner, self.name, self._budget, given)
-        return cast(Run, owner.runs[ctx.run_id])
+            owner.runs[ctx.run_id] = AgentRun(owner, self.name, self._budget, given)
+        return cast(AgentRun, owner.runs[ctx.run_id])
 
     async def wrap_run(
         self, ctx: RunContext[Deps], *, handler: WrapRunHandler
@@ -113,6 +115,11 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
         if not self.in_durable_context:
             return await handler()
         token = _running.set(run := self._run_of(ctx))
+        run.handlers = {
+            each.name
+            for each in ctx.capabilities.values()
+            if isinstance(each, HandleDeferredToolCalls)
+        }
         try:
             with durable_exec.replay_scope():
                 result = await super().wrap_run(ctx, handler=handler)
@@ -121,6 +128,8 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
             raise
         finally:
             _running.reset(token)
+            run.stamp(ctx.messages)
+        run.stamp(result.all_messages())
         await run.end()
         return result
 

@@ -60,7 +60,7 @@ class Questions:
         self._tell_hooks(record)
 
     def _tell_hooks(self, record: Record) -> None:
-        for hook in self._registry.question_hooks:
+        for hook in dict.fromkeys(self._registry.question_hooks + Registry.common_question_hooks):
             try:
                 ending, question = record.ending, loading.question_of(record)
                 outcome = (
