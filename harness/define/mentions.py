@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-import attrs
+from msgspec import Struct
 
 
-@attrs.frozen
-class Lookups:
+class Lookups(Struct, frozen=True):
     """What some code can pass to `ctx.child`."""
 
     keys: frozenset[str | int] = frozenset()

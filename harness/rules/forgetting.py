@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator
 
-import attrs
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,8 +31,7 @@ _LIKELY_LOOKUPS = Lookups(frozenset(range(1, 21)), any_name=True)
 _FORGOT: tuple[Forgot, ...] = ("nothing", "work", "effects", "needed")
 
 
-@attrs.frozen
-class Scope:
+class Scope(Struct, frozen=True):
     """What a prune takes that it would otherwise keep."""
 
     streams: tuple[str, ...] = ()
@@ -181,8 +179,7 @@ def loss_by_erasing(child: Record, owner: Record) -> Forgot:
     return "needed" if rerun_asks or named else "effects"
 
 
-@attrs.define
-class Horizon:
+class Horizon(Struct):
     """Finds the `seq` up to which all is old, from a journal's events in their order.
 
     An event's own time may be from a wrong clock, so it counts only if it fits those before it.

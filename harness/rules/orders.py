@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-import attrs
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from harness.define.codec.fresh import differs_by_chance
@@ -25,8 +24,7 @@ from harness.rules.records import NULL, Ending, Kind, Record, Space, Wait
 _QUOTED_BYTES_MAX = 300
 
 
-@attrs.define
-class Order:
+class Order(Struct):
     """Work as it will be stored. With an `ending`, it is over as soon as it is started."""
 
     kind: Kind
@@ -41,8 +39,7 @@ class Order:
     work: Call[Any] | Task[Any] | None = None  # As its caller wrote it.
 
 
-@attrs.frozen
-class Terms:
+class Terms(Struct, frozen=True):
     """When some work runs, and for how long."""
 
     timeout_ms: int | None = None

@@ -12,8 +12,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-import attrs
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.define.definition import Definition
@@ -27,8 +27,7 @@ Twin = tuple[str | None, int, str, bytes] | None
 """A call by its parent, that one's visit, its name and its arguments, whatever its key."""
 
 
-@attrs.frozen
-class Consent:
+class Consent(Struct, frozen=True):
     """What an operator has said, as the options of `retry`."""
 
     repeat_interrupted: bool = False

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, assert_never
 
-import attrs
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from harness.define.errors import DefinitionError
@@ -21,16 +20,14 @@ from harness.rules.failures import failure
 from harness.rules.records import Ending, Queued, Record, Wait, WaitPolicy
 
 
-@attrs.frozen
-class Joined:
+class Joined(Struct, frozen=True):
     """The work that a wait names has ended, or the first of it has. `seq` says when."""
 
     ids: tuple[str, ...]
     seq: int
 
 
-@attrs.frozen
-class TimeUp:
+class TimeUp(Struct, frozen=True):
     """A wait's time has come."""
 
 

@@ -95,7 +95,9 @@ class WholeReader(PostgresReader):
                 return super(WholeReader, self).heads(streams)
             named = [storable(stream) for stream in streams if stream is not None]
             rows: Rows = self.rows(_LAST_SEQS, [_json(named)]) if named else []
-            found = dict(rows + (self.rows(_LAST_SEQS_OF_ALL) if None in streams else []))
+            found: dict[str | None, list[int]] = dict(
+                rows + (self.rows(_LAST_SEQS_OF_ALL) if None in streams else [])
+            )
             return {stream: found[stream and storable(stream)] for stream in streams}
 
         return self.read(query)

@@ -265,13 +265,10 @@ class Attempt(Job):
     def wait_ended(self) -> None:
         """Note a wait that has given its result, and so may have won a race."""
         self.waits_ended += 1
-        node, elsewhere = self.node, self.services.loop.current_task() is not self.home
-        if (
-            elsewhere
-            and self.reruns
-            and not (node.record.concurrent or self.cancelled or self.over)
-        ):
-            self.services.table.save(node, transitions.wait_concurrently(node.record))
+        if self.services.loop.current_task() is self.home or self.is_cancelled or self.over:
+            return
+        if self.reruns and not (record := self.node.record).concurrent:
+            self.services.table.save(self.node, transitions.wait_concurrently(record))
 
     def wait_was_cancelled(self, id: str, ended_before: int) -> None:
         """Store the loser of a race, or note a deadline that has struck unseen."""

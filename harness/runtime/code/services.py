@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from harness.define.policies import Bounds
 from harness.define.registry import Registry
@@ -23,8 +22,7 @@ from harness.runtime.io.reads import Reads
 from harness.runtime.io.writer import Barrier, Writer
 
 
-@attrs.frozen(kw_only=True)
-class Services:
+class Services(Struct, frozen=True, kw_only=True):
     """The parts of the runner that an attempt uses."""
 
     loop: Loop

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-import attrs
+from msgspec import Struct
 
 from harness.rules import keys, retries
 from harness.rules.records import Record
@@ -11,15 +11,14 @@ from harness.runtime.core.node import Node
 from harness.runtime.core.table import Table
 
 
-@attrs.define
-class Account:
+class Account(Struct):
     """What one retry has yet to ask for."""
 
     effects: dict[str, None]
     # What a run started that has since been cut off or blocked. The code may have been mended, and
     # no longer want it, so nothing unsafe begins there until the next run asks for it too.
-    unconfirmed: dict[str, None] = attrs.field(factory=dict)
-    nested: dict[retries.Twin, str] = attrs.field(factory=dict)  # See `retries.nested_effects`.
+    unconfirmed: dict[str, None] = {}
+    nested: dict[retries.Twin, str] = {}  # See `retries.nested_effects`.
 
 
 def account_of(top: Record, below: list[Record]) -> Account:

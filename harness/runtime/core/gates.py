@@ -9,7 +9,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
-import attrs
+from msgspec import Struct, field
 
 from harness.define.policies import Limit
 from harness.define.registry import Registry
@@ -33,30 +33,27 @@ _NO_LIMIT = 2**62  # For the holders of a limit that has been removed.
 Queue = list[tuple[int, int, int, Ticket]]
 
 
-@attrs.define(eq=False)
-class _Hold:
+class _Hold(Struct, eq=False):
     ticket: Ticket
     slot: "_Slot"
     place: tuple[str, str]
-    borrowers: Queue = attrs.field(factory=list)
+    borrowers: Queue = []
 
 
-@attrs.define(eq=False)
-class _Slot:
+class _Slot(Struct, eq=False):
     gate: "_Gate"
-    holds: list[_Hold] = attrs.field(factory=list)
+    holds: list[_Hold] = []
 
 
-@attrs.define(eq=False)
-class _Gate:
+class _Gate(Struct, eq=False):
     name: str
     place: tuple[str, str]
     most: int
     limit: Limit | None = None
     period_ms: int = 0
-    slots: dict[_Slot, None] = attrs.field(factory=dict)
-    beginnings: deque[int] = attrs.field(factory=deque)  # By the steady clock.
-    queue: Queue = attrs.field(factory=list)
+    slots: dict[_Slot, None] = {}
+    beginnings: deque[int] = field(default_factory=deque)  # By the steady clock.
+    queue: Queue = []
 
 
 class Gates:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import attrs
 from msgspec import Raw, Struct
 
 from harness.define.definition import Definition
@@ -38,8 +37,7 @@ class Attempt(Protocol):
         """Cancel it, as an attempt that has failed."""
 
 
-@attrs.define(eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     """One piece of work's request to pass several gates at once. `gates` fills in the rest."""
 
     node: "Node"
@@ -51,16 +49,15 @@ class Ticket:
     refusal: str = ""
     any_thread: bool = False  # Whether it may exceed the limit on threads, to end a cycle.
     queued_at: Any = None
-    holds: list[Any] = attrs.field(factory=list)
+    holds: list[Any] = []
 
 
-@attrs.define
-class Gathering:
+class Gathering(Struct):
     """How far a wait for other work has come."""
 
     wait: Wait
     pending: dict[str, None]
-    ended: dict[str, Record] = attrs.field(factory=dict)
+    ended: dict[str, Record] = {}
     decided: bool = False
     surveyed: bool = False  # Whether it is known which of the work had already ended.
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from harness.define.context import Delivery
 from harness.define.errors import BadValue, HarnessError, KeyConflict
@@ -21,8 +21,7 @@ from harness.runtime.core.starter import Starter
 from harness.runtime.core.table import Table
 
 
-@attrs.frozen
-class Message:
+class Message(Struct, frozen=True):
     """A signal as it is stored, and its escaped key. It is `checked` if its class made the JSON."""
 
     name: str
@@ -32,8 +31,7 @@ class Message:
     sent_ms: int = 0  # When a client sent it.
 
 
-@attrs.frozen
-class Recipient:
+class Recipient(Struct, frozen=True):
     """Work that is started under the signal's id if that is free. `start` does it, or raises."""
 
     name: str
@@ -68,7 +66,7 @@ class Sending:
         self, target: str | Handle[Any], message: Message, recipient: Recipient | None = None
     ) -> Handle[Any]:
         """Queue a signal, and give the record that will hold its reply."""
-        message = attrs.evolve(message, key=message.key or keys.random_key())
+        message = replace(message, key=message.key or keys.random_key())
         delivery, task = self._send(target, message, recipient, wants_reply=True)
         id = keys.request_id(task, message.key or "")
         if delivery == "not_found":

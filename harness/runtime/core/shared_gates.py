@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
 
-import attrs
+from msgspec import Struct
 
 from harness.define.policies import Limit, NoWait
 from harness.journal import Wanted
@@ -26,8 +26,7 @@ _COST_PER_MS_OF_REST = 40
 _Ways = list[tuple[tuple[str, str], _Gate, _Slot | None]]
 
 
-@attrs.define(eq=False)
-class _Asked:
+class _Asked(Struct, eq=False):
     ticket: Ticket
     ask: Ask
     granted: bool = False

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 
-import attrs
+from msgspec import Struct
 
 from harness.rules import waits
 from harness.rules.records import Record, Wait
@@ -17,8 +17,7 @@ from harness.runtime.io.slices import Sliced
 from harness.runtime.io.writer import Writer
 
 
-@attrs.define(eq=False)
-class Waiter:
+class Waiter(Struct, eq=False):
     """A task of the event loop that waits for an end. `node` is the work whose code it runs."""
 
     flag: Flag

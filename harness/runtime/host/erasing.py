@@ -9,8 +9,8 @@ from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
-import attrs
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.define.errors import BadValue, HarnessError
@@ -36,8 +36,7 @@ _STILL_READ = (
 )
 
 
-@attrs.define(eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     """An erasure that is under way. `seq` is that of the entry which stores it."""
 
     erasure: Erasure

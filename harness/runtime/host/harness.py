@@ -16,7 +16,7 @@ from contextlib import aclosing
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-import attrs
+from msgspec.structs import replace
 
 from harness.define.context import Delivery
 from harness.define.extension import Locals
@@ -267,7 +267,7 @@ class Harness(Locals, Scheduling):
         message = message_of(signal, key, self.bounds, handles)
         new = None if start is None else self._new([(None, start)], metadata)[0]
         if self._remote:
-            message = attrs.evolve(message, key=message.key or keys.random_key())
+            message = replace(message, key=message.key or keys.random_key())
             await self._about([id], message.key)
             self._life.check_open()
         record = await handles.end_of(self._do.request(id, message, new))

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import attrs
 import msgspec
+from msgspec import Struct
 
 from harness.define.mentions import Lookups
 from harness.journal import Batch, Record
@@ -50,8 +50,7 @@ class Tree(msgspec.Struct, gc=False):  # Or a million would slow each collection
         return len(self.streams) <= _IDS_AT_ONCE
 
 
-@attrs.define
-class _Owner:
+class _Owner(Struct):
     record: Record
     lookups: Lookups
     latest: Record | None = None  # Its last child, by which a retry tells what it went on from.

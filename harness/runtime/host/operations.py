@@ -7,8 +7,7 @@ commit before it answers.
 from collections.abc import Container, Sequence
 from typing import Any
 
-import attrs
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from harness.define.context import Delivery
 from harness.define.definition import Definition
@@ -35,8 +34,7 @@ from harness.runtime.io.loop import protected
 Target = str | Handle[Any]
 
 
-@attrs.define
-class NewWork:
+class NewWork(Struct):
     """Root work to be started. Without an `id`, it gets one."""
 
     id: str | None

@@ -1,6 +1,6 @@
 """Plans the retry of failed work: at once, or if its tree is large, while other tasks run."""
 
-import attrs
+from msgspec import Struct
 
 from harness.rules import retries
 from harness.rules.records import Record
@@ -10,8 +10,7 @@ from harness.runtime.host.pruning import Pruning
 from harness.runtime.io import slices
 
 
-@attrs.frozen
-class RetryPlan:
+class RetryPlan(Struct, frozen=True):
     """What retrying `top` would store. It holds for as long as nothing below that has changed."""
 
     top: Record

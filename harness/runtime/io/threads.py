@@ -10,12 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import attrs
 import trio
+from msgspec import Struct
 
 
-@attrs.define(eq=False)
-class Call:
+class Call(Struct, eq=False):
     """A function, what the event loop calls once it is over, and what came of it."""
 
     fn: Callable[[], Any]
