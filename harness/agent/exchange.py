@@ -40,19 +40,31 @@ class _Hooks(list[RequestHook]):
     """Those of one extension."""
 
 
-def around_request(extension: Extension) -> Callable[[Hook], Hook]:
+class _Guards(list[RequestHook]):
+    """Those of them that may object to a reply."""
+
+
+def around_request(extension: Extension, *, guards: bool = True) -> Callable[[Hook], Hook]:
     """Declare `async def hook(ctx, exchange, send)`, which returns `await send()` or a stand-in.
 
     While the extension is installed, it wraps each attempt at a request, by any agent. If it
-    raises `Blocked`, the run ends and its new input is set aside.
+    raises `Blocked`, the run ends and its new input is set aside. Unless it says that it
+    never `guards` replies, text that is cut off before it could see that is retracted.
     """
 
     def declare(hook: Hook) -> Hook:
         check_async(hook, "an `around_request` hook", "ctx, exchange, send")
         extension.local(_Hooks).append(hook)
+        if guards:
+            extension.local(_Guards).append(hook)
         return hook
 
     return declare
+
+
+def is_guarded(registry: Registry) -> bool:
+    """Whether some installed hook may object to a reply."""
+    return any(extension.local(_Guards) for extension in registry.extensions.values())
 
 
 def hooks_of(registry: Registry) -> list[RequestHook]:

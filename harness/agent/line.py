@@ -11,7 +11,7 @@ import msgspec
 
 from harness.agent.calls import ANSWER, clip
 from harness.agent.entries import Ended, Offer, Sent, Setback, SetbackKind, stream_of_tool
-from harness.agent.exchange import Exchange, RequestHook, Send, hooks_of
+from harness.agent.exchange import Exchange, RequestHook, Send, hooks_of, is_guarded
 from harness.agent.history import CHARS_PER_TOKEN, estimate
 from harness.agent.ledger import Ledger, Unanswered
 from harness.agent.log import Log, logs_of
@@ -274,6 +274,8 @@ class Line:
             self.model = next(known, self.model)
         if billed:
             self._estimate(max(self._output_chars, sum(len(each.text) for each in log.streamed)))
+        if is_guarded(self.h.registry):  # A guard sees only whole replies.
+            self._deltas.retract()
         if log.streamed:
             text = "".join(delta.text for delta in log.streamed if not delta.reasoning)
             parts = (Text(text),) if text else ()

@@ -306,3 +306,28 @@ async def test_a_hook_that_changes_the_messages_in_place_leaves_the_history_alon
         chat = await conversation(h, "chat", clerk)
         assert await chat.ask("One.") == "One. Be brief."
         assert await chat.ask("Two.") == "One. One. Be brief. Two. Be brief."
+
+
+@pytest.mark.parametrize("guards", [True, False])
+@pytest.mark.parametrize("by", ["abort", "restart"])
+async def test_text_that_is_cut_off_before_a_guard_sees_it_is_not_kept(
+    opened, ext, log, by, guards
+):
+    @around_request(ext, guards=guards)
+    async def hook(ctx, exchange, send):
+        await send()
+        return ModelMessage((Text("I can't say."),))
+
+    clerk = clerk_of(ext, lambda request: ["It is 4242.", lambda: log.stall_once("stalled")])
+    async with opened(ext) as h:
+        submission = await (await conversation(h, "c", clerk)).submit("My card?")
+        await log.reaches("stalled")
+        if by == "abort":
+            await submission.abort()
+            await submission.wait()
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.ask("Well?")
+        kept = "It is 4242." in texts(chat.transcript())
+        assert (kept, "4242" in repr(await watched(chat))) == (not guards, not guards)
+    assert ("It is 4242." in last_seen(clerk)) == (by == "abort" and not guards)

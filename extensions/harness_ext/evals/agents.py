@@ -62,7 +62,7 @@ class AgentPlayer:
         """Go through the steps, with a new life of the harness after each restart."""
         trace, hooks = self._trace, Extension("harness_ext.evals")
         hooks.after_tool(self._after_tool)
-        around_request(hooks)(self._around_request)
+        around_request(hooks, guards=False)(self._around_request)
         trace.journal = trace.folder / "journal.db"
         deadline = anyio.current_time() + self._case.timeout
         try:

@@ -62,8 +62,8 @@ class Telemetry(Extension):
         add_task_ids_to_logs()
         self.lifespan(self._record)
         self.around(self._make_current)
-        around_request(self)(self._trace_request)
-        around_request(self)(self._measure_request)
+        around_request(self, guards=False)(self._trace_request)
+        around_request(self, guards=False)(self._measure_request)
 
     async def _record(self, h: Harness) -> AsyncIterator[None]:
         async with AsyncExitStack() as held:
