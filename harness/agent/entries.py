@@ -65,7 +65,7 @@ class Delta(_Entry, frozen=True, gc=False):
 
 
 class Retracted(_Entry, frozen=True):
-    """A hook replaced or blocked the reply that was streaming: stop showing its text."""
+    """A hook replaced, blocked or never saw the reply that was streaming: stop showing it."""
 
     request: int
 
@@ -221,7 +221,7 @@ _OfRequests = Offer | Sent | Delta | Retracted | Spend | Setback
 _OfHistory = Summary | SetAside | Shortened | Added | Taken
 _OfRuns = Began | Ended | Steering | Lost | Asked | Answered
 Entry = Message | _OfRuns | _OfRequests | _OfHistory | State | Settings
-_decode = msgspec.json.Decoder(Entry | Forked).decode
+decode_entry = msgspec.json.Decoder(Entry | Forked).decode
 _encode = msgspec.json.Encoder().encode
 
 # The stream that names each conversation, in the order of their first runs.
@@ -243,7 +243,7 @@ def packed(entry: Entry, bytes_max: int) -> Packed | Entry:
     try:
         size = len(data := _encode(entry))
         fits = size <= bytes_max and (size <= NESTING_MAX or not nests_too_deeply(data))
-        return Packed(data) if fits and _decode(data) == entry else entry
+        return Packed(data) if fits and decode_entry(data) == entry else entry
     except Exception:  # A model's `data` can hold anything.
         return entry
 
@@ -260,7 +260,7 @@ class Item(Struct, frozen=True):
 def item_of(event: Event) -> Item:
     """Decode an event of a conversation's stream."""
     try:
-        return Item(event.seq, event.at_ms, event.task, _decode(event.detail))
+        return Item(event.seq, event.at_ms, event.task, decode_entry(event.detail))
     except msgspec.DecodeError as error:
         raise JournalError(
             f"entry {event.seq} of {event.stream} can't be read ({error}): upgrade Harness, or "

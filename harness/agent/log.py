@@ -285,7 +285,6 @@ class States:
         self.values: dict[str, Any] = {}
         self.changes = 0
         self.holder: Context | None = None  # The code that has changed it, until its work ends.
-        self.pending: dict[str, Any] = {}  # The changes of that code.
 
     def apply(self, state: State) -> None:
         self.values[state.name] = state.value

@@ -75,6 +75,7 @@ class _Parked:
         self.harness, self.deps, self.id, self.name = h, h.deps, run.id, run.name
         self.metadata = metadata_of(h, run.id)
         self.scratch: dict[Any, Any] = {}
+        self.entries = None
 
     def __getattr__(self, name: str) -> Any:
         raise _NotRunning(name)

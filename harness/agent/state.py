@@ -2,27 +2,35 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
-from harness.agent.entries import State
+from harness.agent.entries import State, decode_entry
 from harness.agent.log import Log, logs_of
 from harness.agent.loops import on_a_loop
 from harness.agent.transcript import conversation_of, runs_above
 from harness.define.context import Context
-from harness.define.errors import DefinitionError
+from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.values import codec_of
+from harness.runtime.code.attempt import Attempt
 
 S = TypeVar("S")
 
 
 def read_state(ctx: Context, cls: type[S]) -> S:
     """A copy of the state of this class in the conversation that this code runs for."""
-    log = _log_above(ctx)
+    log, attempt = _log_above(ctx), cast(Attempt, ctx)
     log.states.catch_up(ctx.harness.journal)
-    pending = log.states.pending if log.states.holder is ctx else {}
-    return value_of(log.states.values | pending, cls)
+    # An `after_tool` hook has those of the call's body too.
+    held = (decode_entry(json) for stream, json in attempt.entries or () if stream == log.stream)
+    pending = {entry.name: entry.value for entry in held if isinstance(entry, State)}
+    try:
+        return value_of(log.states.values | pending, cls)
+    except BadValue as error:
+        if log.states.holder is ctx and not pending:  # Or `set_state` couldn't mend it.
+            log.states.holder = None
+        raise attempt.cannot_read(KeyConflict(str(error))) from None
 
 
 @asynccontextmanager
@@ -35,7 +43,7 @@ async def change_state(ctx: Context, cls: type[S]) -> AsyncIterator[S]:
     states = log.states
     if states.holder is not ctx:
         await wait_for_holder(ctx.harness, log, ctx.id)
-        states.holder, states.pending = ctx, {}
+        states.holder = ctx
         await ctx.flush()  # What the host, or an earlier phase, has just changed.
     # A run outlasts its calls, so what its hooks change is stored at once.
     at_once = ctx.id == log.run
@@ -44,7 +52,6 @@ async def change_state(ctx: Context, cls: type[S]) -> AsyncIterator[S]:
         entry = entry_of(ctx.harness, value)
         states.expect_changes(ctx.harness.journal)
         ctx.append(log.stream, entry, at_once=at_once)
-        states.pending[entry.name] = entry.value
         if at_once:
             await ctx.flush()
     finally:
@@ -71,7 +78,11 @@ def value_of(values: dict[str, Any], cls: type[S]) -> S:
     """The state of a class among stored values. Until it is set, it has its defaults."""
     codec = codec_of(cls)
     if cls.__name__ in values:
-        return codec.decode(msgspec.json.encode(values[cls.__name__]))  # type: ignore[no-any-return]
+        try:  # Code that dropped a field which it doesn't know would erase it at its next change.
+            return cast(S, codec.decode_whole(msgspec.json.encode(values[cls.__name__])))
+        except BadValue as error:
+            remedy = "restore its class, or replace it with `set_state`"
+            raise BadValue(f"the conversation's state no longer fits {error}: {remedy}") from None
     try:
         return cls()
     except (TypeError, ValueError) as error:

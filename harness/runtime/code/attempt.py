@@ -174,6 +174,12 @@ class Attempt(Job):
             self.conflict = self.conflict or error
         return error
 
+    def cannot_read(self, error: KeyConflict) -> KeyConflict:
+        """Note that only other code can read some stored value, whoever made this call."""
+        if self.blocks:
+            self.conflict = self.conflict or error
+        return error
+
     async def _observed(self) -> Any:
         with ExitStack() as stack:
             for wrapper in self.services.registry.wrappers:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from harness.define import large
-from harness.define.errors import BadValue, HarnessError
+from harness.define.errors import BadValue, HarnessError, KeyConflict
 from harness.define.policies import Retry, until_ms_of
 from harness.define.steps import Done, Join, Next
 from harness.define.task import TaskDefinition
@@ -201,6 +201,10 @@ class ToolBody(Body):
         if tool.inline:
             return self._in_thread_then_here()
         return self.services.loop.in_thread(self._to_its_end, for_tool=True)
+
+    def cannot_read(self, error: KeyConflict) -> KeyConflict:
+        self.blocks = not self.in_unsafe_tool
+        return super().cannot_read(error)
 
     def _to_its_end(self) -> Any:
         """Encode the result on the thread too, so that no live value waits for the event loop."""

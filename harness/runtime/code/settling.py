@@ -11,7 +11,7 @@ from harness.define.tool import Reconciler, Tool
 from harness.rules import doubt, failures, keys, retries, transitions
 from harness.rules.records import NULL, Doubt, Ending, Space
 from harness.runtime.code.bodies import Body, back_off, end_waits_of_cleanup
-from harness.runtime.code.hooks import end_call
+from harness.runtime.code.hooks import Entries, end_call
 from harness.runtime.code.services import Services
 from harness.runtime.core.node import Node
 
@@ -49,7 +49,7 @@ class Reconciliation(Body):
             else:
                 if not self._hands_over(ending.value):
                     self._note()
-                    took_effect(services, node, ending.value, tool)
+                    took_effect(services, node, ending.value, tool, self.entries)
                 return
         if self.said_no_effect(error):
             if not self._hands_over(None):
@@ -80,7 +80,13 @@ class Reconciliation(Body):
         self.services.table.save(self.node, doubt.tried(self.node.record, self._doubt))
 
 
-def took_effect(services: Services, node: Node, result: Raw, tool: Tool[..., Any] | None) -> None:
+def took_effect(
+    services: Services,
+    node: Node,
+    result: Raw,
+    tool: Tool[..., Any] | None,
+    entries: Entries = None,
+) -> None:
     """Go on from a call in doubt that has had its effect. With `tool`, hooks see the result."""
     record = node.record
     if record.stopping and record.handler:  # Its handler is to undo it, so it doesn't complete.
@@ -90,7 +96,7 @@ def took_effect(services: Services, node: Node, result: Raw, tool: Tool[..., Any
     if tool is None:
         services.endings.conclude(node, Ending("completed", result))
     else:
-        end_call(services, node, tool, Ending("completed", result))
+        end_call(services, node, tool, Ending("completed", result), None, entries)
 
 
 def had_no_effect(services: Services, node: Node, tool: Tool[..., Any] | None) -> None:
