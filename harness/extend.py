@@ -1,7 +1,7 @@
 """What the author of an extension may need beyond `harness` itself."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from harness.define.registry import Registry
 from harness.define.schema import schema_of
 from harness.define.tool import Work
 from harness.define.values import Codec, codec_of, storable
+from harness.rules import orders
 from harness.rules.cycles import Search
 from harness.rules.keys import escape
 from harness.rules.records import Asked, Record
@@ -38,6 +39,7 @@ __all__ = [
     "StepOptions",
     "Work",
     "ask_approval",
+    "check_same_caller",
     "codec_of",
     "current_context",
     "escape",
@@ -98,6 +100,11 @@ async def ask_approval(ctx: Context, tool: str, arguments: dict[str, Any], *, ke
     asked = Asked(f"Approve {tool}({shown})?", {"type": "boolean"}, tool=tool, arguments=arguments)
     answer = await running.ask_at(running.key(key), codec_of(bool | Approval), asked, None)
     return answer if isinstance(answer, Approval) else Approval(answer)
+
+
+def check_same_caller(root: Record, metadata: Mapping[str, Any] | None) -> None:
+    """Raise the `KeyConflict` that a start would, if this work was started with other metadata."""
+    orders.check_same_caller(root, orders.pack_metadata(metadata, 2**62))
 
 
 @contextmanager

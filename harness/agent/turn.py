@@ -29,6 +29,8 @@ from harness.define.errors import BadValue, Blocked
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.steps import Done
+from harness.define.values import codec_of
+from harness.rules.orders import is_same_metadata
 from harness.rules.records import Record
 
 _TRIES_TO_ANSWER = 4
@@ -144,6 +146,9 @@ class Turn:
 
     def _typed_answer(self, call: ToolCall) -> Any:
         arguments = msgspec.json.decode(call.arguments)
+        if arguments and "answer" not in arguments:  # Models often leave out the wrapper.
+            fields = codec_of(self.agent.answer).schema.get("properties", ())
+            arguments = {"answer": arguments} if arguments.keys() <= {*fields} else arguments
         return self.agent.answer_codec.convert(arguments, strict=False).answer
 
     def _ends_run(self, call: ToolCall) -> bool:
@@ -218,8 +223,7 @@ class Turn:
             log.add(ctx, note("[Go on.]"))
 
     def _has_same_metadata(self, submission: str) -> bool:
-        both = self.ctx.metadata, offer.metadata_of(self.h, submission)
-        return len({msgspec.json.encode(each, order="sorted") for each in both}) == 1
+        return is_same_metadata(self.ctx.metadata, offer.metadata_of(self.h, submission))
 
     def _note_lost_request(self, request: Request) -> None:
         """A request may have been sent ahead of its record, and then a rerun assumes it was."""

@@ -22,6 +22,8 @@ from harness.rules.failures import clip, failure
 from harness.rules.records import NULL, Ending, Kind, Record, Space, Wait
 
 _QUOTED_BYTES_MAX = 300
+# The keys of metadata that tell which request started some work, and not whom it is for.
+_OF_THE_REQUEST = ("trace", "traceparent", "tracestate")
 
 
 class Order(Struct):
@@ -224,6 +226,22 @@ def conflict(record: Record, order: Order) -> KeyConflict:
         f"{record.id} is {_spelled(record)}, and was now asked for as {_spelled(order)}: "
         "use another id or key, or restore the code that made the first call"
     )
+
+
+def is_same_metadata(one: Mapping[str, Any] | None, other: Mapping[str, Any] | None) -> bool:
+    """Whether work with these two, as they are stored, acts for the same caller."""
+    kept = ({k: v for k, v in (m or {}).items() if k not in _OF_THE_REQUEST} for m in (one, other))
+    return len({msgspec.json.encode(each, order="sorted") for each in kept}) == 1
+
+
+def check_same_caller(root: Record, metadata: Raw) -> None:
+    """Refuse a start under an id that is another caller's, and tell nothing of that work."""
+    both = root.metadata, metadata
+    if both[0] != both[1] and not is_same_metadata(*map(msgspec.json.decode, both)):
+        raise KeyConflict(
+            f"{root.id} was started with other `metadata`: use another id or, to repeat that "
+            "start, pass the same, with what differs for each request under the key 'trace'"
+        )
 
 
 def _spelled(work: Record | Order) -> str:

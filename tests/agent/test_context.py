@@ -8,7 +8,16 @@ import pydantic
 import pytest
 import trio
 
-from harness import BadValue, Call, Context, DefinitionError, Extension, Failed
+from harness import (
+    BadValue,
+    Call,
+    Context,
+    DefinitionError,
+    Extension,
+    Failed,
+    KeyConflict,
+    connect_async,
+)
 from harness.agent import (
     Budget,
     Handoff,
@@ -296,3 +305,152 @@ async def test_history_that_no_provider_would_take_is_refused(opened, messages, 
         with pytest.raises(BadValue, match=why):
             await chat.add(*messages)
         assert chat.transcript() == []
+
+
+@pytest.mark.only_on("trio")
+@pytest.mark.parametrize("other", [{"user": "bob"}, {"user": "ann", "admin": True}, None])
+async def test_an_id_gives_its_result_only_to_the_same_caller(opened, location, ext, other):
+    clerk = clerk_of(ext, echo)
+    ann = {"user": "ann", "shop": 1}
+    again = {"shop": 1, "user": "ann", "trace": 2, "traceparent": "b", "tracestate": "c"}
+    async with opened(ext) as h, connect_async(location) as client:
+        chat = await conversation(h, "c", clerk)
+
+        async def submitted(prompt, metadata):
+            return await (
+                await client.submit("c", clerk, prompt, id="1", metadata=metadata)
+            ).result()
+
+        async def among_all(prompt, metadata):
+            return await (await h.start_all({"all": clerk(prompt)}, metadata=metadata))[0].result()
+
+        for ask in (
+            lambda prompt, metadata: chat.ask(prompt, id="2", metadata=metadata),
+            lambda prompt, metadata: h.call(clerk(prompt), id="host", metadata=metadata),
+            lambda prompt, metadata: client.call(clerk(prompt), id="client", metadata=metadata),
+            submitted,
+            among_all,
+        ):
+            assert await ask("secret", ann | {"trace": 1}) == "heard secret"
+            assert await ask("secret", again) == "heard secret"
+            for prompt in ("secret", "another"):
+                with pytest.raises(KeyConflict, match="other `metadata`") as refusal:
+                    await ask(prompt, other)
+                assert "secret" not in str(refusal.value)
+                assert "ann" not in str(refusal.value)
+    assert len(clerk.model.requests) == 5
+
+
+def release(version, where, replay="safe"):
+    """Code whose state has a coupon from version 2 on."""
+    app = Extension("app")
+    fields = [("items", int, 0), ("coupon", str, "")][:version]
+    cart = msgspec.defstruct("Basket", fields)
+
+    @app.tool(replay=replay)
+    async def put(ctx: Context) -> None:
+        async with change_state(ctx, cart) as value:
+            value.items += 1
+
+    def instructions(ctx):
+        return str(read_state(ctx, cart)) if where == "instructions" else ""
+
+    return app, clerk_of(app, put(), echo, tools=[put], instructions=instructions), cart
+
+
+@pytest.mark.parametrize("where", ["tool", "instructions"])
+async def test_a_rollback_blocks_work_that_would_drop_a_field_of_the_state(opened, where):
+    app, clerk, cart = release(2, where)
+    async with opened(app) as h:
+        await (await conversation(h, "c", clerk)).set_state(cart(coupon="GIFT"))
+    app, clerk, cart = release(1, where)
+    async with opened(app) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.submit("one more", id="1")
+        await h.idle()
+        (why,) = [record.blocked for record in h.live() if record.blocked]
+        assert "coupon` is stored" in why
+        with pytest.raises(BadValue, match="coupon` is stored"):
+            chat.state(cart)
+    app, clerk, cart = release(2, where)
+    async with opened(app) as h:
+        chat = await conversation(h, "c", clerk)
+        assert await chat.ask("one more", id="1") == "heard Done, with no output."
+        assert chat.state(cart) == cart(1, "GIFT")
+
+
+@pytest.mark.parametrize("replay", ["safe", "unsafe"])
+async def test_the_host_can_replace_a_state_that_no_longer_fits(opened, replay):
+    app, clerk, cart = release(1, "tool", replay)
+    newer = release(2, "tool")[2]
+    async with opened(app) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.set_state(newer(coupon="GIFT"))
+        await chat.submit("one more")
+        await h.idle()
+        assert chat.state(newer) == newer(0, "GIFT")
+        assert ("no longer fits" in chat.transcript()[-1].text) == (replay == "unsafe")
+        await chat.set_state(cart(5))
+    async with opened(app) as h:
+        await h.idle()
+        assert (await conversation(h, "c", clerk)).state(cart).items == 5 + (replay == "safe")
+
+
+class Paid(msgspec.Struct):
+    steps: list[str] = []
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("by", ["body", "reconcile"])
+async def test_the_change_of_whatever_completes_a_call_is_stored(opened, ext, by, hooked):
+    async def note(ctx, step):
+        async with change_state(ctx, Paid) as paid:
+            paid.steps.append(step)
+        ctx.append("audit", step)
+
+    @ext.tool
+    async def pay(ctx: Context) -> None:
+        await note(ctx, "body")
+        if by == "reconcile":
+            raise TimeoutError
+
+    @pay.reconcile
+    async def find(ctx, call):
+        await note(ctx, "reconcile")
+
+    async def hook(ctx, call, outcome):
+        await note(ctx, "hook")
+
+    if hooked:
+        ext.after_tool(hook)
+    clerk = clerk_of(ext, pay(), "Paid.", tools=[pay])
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", clerk)
+        await chat.ask("pay")
+        steps = [by, "hook"] if hooked else [by]
+        assert chat.state(Paid).steps == steps
+        assert [entry.detail.strip('"') for entry in h.journal.entries("audit")] == steps
+
+
+class Verdict(pydantic.BaseModel):
+    text: str = ""
+    score: int = 0
+
+
+@pytest.mark.parametrize(
+    ("answer", "given", "value"),
+    [
+        (Verdict, {"text": "hi", "score": "3"}, Verdict(text="hi", score=3)),
+        (Verdict, {"answer": {"text": "hi"}}, Verdict(text="hi")),
+        (Paid, {"steps": ["a"]}, Paid(["a"])),
+        (Verdict, {}, None),
+        (Verdict, {"result": {"text": "hi"}}, None),
+        (dict[str, int], {"result": 1}, None),
+        (int, {"result": 1}, None),
+    ],
+)
+async def test_an_answers_own_fields_need_no_wrapper(opened, ext, answer, given, value):
+    clerk = clerk_of(ext, lambda request: Call("final_answer", given), answer=answer)
+    async with opened(ext) as h:
+        ended = await (await (await conversation(h, "c", clerk)).submit("Well?")).wait()
+    assert (ended.value, ended.reason) == (value, None if value else "no_answer")

@@ -58,10 +58,10 @@ def test_a_client_waits_out_a_first_runner_that_died_while_making_the_file(locat
 
 def test_work_is_started_by_name_and_found_again_by_id(client, runner):
     assert client.call(Call("double", {"n": 2}), id="a/b", metadata={"user": "ann"}) == 4
-    assert client.call(double(2), id="a/b") == 4
+    assert client.call(double(2), id="a/b", metadata={"user": "ann"}) == 4
     assert len(runner.list()) == 1
     with pytest.raises(KeyConflict):
-        client.call(double(3), id="a/b")
+        client.call(double(3), id="a/b", metadata={"user": "ann"})
 
 
 def test_wrong_arguments_are_refused_and_an_unknown_name_waits_for_its_code(client, runner, ext):

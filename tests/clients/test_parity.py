@@ -28,7 +28,17 @@ from harness.client import AsyncClient, Client
 from harness.client.conversations import AsyncConversation, ClientConversation
 from tests.clients.doors import DOORS, door_to
 
-RUNNERS_OWN = {"apply", "drain", "idle", "local", "next_due_ms", "now_ms", "restore", "resume"}
+RUNNERS_OWN = {
+    "erased_up_to",
+    "apply",
+    "drain",
+    "idle",
+    "local",
+    "next_due_ms",
+    "now_ms",
+    "restore",
+    "resume",
+}
 CLIENTS_OWN = {"close", "conversation", "outcome", "result", "submit"}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Call, Extension
+from harness import Call, Extension, KeyConflict
 from harness.agent import Budget, Usage
 from harness.testing import ScriptedModel, every_crash
 from harness_ext.jobs import Item, Result, Worker, read_job
@@ -180,6 +180,9 @@ async def test_a_jobs_tools_can_depend_on_whom_it_is_for(opened, ext, hang):
     worker = ext.add(Worker("worker", model=model, tools=lambda ctx: ctx.metadata["may"]))
     async with opened(ext) as h:
         await (await worker.start(h, "j", "Go", metadata={"may": ["hang"]})).result()
+        await worker.start(h, "j", "Go again", metadata={"may": ["hang"]})
+        with pytest.raises(KeyConflict, match="other `metadata`"):
+            await worker.start(h, "j", "Go", metadata={"may": []})
     assert [tool.name for tool in model.requests[0].tools] == ["finish", "hang", "update_task"]
 
 

@@ -38,6 +38,7 @@ from harness.agent import (
     around_request,
     read_conversation,
 )
+from harness.extend import check_same_caller
 from harness.journal import Reader
 from harness_ext.jobs import briefing
 from harness_ext.jobs.state import (
@@ -248,7 +249,7 @@ class Worker:
         extension.add(self.agent)
         extension.task(name=self.name)(self._task)
         self._task.__definition__.keeps_own_record = True
-        around_request(extension)(self._iterate)
+        around_request(extension, guards=False)(self._iterate)
 
     def __call__(
         self, goal: str, *, checklist: Iterable[str] = (), iterations: int = 50
@@ -269,6 +270,7 @@ class Worker:
         """Start a job or, if this worker has one with the id, give that one as it is stored."""
         record = h.record(id)
         if record is not None and record.name == self.name and (handle := await h.handle(id)):
+            check_same_caller(record, metadata)
             return handle
         return await h.start(
             self(goal, checklist=checklist, iterations=iterations), id=id, metadata=metadata

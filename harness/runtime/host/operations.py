@@ -67,7 +67,9 @@ class Operations:
         for id, work in zip(ids, works, strict=True):
             if id not in existing:
                 orders.check_startable(work.order, id)
-            elif not orders.is_same_request(existing[id], work.order, runner.handles):
+                continue
+            orders.check_same_caller(existing[id], work.metadata)  # A conflict quotes arguments.
+            if not orders.is_same_request(existing[id], work.order, runner.handles):
                 raise orders.conflict(existing[id], work.order)
         return ids, existing
 
