@@ -167,9 +167,8 @@ def _waits_for_work(node: Node) -> bool:
 
 def _ticket_of(node: Node) -> Ticket | None:
     """Its ticket, if that is in a queue and is what it waits for."""
-    ticket, record = node.queued, node.record
-    has_code_to_run = not record.stopping or record.doubt is not None  # If only a `reconcile`.
-    wanted = not node.attempt.is_cancelled if node.attempt else has_code_to_run
+    ticket = node.queued
+    wanted = not node.attempt.is_cancelled if node.attempt else node.may_want_slot
     return ticket if ticket and ticket.queued_at and wanted else None
 
 

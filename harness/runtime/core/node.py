@@ -124,6 +124,11 @@ class Node(Struct, eq=False):
             return self.claim
         return self.slot if self.slot is not None and not self.slot.granted else None
 
+    @property
+    def may_want_slot(self) -> bool:
+        """Work that is stopping wants one only for its `reconcile`."""
+        return not self.record.stopping or self.record.doubt is not None
+
     def rank(self) -> tuple[int, int]:
         """Its place in any queue: by priority, and then oldest first."""
         return -self.record.priority, self.record.seq

@@ -258,7 +258,7 @@ class SharedGates(Gates):
 
     def _waiting(self, node: Node) -> _Asked | None:
         asked = self._asked.get(node.queued) if node.queued else None
-        return asked if asked and not asked.granted and not node.record.stopping else None
+        return asked if asked and not asked.granted and node.may_want_slot else None
 
     def _lenders_for(self, asked: _Asked) -> Iterator[_Hold]:
         for place in asked.ask.places:
