@@ -97,7 +97,9 @@ class AsyncClient(Scheduling):
 
     def _started(self, start: commands.Start, work: Work[T], uid: str) -> AsyncStarted[T]:
         self._remote.note_start(start.id, uid)
-        return AsyncStarted(keys.escape(start.id), self._remote, own_definition(work), uid)
+        return AsyncStarted(
+            keys.escape(start.id), self._remote, own_definition(work), uid, start.metadata
+        )
 
     async def call(
         self,

@@ -21,7 +21,7 @@ from harness.define.outcome import Outcome
 from harness.define.policies import Duration
 from harness.define.values import storable
 from harness.journal import Reader, Record, browsing
-from harness.rules import commands, keys, loading, transitions
+from harness.rules import commands, keys, loading, orders, transitions
 from harness.rules.commands import Reply
 from harness.rules.records import NULL
 
@@ -238,12 +238,33 @@ class AsyncHandle(Handle[T_co]):
 class AsyncStarted(AsyncHandle[T_co], AsyncReceipt[AsyncHandle[T_co]]):
     """The receipt for work that is to be started, and its handle."""
 
-    def __init__(self, id: str, remote: Remote, definition: Definition | None, uid: str) -> None:
+    def __init__(
+        self,
+        id: str,
+        remote: Remote,
+        definition: Definition | None,
+        uid: str,
+        metadata: msgspec.Raw | None = None,
+    ) -> None:
         async def handle(result: object, deadline: float) -> AsyncHandle[T_co]:
             return AsyncHandle(id, remote, definition)
 
         AsyncHandle.__init__(self, id, remote, definition)
         AsyncReceipt.__init__(self, remote, Sent(uid), handle)
+        self._metadata = metadata
+
+    async def state(self) -> Any:
+        await self._check_caller()
+        return await super().state()
+
+    async def abort(self) -> bool:
+        await self._check_caller()
+        return await super().abort()
+
+    async def _check_caller(self) -> None:
+        """The id may be another caller's, and no runner may have said so yet."""
+        if self._metadata is not None and (found := await self._remote.look_up(self)):
+            orders.check_same_caller(found.record, self._metadata)
 
     async def _outcome_by(self, deadline: float) -> Outcome[T_co]:
         if self._reply is not None and self._reply is not GONE:

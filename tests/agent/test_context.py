@@ -338,6 +338,10 @@ async def test_an_id_gives_its_result_only_to_the_same_caller(opened, location, 
                     await ask(prompt, other)
                 assert "secret" not in str(refusal.value)
                 assert "ann" not in str(refusal.value)
+        refused = await client.start(clerk("secret"), id="client", metadata=other)
+        for method in (refused.state, refused.abort):
+            with pytest.raises(KeyConflict, match="other `metadata`"):
+                await method()
     assert len(clerk.model.requests) == 5
 
 
