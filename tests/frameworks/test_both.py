@@ -19,6 +19,7 @@ from harness.agent import (
     Ended,
     ModelMessage,
     ToolResult,
+    list_conversations,
     open_questions,
 )
 from harness.aio import open_harness
@@ -530,3 +531,54 @@ async def test_a_change_to_the_deps_that_a_restart_would_lose_is_refused(Driver,
         return len(driver.requests)
 
     assert await twice(sim, code) == [1, 1]
+
+
+class Notes:
+    user = None
+
+
+@story
+async def test_changes_to_a_plain_object_or_inside_a_tuple_are_made_again(Driver, sim):
+    states = []
+
+    async def log_in() -> str:
+        if isinstance(state := states[-1], Notes):
+            state.user = "ada"
+        else:
+            state[0].add("ada")
+        return "in"
+
+    driver = Driver([[("log_in", {})], repeat], [log_in])
+
+    async def code():
+        for state in (notes := Notes(), (users := set(),)):
+            states.append(state)
+            await run_with(driver, state)
+        return notes.user, users
+
+    assert await twice(sim, code) == [("ada", {"ada"})] * 2 and len(driver.requests) == 4
+
+
+@story
+async def test_a_run_that_timed_out_in_another_task_does_so_in_a_rerun(Driver, sim):
+    async def slow() -> str:
+        return await asyncio.sleep(3, "found")
+
+    driver = Driver([[("slow", {})], repeat], [slow])
+
+    async def code():
+        try:
+            return await asyncio.wait_for(asyncio.ensure_future(driver.run("Go.")), 2)
+        except TimeoutError:
+            return await asyncio.sleep(5, "late")  # By then the call has its result.
+
+    assert await twice(sim, code) == ["late"] * 2 and len(driver.requests) == 1
+
+
+@story
+async def test_deleted_work_is_not_listed_as_a_conversation(Driver, sim):
+    h = await sim.open((driver := Driver(["Hello."])).app())
+    await h.call(driver.support(), id="job")
+    assert list_conversations(h.journal) == ["@job"]
+    await h.delete("job")
+    assert list_conversations(h.journal) == []

@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel
 from pydantic_ai import (
     Agent,
+    ApprovalRequired,
     CallDeferred,
     DeferredToolRequests,
     FunctionToolset,
@@ -222,3 +223,21 @@ async def test_an_edited_argument_goes_through_the_tools_validator(dynamic, sim)
     await h.answer(h.questions()[0].id, Approval(True, arguments={"cents": 999}))
     await h.call(driver.support(), id="job")
     assert driver.result.all_messages()[2].parts[0].content == "too much" and not shop.charges
+
+
+@story
+async def test_a_tool_that_asks_for_approval_itself_is_asked_about_once(sim):
+    async def refund(ctx: RunContext) -> dict:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        return {"paid": 5}
+
+    driver = Pydantic([[("refund", {})], repeat], [refund])
+    h = await sim.open(driver.app())
+    await h.start(driver.support(), id="job")
+    await sim.until(h.questions)
+    h = await sim.restart()
+    await h.answer(h.questions()[0].id, True)
+    assert await h.call(driver.support(), id="job") == "{'paid': 5}"
+    stored = await h.handle("job/run0.1.1.c0-0.refund.2")
+    assert await stored.result() == {"paid": 5}  # As hooks and `inspect` see it.
