@@ -166,6 +166,13 @@ class _AsyncioLoop(Loop):
         if put_off is not None:
             raise put_off
 
+    async def _wait_for_answer(self, flag: Flag) -> None:
+        try:
+            await flag.wait()  # A shield costs more than the wait, and is seldom needed.
+        except asyncio.CancelledError:
+            await self.wait_shielded(flag)
+            raise
+
     async def wait_readable(self, descriptor: int, seconds: float) -> None:
         readable = asyncio.Event()
         self._loop.add_reader(descriptor, readable.set)

@@ -39,6 +39,7 @@ def worker(url: str, modules: tuple[str, ...], asyncio: bool, **options: Any) ->
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("harness.worker").setLevel(logging.INFO)
     gc.freeze()  # What the imports made lasts for ever, and needn't be looked at again and again.
+    gc.set_threshold(10_000)  # By default, most objects would be looked at as they await a commit.
     anyio.run(_run_until_signalled, runner, backend="asyncio" if asyncio else "trio")
 
 

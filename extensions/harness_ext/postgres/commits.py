@@ -56,11 +56,18 @@ class Part(NamedTuple):
     @property
     def size(self) -> int:
         """About how many bytes it takes."""
-        size = sum([len(row.record) for row in self.tasks]) + _ROW_BYTES * sum(map(len, self))
-        size += sum([len(event.detail) for event in self.events])
-        size += sum([len(signal.value) for signal in self.signals])
-        size += sum([len(row.value or "") for row in self.large])
-        return size + sum([len(command) for _, command in self.posted])
+        size = _ROW_BYTES * sum(map(len, self))
+        for row in self.tasks:
+            size += len(row.record)
+        for event in self.events:
+            size += len(event.detail)
+        for signal in self.signals:
+            size += len(signal.value)
+        for large in self.large:
+            size += len(large.value or "")
+        for _, command in self.posted:
+            size += len(command)
+        return size
 
 
 def split(batch: Batch, apart: Apart) -> list[Part]:

@@ -69,8 +69,8 @@ class Mailbox:
     def take_drops(self) -> list[int]:
         """The commands that are to be removed. Any thread may call this."""
         numbers = []
-        with suppress(IndexError):
-            while True:
+        while self._to_drop:
+            with suppress(IndexError):
                 numbers.append(self._to_drop.popleft())
         return numbers
 
@@ -93,6 +93,9 @@ class Mailbox:
 
     def end_round(self, rows: list[tuple[Any, ...]] | None, staged: list[Batch]) -> None:
         """Take the rows of `harness.mail`, or None if the round has failed."""
+        if rows == [] and self._missed is None and self._told is None:  # It only made a commit.
+            self.being_dropped = []
+            return
         if rows is None:
             self._to_drop.extend(self.being_dropped)
             self._lease.has_news = True

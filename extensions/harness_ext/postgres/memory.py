@@ -116,7 +116,8 @@ class Memory:
         for each in changed:
             each.spared_until = self._turn + _TURNS_SPARED
         for batch in batches:
-            self._delete(batch)
+            if batch.forgotten or batch.dropped or batch.erased:
+                self._delete(batch)
             for record in batch.inserted.values():
                 if not (tree := self.tree(record.id)).is_whole(record.id):
                     tree.whole.add(record.id)
@@ -138,8 +139,10 @@ class Memory:
         self._turn += 1
         for each in changed:
             self._cut_down(each)
-        self._resting_bytes -= self._trim(self._resting, self._resting_bytes - _RESTING_BYTES_MAX)
-        self._busy_bytes -= self._trim(self._busy, self._busy_bytes - self._busy_bytes_max)
+        if (excess := self._resting_bytes - _RESTING_BYTES_MAX) > 0:
+            self._resting_bytes -= self._trim(self._resting, excess)
+        if (excess := self._busy_bytes - self._busy_bytes_max) > 0:
+            self._busy_bytes -= self._trim(self._busy, excess)
 
     def put_record(self, record: Record) -> Tree:
         """Remember a record."""

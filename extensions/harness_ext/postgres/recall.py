@@ -93,6 +93,11 @@ class Recalling(Store):
         return super().latest(count, stream=stream)
 
     def lacks(self, wanted: Wanted) -> bool:
+        if not (wanted.below or wanted.keys or wanted.streams):
+            trees = (self._memory.trees.get(id.partition("/")[0]) for id in wanted.ids)
+            # As for nearly every attempt. A busy tree is kept anyway.
+            if all(tree and tree.awake and tree.name in tree.whole for tree in trees):
+                return False
         return any(self._missing(wanted).values())
 
     def _missing(self, wanted: Wanted) -> dict[str, Any]:

@@ -5,6 +5,8 @@ a thread, where it is tried again and errors are explained. Commits are numbered
 """
 
 import logging
+import operator
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -18,6 +20,7 @@ from msgspec.structs import astuple
 
 from harness_ext.postgres.commits import Part, spell_nuls
 from harness_ext.postgres.database import Database
+from harness_ext.postgres.inflow import Inflow
 from harness_ext.postgres.leases import Bell, uptime_seconds
 from harness_ext.postgres.wire import Wire, text_array
 
@@ -32,6 +35,7 @@ _REST_SECONDS = 1  # After a failure, for which each store is left to itself.
 _ROUND = f"SELECT * FROM harness.round({', '.join(f'${n}' for n in range(1, 16))})"
 _FORMATS = [int(n in (9, 15)) for n in range(1, 16)]  # Records and large values are in binary.
 _RARER = "forgotten", "erased", "dropped", "signals", "consumed", "posted"
+_rarer_of = operator.attrgetter(*_RARER)
 Done = Callable[[bool], object]
 
 
@@ -58,11 +62,12 @@ class _Event(msgspec.Struct, gc=False):
 
 
 class Rounds:
-    """Only `include` may be called from another thread than that of `run`."""
+    """Only `include` may be called from another thread than the event loop's."""
 
     def __init__(self, database: Database, threads: anyio.CapacityLimiter) -> None:
         self._database, self._threads = database, threads
-        self._bell = Bell()
+        self._bell, self._thread = Bell(), threading.get_ident()
+        self._rings = Inflow(self._bell.descriptor, self._bell.quieten, self._bell.ring)
         self._wire: Wire | None = None
         self._commits: dict[Tenure, tuple[Part, Done]] = {}
         self._wanting: dict[Tenure, None] = {}  # They have commands to drop, or may have new ones.
@@ -88,10 +93,11 @@ class Rounds:
     def _wake(self) -> None:
         if self._is_asleep:
             self._is_asleep = False
-            self._bell.ring()
+            self._rings.wake() if threading.get_ident() == self._thread else self._bell.ring()
 
     def close(self) -> None:
         """Call this once no store is left."""
+        self._rings.close()
         self._bell.close()
 
     async def run(self, *, task_status: Any = anyio.TASK_STATUS_IGNORED) -> None:
@@ -133,14 +139,13 @@ class Rounds:
     async def _next_round(self, wire: Wire) -> None:
         self._is_asleep = True  # First, since another thread may bring news just now.
         if not self._commits and not self._wanting:
-            await anyio.wait_readable(self._bell.descriptor)
+            await self._rings.wait()
         self._is_asleep = False
-        self._bell.quieten()
         commits, size = {}, 0
         while self._commits and size < _ROUND_BYTES_MAX:
             store = next(iter(self._commits))
             commits[store] = self._commits.pop(store)
-            size += commits[store][0].size
+            size += store.staged_bytes
         stores = {*commits}
         while self._wanting:
             if (store := self._wanting.popitem()[0]).mail.is_open:
@@ -153,8 +158,7 @@ class Rounds:
         try:
             for store in commits:
                 store.lease.committing_since = began
-            with anyio.fail_after(self._database.first_silence_seconds):
-                rows = await wire.call(_arguments(seconds, commits, stores, asking))
+            rows = await wire.call(_arguments(seconds, commits, stores, asking))
         finally:
             if rows is None:
                 self._hang_up()  # First, so that nobody waits for another round.
@@ -176,7 +180,8 @@ def _array(numbers: Iterable[int]) -> bytes:
 
 
 def _json(rows: list[Any]) -> bytes | None:
-    return spell_nuls(msgspec.json.encode(rows).decode()).encode() if rows else None
+    json = msgspec.json.encode(rows) if rows else None
+    return spell_nuls(json.decode()).encode() if json and rb"\u0000" in json else json
 
 
 def _arguments(
@@ -187,10 +192,10 @@ def _arguments(
 ) -> list[bytes | None]:
     plain, rarer, tasks, records, events, large, values = [], [], [], [], [], [], []
     for store, (part, _) in commits.items():
-        id, others = store.id, {name: rows for name in _RARER if (rows := getattr(part, name))}
-        if others:
+        id = store.id
+        if any(others := _rarer_of(part)):
             fence = {"id": id, "epoch": store.lease.epoch, "number": store.commits + 1}
-            rarer.append(fence | others)
+            rarer.append(fence | {name: it for name, it in zip(_RARER, others, strict=True) if it})
         else:
             plain.append(store)
         for row in part.tasks:
@@ -200,7 +205,8 @@ def _arguments(
         for each in part.large:
             large.append({"journal": id, "seq": each.seq, "field": each.field})
             values.append((each.value or "").encode())
-        events += [_Event(id, *astuple(event)) for event in part.events]
+        for event in part.events:
+            events.append(_Event(id, *astuple(event)))
     drops = [it.applied(it.mail.being_dropped) for it in stores if it.mail.being_dropped]
     return [
         str(lease_seconds).encode(),

@@ -22,6 +22,7 @@ class Tenure(PostgresStore):
     """Until its first commit, it answers from what was read along with its claim."""
 
     drops_later = True
+    staged_bytes = 0
 
     def __init__(self, rounds: Rounds, database: Database, lease: Lease, row: Claimed) -> None:
         super().__init__(database, lease, row)
@@ -68,7 +69,8 @@ class Tenure(PostgresStore):
         return super().latest_of([each for each in streams if each not in self.mail.unanswered])
 
     def stage(self, batch: Batch) -> None:
-        self.mail.note([batch])
+        if self.mail.unanswered:
+            self.mail.note([batch])
         super().stage(batch)
         if (awake := self._awake) is not None:
             for id, record in (batch.inserted | batch.updated).items():
@@ -77,7 +79,8 @@ class Tenure(PostgresStore):
 
     def share_commit(self, done: Callable[[bool], object]) -> None:
         part, *more = self._staged
-        if more or (self.limits and self.limits.sealed) or part.size > COMMIT_BYTES_MAX:
+        self.staged_bytes = part.size
+        if more or (self.limits and self.limits.sealed) or self.staged_bytes > COMMIT_BYTES_MAX:
             done(False)
         else:
             self._rounds.commit(self, part, done)

@@ -8,6 +8,7 @@ import psycopg
 from psycopg import pq
 
 from harness_ext.postgres.connection import Connection
+from harness_ext.postgres.inflow import Inflow
 
 _TEXT_OID = 25
 _length = struct.Struct("!i").pack
@@ -27,6 +28,8 @@ class Wire:
     def __init__(self, conninfo: str, seconds: float, sql: str, formats: Sequence[int]) -> None:
         self._connection = Connection.open(conninfo, writes=True, seconds=seconds)
         self._sql, self._formats = sql.encode(), formats
+        self._seconds = seconds
+        self._inflow: Inflow | None = None
         try:
             self._connection.silence_seconds = seconds
             self._may_prepare, self._is_prepared = not self._connection.is_pooled, False
@@ -35,7 +38,7 @@ class Wire:
             raise
 
     async def call(self, given: Sequence[bytes | None]) -> list[list[bytes | None]]:
-        """The statement's rows, as text. The caller sets the deadline."""
+        """The statement's rows, as text. It raises `TimeoutError` after a long silence."""
         libpq = self._connection.pgconn
         if self._may_prepare and not self._is_prepared:
             libpq.send_prepare(b"wire", self._sql)
@@ -51,13 +54,14 @@ class Wire:
 
     async def _result(self) -> pq.abc.PGresult:
         libpq, results = self._connection.pgconn, list[pq.abc.PGresult]()
+        self._inflow = self._inflow or Inflow(libpq.socket, libpq.consume_input)
         while libpq.flush():
-            await anyio.wait_writable(libpq.socket)
+            with anyio.fail_after(self._seconds):
+                await anyio.wait_writable(libpq.socket)
         # Up to the very end, since the commit comes after the rows and can still fail.
         while True:
             while libpq.is_busy():
-                await anyio.wait_readable(libpq.socket)
-                libpq.consume_input()
+                await self._inflow.wait(self._seconds)
             if (result := libpq.get_result()) is None:
                 return results[0]
             if result.status not in (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK):
@@ -66,4 +70,6 @@ class Wire:
 
     def close(self) -> None:
         """Hang up."""
+        if self._inflow is not None:
+            self._inflow.close()
         self._connection.close()

@@ -223,8 +223,11 @@ class Loop(abc.ABC):
 
         ask(take)
         if not answers:
-            await self.wait_shielded(flag)
+            await self._wait_for_answer(flag)
         return answers[0]
+
+    def _wait_for_answer(self, flag: Flag) -> Awaitable[None]:
+        return self.wait_shielded(flag)
 
     def run_from_thread(self, fn: Callable[[], Awaitable[T]], jobs: list[Job]) -> T:
         """Run `fn` as a job and block until it ends. Meanwhile it is in `jobs`, to be cancelled."""
