@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.measure import (
     HERE,
@@ -25,12 +27,14 @@ from benchmarks.measure import (
 from benchmarks.orders import STEPS, Shop, warming
 
 # Callers, and how many orders Harness and DBOS get.
-ORDERS = {64: (3000, 600), 1: (300, 200)}
+ORDERS = {64: (3000, 600), 1: (200, 150)}
 PARTITIONS = 1, 32
-JOURNALS = 2000
+JOURNALS = 1500
 WORKERS = 1, 2, 4
-# A tool, its callers, and its calls for each worker.
-TOOLS = ("wait", 256, 1000), ("burn", 32, 150)
+# A tool, its callers, and its calls for one worker. More workers get twice as many.
+TOOLS = ("wait", 512, 1500), ("wait_in_pool", 256, 400), ("burn", 32, 150)
+# What the primary on paper has.
+CORES, WAL_MB_PER_SECOND, CONNECTIONS = 16, 250, 1000
 _COUNTS = """SELECT pg_current_wal_lsn() - '0/0', txid_snapshot_xmax(txid_current_snapshot())"""
 
 
@@ -56,7 +60,7 @@ class Bench:
     def ask(self, sql: str) -> tuple[Any, ...]:
         from tests.postgres.server import execute
 
-        return execute(self.url, sql)[0]
+        return next(iter(execute(self.url, sql)), ())
 
     def wait_until(self, sql: str) -> None:
         import psycopg
@@ -68,11 +72,19 @@ class Bench:
                 time.sleep(0.02)
 
     @contextmanager
-    def worker(self, query: str = "") -> Iterator[None]:
-        """`harness worker`, with its default options."""
+    def worker(self, query: str, *options: str) -> Iterator[None]:
+        """`harness worker`, with its default options unless some are given."""
         modules = "benchmarks.drivers.served", "benchmarks.drivers.work"
-        command = [sys.executable, "-m", "harness", "worker", self.url + query, *modules]
-        with subprocess.Popen([*command, "--asyncio"], cwd=HERE.parent, stderr=-1) as worker:
+        command = [
+            sys.executable,
+            "-m",
+            "harness",
+            "worker",
+            self.url + query,
+            *modules,
+            "--asyncio",
+        ]
+        with subprocess.Popen([*command, *options], cwd=HERE.parent, stderr=-1) as worker:
             try:
                 assert worker.stderr and b"is working" in worker.stderr.readline()
                 self._workers.append(worker.pid)
@@ -101,6 +113,7 @@ class Bench:
 def orders_on_harness(server: Any, callers: int, n: int, partitions: int) -> Figures:
     from benchmarks.drivers.served import fulfil, shop
     from harness import connect_async
+    from harness_ext.postgres.inbox import PostgresInbox
 
     bench, query = Bench(server), f"?journal=shop&partitions={partitions}"
 
@@ -109,9 +122,18 @@ def orders_on_harness(server: Any, callers: int, n: int, partitions: int) -> Fig
             timing = Shop(f"orders-{callers}").time_tasks
             return await timing(lambda order: client.call(fulfil(order), id=order.id), n)
 
-    with bench.worker(query), bench.costs(n + len(warming(n))) as costs:
+    def counting(inbox: Any, *commands: str, **options: Any) -> Any:
+        lots.append(len(commands))
+        return put(inbox, *commands, **options)
+
+    put, lots = PostgresInbox.put, list[int]()
+    with (
+        bench.worker(query),
+        bench.costs(n + len(warming(n))) as costs,
+        patch.object(PostgresInbox, "put", counting),
+    ):
         figures = asyncio.run(order_all())
-    return figures | costs
+    return figures | costs | {"commands_at_once": statistics.mean(lots)}
 
 
 def orders_on_dbos(server: Any, callers: int, n: int) -> Figures:
@@ -163,23 +185,22 @@ def small_journals(server: Any, count: int) -> list[Figures]:
     from benchmarks.drivers.work import Counter
     from harness import connect
 
+    def start(journal: int) -> None:
+        with connect(f"{bench.url}?journal={journal}") as client:
+            client.start(Counter(3))
+
     bench, runs = Bench(server), []
-    with connect(bench.url + "?journal=0") as keeping_connections:
+    with connect(bench.url + "?journal=0") as keeping_connections, ThreadPoolExecutor(4) as pool:
+        start(0)
         keeping_connections.live()
-        for done in (count, 2 * count):
-            for journal in range(count):
-                with connect(f"{bench.url}?journal={journal}") as client:
-                    client.start(Counter(3))
-            with bench.worker(), bench.costs(count) as costs, Stopwatch() as watch:
-                bench.wait_until(
-                    "SELECT NOT EXISTS (SELECT FROM harness.journals WHERE due_at IS NOT NULL "
-                    "AND (owner IS NULL OR commits < 2))"
-                )
-                bench.wait_until("SELECT count(due_at) <= 100 FROM harness.journals")
-            bench.wait_until(
-                f"SELECT count(*) > {done - 100} FROM harness.tasks WHERE status = 'completed'"
-            )
-            runs.append({"per_second": count / watch.seconds} | costs)
+        for times in (1, 2):
+            list(pool.map(start, range(times == 1, count)))
+            # The last ones would otherwise linger, since no others wait for their room.
+            with bench.worker("", "--linger", "0s"), Stopwatch() as watch, bench.costs(count) as it:
+                bench.wait_until("SELECT max(due_at) IS NULL FROM harness.journals")
+            completed = "SELECT count(*) FROM harness.tasks WHERE status = 'completed'"
+            assert bench.ask(completed) == (times * count,)
+            runs.append({"per_second": count / watch.seconds} | it)
     return runs
 
 
@@ -218,7 +239,7 @@ def growth(server: Any, scale: float) -> list[list[str]]:
             with Stopwatch() as evening:
                 asyncio.run(until_even(count))
             rates = [
-                asyncio.run(rate(getattr(served, name), callers, scaled(n * count, scale)))
+                asyncio.run(rate(getattr(served, name), callers, scaled(n * min(count, 2), scale)))
                 for name, callers, n in TOOLS
             ]
             rows.append([str(count), *map(number, (*rates, evening.seconds))])
@@ -229,8 +250,9 @@ def medians(runs: list[Figures]) -> Figures:
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
-def print_orders(server: Any, scale: float, repeats: int) -> None:
-    rows = []
+def print_orders(server: Any, scale: float, repeats: int) -> dict[int, Figures]:
+    """It gives Harness's figures with the most partitions, by the number of callers."""
+    rows, divided = [], {}
     for callers, (ours, theirs) in ORDERS.items():
         runs = [
             [
@@ -240,6 +262,7 @@ def print_orders(server: Any, scale: float, repeats: int) -> None:
             for _ in range(repeats)
         ]
         dbos, *harnesses = (medians([*each]) for each in zip(*runs, strict=True))
+        divided[callers] = harnesses[-1]
         names = ["DBOS", *(f"Harness, partitions={count}" for count in PARTITIONS)]
         for name, it in zip(names, (dbos, *harnesses), strict=True):
             ratio = it["per_second"] / dbos["per_second"]
@@ -252,6 +275,50 @@ def print_orders(server: Any, scale: float, repeats: int) -> None:
         f"`orders`, syncing each commit, with the CPU time and WAL of one; medians of {repeats}",
         ["", *head, "commits", "WAL kB", "ratio", "4x, or faster"],
         rows,
+    )
+    return divided
+
+
+def notifying_commits_per_second(server: Any) -> float:
+    """From many sessions at once. They take turns, and each holds the lock until it is synced."""
+    import psycopg
+
+    def notify(_: int) -> None:
+        with psycopg.connect(bench.url, autocommit=True) as connection:
+            for _ in range(each):
+                connection.execute("INSERT INTO notes DEFAULT VALUES; NOTIFY notes")
+
+    bench, sessions, each = Bench(server), 8, 200
+    bench.ask("CREATE TABLE notes (n integer)")
+    with ThreadPoolExecutor(sessions) as pool, Stopwatch() as watch:
+        list(pool.map(notify, range(sessions)))
+    return sessions * each / watch.seconds
+
+
+def print_ceilings(divided: dict[int, Figures], notifying: float) -> None:
+    def row(name: str, rate: Callable[[Figures], float]) -> list[str]:
+        return [name, *(f"{float(f'{rate(it):.2g}'):,.0f}" for it in divided.values())]
+
+    workers = CONNECTIONS // 10
+    print_table(
+        f"On paper, from those costs with {PARTITIONS[-1]} partitions: the orders a second at "
+        "which one primary runs out of",
+        ["", *(f"batched as by {callers} caller" + "s" * (callers > 1) for callers in divided)],
+        [
+            row(f"{CORES} such cores", lambda it: CORES * 1000 / it["server_ms"]),
+            row(
+                f"{WAL_MB_PER_SECOND} MB of WAL a second",
+                lambda it: WAL_MB_PER_SECOND * 1000 / it["wal_kb"],
+            ),
+            row(
+                f"{CONNECTIONS:,} connections, for {workers} workers",
+                lambda it: workers * 1000 / it["worker_ms"],
+            ),
+            row(
+                f"{number(notifying)} commits a second with `NOTIFY`, on this disk",
+                lambda it: notifying * it["commands_at_once"],
+            ),
+        ],
     )
 
 
@@ -267,7 +334,8 @@ def main() -> None:
         print(f"PostgreSQL {version} and all else share {len(os.sched_getaffinity(0))} cores")
         if options.only in (None, "orders"):
             launch.install(["dbos"])
-            print_orders(server, options.scale, options.repeats)
+            divided = print_orders(server, options.scale, options.repeats)
+            print_ceilings(divided, notifying_commits_per_second(server))
         if options.only in (None, "journals"):
             runs = small_journals(server, scaled(JOURNALS, options.scale))
             keys = "per_second", "worker_ms", "server_ms"
@@ -282,7 +350,13 @@ def main() -> None:
         if options.only in (None, "growth"):
             print_table(
                 "Calls a second of `def` tools, on 32 partitions",
-                ["workers", "waiting 50 ms", "burning 10 ms", "seconds until even"],
+                [
+                    "workers",
+                    "waiting 200 ms",
+                    "waiting 50 ms in a pool of 10",
+                    "burning 10 ms",
+                    "seconds until even",
+                ],
                 growth(server, options.scale),
             )
 

@@ -1,13 +1,16 @@
 """What the workers of `benchmarks.postgres` run."""
 
 import asyncio
+import threading
 import time
 
 from benchmarks.drivers.orders import define
 from benchmarks.orders import Shop
 
-WAIT_SECONDS = 0.05
+WAIT_SECONDS = 0.2
+POOLED_SECONDS = 0.05
 BURN_SECONDS = 0.01
+pool = threading.Semaphore(10)
 shop, fulfil = define(Shop("orders-1"))
 
 
@@ -19,8 +22,16 @@ def wait(n: int) -> int:
 
 
 @shop.tool
+def wait_in_pool(n: int) -> int:
+    """The same, where each process has only so many connections to that service."""
+    with pool:
+        time.sleep(POOLED_SECONDS)
+    return n
+
+
+@shop.tool
 async def wait_async(n: int) -> int:
-    await asyncio.sleep(WAIT_SECONDS)
+    await asyncio.sleep(POOLED_SECONDS)
     return n
 
 
