@@ -66,6 +66,6 @@ if __name__ == "__main__":
         Case("call with text", partial(there_and_back, echo_text, TEXT), 50),
         Case("call with bytes", partial(there_and_back, echo_bytes, TEXT.encode()), 50),
         Case("call with 10,000 structs", partial(there_and_back, echo_rows, ROWS), 20),
-        Case("checkpoint with text", checkpoints, 50),
+        Case("checkpoint with text", checkpoints, 1000),
     ]
     compare(__doc__, cases, values)
