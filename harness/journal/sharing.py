@@ -31,7 +31,7 @@ class Ask(Struct, frozen=True):
 
 
 class Stall(Struct, frozen=True):
-    """Work that can't go on until some ask is granted."""
+    """Work that can't go on until an ask is granted, or work in another partition ends."""
 
     ways: list[list[str]]
     """The ways in which it could, each with all the stalled work that must first."""
@@ -54,6 +54,8 @@ class News(Struct):
     granted: list[int] = []
     refused: list[tuple[int, str]] = []
     """Asks by number, each with the reason."""
+    awaited: list[str] | None = None
+    """Work that the latest reports wait for and don't cover, if any reports were read."""
     again_ms: int | None = None
     """How soon another `poll` would bring more, if that is known."""
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from harness.extend import Search
 from harness.journal import Ask, Stall, Stalls
 
@@ -21,6 +23,41 @@ class _Gate(NamedTuple):
     sharers: tuple[str, ...]
     key: str
     most: int
+
+
+def condensed(stalls: Stalls) -> Stalls:
+    """The same graph, where only the newest stands for all the work that just waits at one gate."""
+    holders = {id for _, ids in stalls.slots for id in ids}
+
+    def likeness(id: str) -> object:
+        stall = stalls.work.get(id)
+        if stall is None or stall.ask is None or id in holders:
+            return id
+        return repr((stall.ways, [(place.name, place.key) for place in stall.ask.places]))
+
+    def rank(id: str) -> tuple[int, ...]:
+        return stall.ask.rank[1:] if (stall := stalls.work.get(id)) and stall.ask else ()
+
+    def without_likes(way: list[str]) -> list[str]:
+        return [*{likeness(id): id for id in sorted(way, key=rank)}.values()]
+
+    ways = {id: [*map(without_likes, stall.ways)] for id, stall in stalls.work.items()}
+    named = {id for stall in stalls.work.values() for way in stall.ways for id in way}
+    unnamed = named - holders - {id for options in ways.values() for way in options for id in way}
+    work = {id: replace(stalls.work[id], ways=ways[id]) for id in ways if id not in unnamed}
+    return Stalls(work, stalls.slots)
+
+
+def awaited_by(reports: list[Report]) -> list[str]:
+    """The work in other partitions that these wait for."""
+    return [
+        id
+        for report in reports
+        for stall in report.stalls.work.values()
+        for way in stall.ways
+        for id in way
+        if id not in report.stalls.work
+    ]
 
 
 def victims(reports: list[Report], journal: int) -> Iterator[tuple[int, str]]:
@@ -56,7 +93,7 @@ def victims(reports: list[Report], journal: int) -> Iterator[tuple[int, str]]:
     (search := Search[str | _Gate](sorted(asks), ways)).go_on()
     for cycle in search.cycles():
         ids = [node for node in cycle if isinstance(node, str)]
-        # The newest that hasn't begun loses least. A cycle with no ask is one partition's own.
+        # The newest that hasn't begun loses least. One with no ask isn't a cycle of limits.
         queued = [(not work[id].begun, asks[id][1].rank[1:], id) for id in ids if id in asks]
         if queued and (victim := asks[max(queued)[-1]])[0] == journal:
             path = " waits for ".join([*ids, ids[0]])

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from harness.journal import Ask, News, Place, Stalls
-from harness_ext.postgres.cycles import Report, victims
+from harness_ext.postgres.cycles import Report, awaited_by, condensed, victims
 
 # Other partitions wait while an exchange runs, so a burst goes in several, the most urgent first.
 _ASKS_AT_ONCE = 250
@@ -45,6 +45,7 @@ class PostgresLimits:
         self._stalls = Stalls()
         self._is_due = False
         self._replies: list[_Reply] = []
+        self._awaited: list[str] | None = None
         self._doomed: list[tuple[int, str]] = []
 
     @property
@@ -77,14 +78,13 @@ class PostgresLimits:
             self._told.setdefault("spent" if spent else "freed", []).append(number)
 
     def report(self, stalls: Stalls) -> None:
-        if stalls != self._stalls:
+        if (stalls := condensed(stalls)) != self._stalls:
             self._stalls = stalls
             asks = (each.ask.places[0] for each in stalls.work.values() if each.ask)
             places = itertools.chain(asks, (place for place, _ in stalls.slots))
             self._told["stalls"] = msgspec.json.encode(stalls).decode() if stalls.work else None
             self._told["stalled"] = [place.number for place in places]
-        if stalls.work:
-            self._told["look"] = True
+        self._told["look"] = True
 
     def seal(self) -> None:
         self.sealed = None if self._on_news is None else self._take_told()
@@ -116,9 +116,11 @@ class PostgresLimits:
             for journal, stalls, waiting, held in reply.reports or ()
         ]
         self._doomed += victims(reports, self._journal_id)
+        if reply.reports is not None:
+            self._awaited = awaited_by([r for r in reports if r.journal != self._journal_id])
 
     def news(self) -> News:
-        news, self._doomed = News(refused=self._doomed), []
+        news, self._doomed = News(refused=self._doomed, awaited=self._awaited), []
         while self._replies:
             reply = self._replies.pop(0)
             news.again_ms = reply.again_ms

@@ -47,6 +47,7 @@ class Elsewhere:
         self._replies: dict[str, Flag] = {}
         self.followed: set[str] = set()
         """The ids of work elsewhere whose end is awaited, which no command will tell of."""
+        self.on_follow: Callable[[], None] = lambda: None
         self._pause = _PAUSES[0]
         self._more_followed: Flag | None = None  # None while nothing is followed.
 
@@ -119,6 +120,7 @@ class Elsewhere:
     def follow(self, id: str) -> None:
         """Have the waiters of some work elsewhere told of its end."""
         self.followed.add(id)
+        self.on_follow()
         self._pause = _PAUSES[0]
         if self._more_followed is None:
             self._more_followed = self._loop.flag()

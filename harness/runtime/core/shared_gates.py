@@ -38,9 +38,11 @@ class _Asked(Struct, eq=False):
 
 
 class SharedGates(Gates):
-    """`ways` gives the ways in which some work can go on, as far as this partition knows."""
+    """It also tells the other partitions what waits for them, so that cycles are found."""
 
     ways: Callable[[Node], Iterable[list[Node]]]
+    """The ways in which some work can go on, as far as this partition knows."""
+    awaited_elsewhere: Callable[[], set[str]]
 
     def __init__(self, shared: SharedLimits, *parts: Any) -> None:
         super().__init__(*parts)
@@ -54,6 +56,7 @@ class SharedGates(Gates):
         self._look_ms = 0  # The time between two looks for a cycle, while there are any.
         self._running = False
         self._batch: object = None
+        self._awaited_here: list[str] = []
 
     def restore_loans(self) -> None:
         # Other partitions may have filled the rest of a gate, so each loan that can be is made.
@@ -186,6 +189,10 @@ class SharedGates(Gates):
         self._asked[ticket] = self._by_number[places[0].number] = _Asked(ticket, ask)
         self._shared.ask(ask)
         self._commit_soon()
+        self.look_soon()
+
+    def look_soon(self) -> None:
+        """Look for cycles, now that some work waits for what another partition has."""
         if not 0 < self._look_ms <= _LOOK_MS:
             self._look_in(_LOOK_MS)
 
@@ -219,6 +226,8 @@ class SharedGates(Gates):
             if asked := self._by_number.get(number):
                 asked.granted = True
                 self.try_again(asked.ticket)
+        if news.awaited is not None:
+            self._awaited_here = news.awaited
         if news.again_ms == 0:
             self._commit_soon()
         elif news.again_ms is not None:
@@ -230,28 +239,30 @@ class SharedGates(Gates):
 
     def _on_alarm(self, which: str) -> None:
         if which == "look":
-            if not self._asked or not self._running:
-                self._look_in(0)
-                return
+            cost = self._report_stalls()
             # A test's clock would pass through every one of a day's looks.
             rest_ms = 2 * self._look_ms if self._loop.virtual else _LOOK_MS
-            self._look_in(rest_ms + self._report_stalls() // _COST_PER_MS_OF_REST)
+            goes_on = self._running and (self._asked or self.awaited_elsewhere())
+            self._look_in(rest_ms + cost // _COST_PER_MS_OF_REST if goes_on else 0)
         self._poll()
 
     def _report_stalls(self) -> int:
-        """Say which holders can't go on until an ask is granted. Gives the cost of finding out."""
+        """Say which work can't go on without other partitions. Gives the cost of finding out."""
         holders = {slot: [hold.ticket.node for hold in slot.holds] for slot in self._held}
-        (search := Search(itertools.chain(*holders.values()), self._ways_here)).go_on()
+        awaited = filter(None, map(self._table.nodes.get, self._awaited_here))
+        search = Search[Node | str](itertools.chain(awaited, *holders.values()), self._ways_here)
+        search.go_on()
+        stuck = {node: ways for node, ways in search.stuck.items() if isinstance(node, Node)}
         work, slots = {}, []
-        for node, ways in search.stuck.items():
+        for node, ways in stuck.items():
             asked = self._waiting(node)
-            ids = [[each.record.id for each in way] for way in ways[: -1 if asked else None]]
+            ids = [[*map(_id_of, way)] for way in ways[: -1 if asked else None]]
             work[node.record.id] = Stall(ids, asked.ask if asked else None, not node.record.unbegun)
         for slot, nodes in holders.items():
-            if ids_held := [node.record.id for node in nodes if node in search.stuck]:
+            if ids_held := [node.record.id for node in nodes if node in stuck]:
                 slots.append((self._held[slot], ids_held))
         self._shared.report(Stalls(work, slots))
-        for asked in filter(None, map(self._waiting, search.stuck)):
+        for asked in filter(None, map(self._waiting, stuck)):
             if any(map(self._can_lend, self._lenders_for(asked))):  # It came to wait for this late.
                 self.try_again(asked.ticket)
         return search.cost
@@ -264,11 +275,19 @@ class SharedGates(Gates):
         for place in asked.ask.places:
             yield from self._lenders_to(asked.ticket, (place.name, place.key))
 
-    def _ways_here(self, node: Node) -> Iterable[list[Node]]:
-        if (asked := self._waiting(node)) is None:
-            return self.ways(node)
-        stacks = (
-            each.slot.holds[each.slot.holds.index(each) :] for each in self._lenders_for(asked)
-        )
-        loans = ([hold.ticket.node for hold in stack[1:] or stack] for stack in stacks)
-        return [*loans, [node]]  # The last stands for its ask.
+    def _ways_here(self, node: Node | str) -> Iterable[list[Node | str]]:
+        """What only another partition can end is a way that leads back to itself."""
+        if isinstance(node, str):
+            return [[node]]
+        if (asked := self._waiting(node)) is not None:
+            holds = self._lenders_for(asked)
+            stacks = (hold.slot.holds[hold.slot.holds.index(hold) :] for hold in holds)
+            loans = ([hold.ticket.node for hold in stack[1:] or stack] for stack in stacks)
+            return [[*way] for way in (*loans, [node])]
+        attempt = None if node.queued or (node.attempt and node.attempt.cancelled) else node.attempt
+        away = self.awaited_elsewhere().intersection(attempt.awaiting if attempt else ())
+        return ([*way, *sorted(away)] for way in self.ways(node))
+
+
+def _id_of(node: Node | str) -> str:
+    return node if isinstance(node, str) else node.record.id

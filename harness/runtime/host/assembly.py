@@ -91,7 +91,8 @@ class Runner:
         gates = self.gates = SharedGates(store.limits, *parts) if store.limits else Gates(*parts)
         deadlocks = self.deadlocks = Deadlocks(loop, life, table, gates, waiters, endings)
         if isinstance(gates, SharedGates):
-            gates.ways = deadlocks.ways
+            gates.ways, gates.awaited_elsewhere = deadlocks.ways, lambda: self.elsewhere.followed
+            self.elsewhere.on_follow = gates.look_soon
         admission = self.admission = Admission(reads, gates, agenda, endings)
         mail = self.mail = Mail(store, writer, table, agenda, registry, host)
         questions = Questions(table, writer, endings, registry, bounds, host, harness)
