@@ -1,6 +1,7 @@
 """What an owner remembers is what the server has, whatever is written, fetched or forgotten."""
 
 import random
+from weakref import WeakSet
 
 import pytest
 from msgspec import Raw
@@ -113,3 +114,46 @@ def test_memory_stays_within_its_bounds(url, monkeypatch):
         records = sum(len(tree.records) for tree in kept.trees.values())
         assert records + sum(len(tail.entries) for tail in kept.tails.values()) < 250
         assert len([*store.below("r")]) == 500
+
+
+def stored_with_large_inputs(store, count, size, **more):
+    large = Raw(b'"' + b"x" * size + b'"')
+    records = {
+        f"{n}": Record(n, f"{n}", "tool", "t", large, 0, **more) for n in range(1, count + 1)
+    }
+    store.stage(Batch(records))
+    store.commit()
+    return records
+
+
+def test_a_backlog_of_large_arguments_is_not_read_back_to_be_run(url, monkeypatch):
+    monkeypatch.setattr(memory, "_BUSY_BYTES_MAX", 2**20)
+    monkeypatch.setattr(memory.Memory, "_all", WeakSet())
+    with open_store(url) as store:
+        assert not store.lacks(Wanted(stored_with_large_inputs(store, 5, 500_000)))
+
+
+def test_no_one_fetch_brings_a_whole_backlog(url, monkeypatch):
+    monkeypatch.setattr(recall, "_LARGE", (100, 15_000))
+    with open_store(url) as store:
+        records = stored_with_large_inputs(store, 5, 10_000)
+    with open_store(url) as store:
+        sizes, rows = [], store.rows
+
+        def counted(sql, given):
+            found = rows(sql, given)
+            sizes.append(sum(row[4] is not None for row in found))
+            return found
+
+        store.rows = counted
+        store.fetch(Wanted([*records, "absent"]))
+        assert (store.records_by_id([*records, "absent"]), sizes) == (records, [2, 2, 1])
+
+
+def test_a_fetch_does_not_push_out_what_was_wanted_along_with_it(url, monkeypatch):
+    monkeypatch.setattr(memory, "_RESTING_BYTES_MAX", 15_000)
+    with open_store(url) as store:
+        ids = stored_with_large_inputs(store, 3, 10_000, ending=Ending("completed"), ended_ms=1)
+        assert not store.lacks(Wanted(["3"])) and store.lacks(Wanted(["1"]))
+        store.fetch(Wanted(ids))
+        assert not store.lacks(Wanted(ids))

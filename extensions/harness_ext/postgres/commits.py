@@ -37,7 +37,7 @@ class _Row(msgspec.Struct, gc=False):
 class _Large(msgspec.Struct, gc=False):
     seq: int
     field: str
-    value: str | None  # None for one that is to go.
+    value: msgspec.Raw | None  # None for one that is to go.
 
 
 class Part(NamedTuple):
@@ -74,7 +74,7 @@ def split(batch: Batch, apart: Apart) -> list[Part]:
     """The parts of a batch, in the order in which they apply. Nearly always there is one."""
     rows = Batch(batch.inserted | batch.updated).inserted_rows(apart.encode)
     large = [_Large(seq, field, None) for seq, field in apart.gone]
-    large += [_Large(seq, field, str(value, "utf-8")) for seq, field, value in apart.written]
+    large += [_Large(*written) for written in apart.written]
     apart.gone, apart.written = [], []
     tasks = [_Row(*(*row[:6], row[6].decode(), row[7])) for row in rows]
     posted = [(partitions.slot_of(id), command) for id, command in batch.posted]
@@ -123,7 +123,9 @@ def send(
     part = part._replace(
         tasks=[replace(row, record=long.fold(row.record)) for row in part.tasks],
         signals=[replace(signal, value=long.fold(signal.value)) for signal in part.signals],
-        large=[replace(row, value=row.value and long.fold(row.value)) for row in part.large],
+        large=[
+            replace(row, value=row.value and _quoted(long.fold(row.value))) for row in part.large
+        ],
     )
     encoded = [msgspec.json.encode(each) if each else b"" for each in part]
     if (size := sum(map(len, encoded)) + long.size) > _MESSAGE_BYTES_MAX:
@@ -134,6 +136,10 @@ def send(
     [(reply,)] = connection.call(_EXCHANGE if exchange else _COMMIT, (*given, *exchange))
     connection.silence_seconds = usual
     return reply  # type: ignore[no-any-return]
+
+
+def _quoted(text: str) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(text))
 
 
 def spell_nuls(json: str) -> str:

@@ -6,7 +6,9 @@ CREATE OR REPLACE FUNCTION harness.fetch(_journal bigint, _asked jsonb) RETURNS 
 DECLARE _bytes_max bigint := _asked -> 'bytes_max';
 BEGIN
     RETURN QUERY SELECT 'r', NULL, seq, id::text COLLATE "default",
-        harness.record(_journal, seq, record), NULL, NULL, NULL::bigint
+        CASE WHEN coalesce(sum(harness.bytes(_journal, seq, record))
+            OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) <= _bytes_max
+            THEN harness.record(_journal, seq, record) END, NULL, NULL, NULL::bigint
     FROM jsonb_array_elements_text(_asked -> 'ids') given, LATERAL (
         SELECT * FROM harness.tasks WHERE journal = _journal AND id = given
             AND harness.head(id) = harness.head(given) AND hashtext(id) = hashtext(given) OFFSET 0

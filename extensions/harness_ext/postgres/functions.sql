@@ -1,4 +1,6 @@
 -- These are replaced at each migration. Workers of the format before may still be calling them.
+-- Those that are called with no setting ahead of them have a `lock_timeout`, since a session that
+-- waits for a lock doesn't notice that its client has given up.
 
 CREATE OR REPLACE FUNCTION harness.parts_of(bigint) RETURNS SETOF harness.journals STABLE
 LANGUAGE sql AS $$
@@ -69,13 +71,15 @@ CREATE OR REPLACE FUNCTION harness.bytes(bigint, bigint, text) RETURNS bigint ST
     SELECT octet_length($3) + CASE WHEN $3 LIKE '%:null}}' THEN harness.bytes_apart($1, $2) ELSE 0 END
 $$;
 
--- Each has a `journal`, `seq`, `field` and `value`, which is null for one that is to go.
-CREATE OR REPLACE FUNCTION harness.put_large(_values harness.large_values[]) RETURNS void
-LANGUAGE plpgsql AS $$
+-- Each has a `journal`, `seq`, `field` and `value`, which is null for one that is to go. A long one
+-- is unfolded last, since the server would copy it at each step of an array's making and reading.
+CREATE OR REPLACE FUNCTION harness.put_large(_values harness.large_values[], _long bytea DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     DELETE FROM harness.large_values old USING unnest(_values) given WHERE given.value IS NULL
         AND (old.journal, old.seq, old.field) = (given.journal, given.seq, given.field);
-    INSERT INTO harness.large_values SELECT * FROM unnest(_values) WHERE value IS NOT NULL
+    INSERT INTO harness.large_values
+        SELECT journal, seq, field, harness.unfold(value, _long) FROM unnest(_values) WHERE value IS NOT NULL
         ON CONFLICT (journal, seq, field) DO UPDATE SET value = excluded.value;
 END $$;
 
@@ -86,7 +90,7 @@ CREATE OR REPLACE FUNCTION harness.commit(
     _forgotten json, _erased json, _dropped json,
     _tasks json, _events json, _signals json, _consumed json, _posted json, _large json,
     _long bytea
-) RETURNS boolean LANGUAGE plpgsql
+) RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '5s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE _commits bigint; _seqs bigint[];
 BEGIN
@@ -123,8 +127,8 @@ BEGIN
                 dormant_until_ms = excluded.dormant_until_ms;
     IF _large IS NOT NULL THEN
         PERFORM harness.put_large(ARRAY(
-            SELECT (_journal, seq, field, harness.unfold(value, _long))::harness.large_values
-            FROM json_populate_recordset(NULL::harness.large_values, _large)));
+            SELECT (_journal, seq, field, value)::harness.large_values
+            FROM json_populate_recordset(NULL::harness.large_values, _large)), _long);
     END IF;
     INSERT INTO harness.events
         SELECT _journal, seq, at_ms, task, kind, detail, previous, stream
@@ -185,9 +189,13 @@ END $$;
 -- Nothing is stored if that isn't the count for which the caller chose the slots.
 CREATE OR REPLACE FUNCTION harness.enqueue(
     _whole bigint, _count integer, _letters json, _lease float8, _long bytea DEFAULT NULL
-) RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+) RETURNS integer LANGUAGE plpgsql SET lock_timeout = '5s'
+SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE _first harness.journals; _ids bigint[] := ARRAY[_whole];
 BEGIN
+    IF current_setting('transaction_isolation') != 'read committed' THEN
+        RAISE serialization_failure USING MESSAGE = 'the default isolation level has been raised';
+    END IF;
     PERFORM harness.enter_inbox(_whole);
     SELECT * INTO _first FROM harness.journals WHERE id = _whole;
     IF NOT FOUND OR _first.parts != _count THEN

@@ -20,6 +20,8 @@ _ROW_BYTES = 600  # About what the objects of a row take, beside its texts.
 _RESTING_BYTES_MAX = 2 * 2**20
 _BUSY_BYTES_MAX = 256 * 2**20  # For all the journals of a process.
 _TAIL_BYTES_MAX = 2**20
+# The runner holds the large values of work that is awake, so forgetting those frees little.
+_AWAKE_BYTES_MAX = 2**16
 _TURNS_SPARED = 4  # What was just fetched must last until it is read.
 _SEQ = operator.attrgetter("seq")
 
@@ -103,6 +105,13 @@ class Memory:
             with self.lock:
                 del self._missed[token]
 
+    def spare(self, ids: Iterable[str]) -> None:
+        """Keep the small trees that are wanted along with a fetch, which might push them out."""
+        with self.lock:
+            for id in ids:
+                if (tree := self.trees.get(id.partition("/")[0])) and tree.bytes <= _TAIL_BYTES_MAX:
+                    tree.spared_until = self._turn + _TURNS_SPARED
+
     def commit(self, batches: list[Batch]) -> None:
         """Take in a commit that has been stored."""
         with self.lock:
@@ -146,9 +155,11 @@ class Memory:
 
     def put_record(self, record: Record) -> Tree:
         """Remember a record."""
-        tree = self._weigh(record.seq, record.id, len(encode_record(record)))
-        tree.records[record.id] = record
         awake = record.ended_ms is None and not (record.wait and record.dormant_until_ms)
+        size = sum(map(len, record.apart.values())) if record.apart else len(encode_record(record))
+        size = min(size, _AWAKE_BYTES_MAX) if awake and record.apart else size
+        tree = self._weigh(record.seq, record.id, size)
+        tree.records[record.id] = record
         (tree.awake.add if awake else tree.awake.discard)(record.id)
         return tree
 

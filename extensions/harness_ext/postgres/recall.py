@@ -136,8 +136,9 @@ class Recalling(Store):
             if not any((asked := self._missing(wanted)).values()):
                 return
             asked |= {"bytes_max": _LARGE[1], "last": self._memory.last_event is None}
+            self._memory.spare(wanted.ids | wanted.below)
             found: dict[str, list[Any]] = {kind: [] for kind in "rsel"}
-            for kind, *row in self.rows(_FETCH, (msgspec.json.encode(asked).decode(),)):
+            for kind, *row in self._fetch_rows(asked):
                 found[kind].append(row)
             rows = [(seq, id, text) for _, seq, id, text, *_ in found["r"] if text is not None]
             records = read_records(self.name, FORMAT, rows)
@@ -149,6 +150,20 @@ class Recalling(Store):
                 if asked["last"]:
                     self._memory.last_event = [_event_of(row) for row in found["l"]]
                 self._memory.take_in(missed, fetched)
+
+    def _fetch_rows(self, asked: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+        """The server says nothing until it has all the rows, so a lot takes several trips."""
+        while True:
+            rows, later = self.rows(_FETCH, (msgspec.json.encode(asked).decode(),)), []
+            for row in rows:
+                kind, top, _, id, text, *_ = row
+                if (kind, top, text) == ("r", None, None):
+                    later.append(id)
+                else:
+                    yield row
+            if not later:
+                return
+            asked = asked | {"ids": later, "trees": [], "keys": [], "streams": [], "last": False}
 
     def _keep_trees(
         self, asked: dict[str, Any], found: dict[str, list[Any]], records: list[Record]

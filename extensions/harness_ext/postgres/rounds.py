@@ -110,6 +110,7 @@ class Rounds:
                     await self._next_round(self._wire)
             except (psycopg.Error, TimeoutError) as error:
                 log.debug("a round failed, so each journal goes on alone for now: %r", error)
+                self._database.discard_idle()  # Whatever stopped this has most likely hit them.
             finally:
                 self._hang_up()
             await anyio.sleep(_REST_SECONDS)
@@ -204,7 +205,7 @@ def _arguments(
             records.append(record.encode())
         for each in part.large:
             large.append({"journal": id, "seq": each.seq, "field": each.field})
-            values.append((each.value or "").encode())
+            values.append(bytes(each.value or b""))
         for event in part.events:
             events.append(_Event(id, *astuple(event)))
     drops = [it.applied(it.mail.being_dropped) for it in stores if it.mail.being_dropped]
