@@ -15,7 +15,7 @@ from harness.journal.reader import Move, Reader
 from harness.journal.store import Batch, Store
 from harness.rules.commands import decode_command, encode_command
 from harness.rules.partitions import EVERYWHERE
-from harness.rules.records import BACKUP, RESTORED, Event
+from harness.rules.records import BACKUP, RATES, RESTORED, Event
 
 _RECORDS_AT_ONCE = 2000
 
@@ -97,6 +97,12 @@ def _stopped(journal: Location) -> Store:
             ) from error
 
 
+def _is_spent(event: Event) -> bool:
+    """A rate counts the last entries, and one partition's old ones would hide another's new."""
+    is_beginning = (event.stream or "").startswith(RATES) and event.detail.isdecimal()
+    return is_beginning and event.at_ms + int(event.detail) < time.time() * 1000
+
+
 def _contents(whole: Reader) -> Iterator[Batch]:
     shared: set[int] = set()  # When a partition is divided, both halves get some of its entries.
     for source in (parts := whole.partitions()):
@@ -106,7 +112,8 @@ def _contents(whole: Reader) -> Iterator[Batch]:
             yield Batch({record.id: replace(record, apart=None) for record in reversed(page)})
         cursor = 0
         while events := source.events(cursor):
-            yield Batch(events=[event for event in events if event.seq not in shared])
+            kept = (event for event in events if len(parts) == 1 or not _is_spent(event))
+            yield Batch(events=[event for event in kept if event.seq not in shared])
             cursor = events[-1].seq
             if len(parts) > 1:
                 shared.update(event.seq for event in events if not event.task)

@@ -78,8 +78,8 @@ class SharedLimits(Protocol):
     def free(self, number: int, *, spent: bool = False) -> None:
         """Give up a place, granted or not. One that is `spent` comes free after its period."""
 
-    def report(self, stalls: Stalls) -> None:
-        """Have an ask refused if it is the newest in a cycle with other partitions' stalls."""
+    def report(self, stalls: Stalls, *, look: bool) -> None:
+        """Replace the last report. With `look`, an ask that is the newest in a cycle is refused."""
 
     def poll(self) -> None:
         """Have the next commit bring news, even if it tells nothing."""

@@ -9,12 +9,16 @@ SOCKET = ".s.PGSQL.5432"
 
 
 class Relay:
-    """Runs for the length of a `with`."""
+    """Runs for the length of a `with`. With `tcp`, both its ends are loopback ports."""
 
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, *, tcp=False):
+        self.server, self._tcp = server, tcp
         self.folder = server.folder / "relay"
         self.is_cut = False
+        self.is_silent = False
+        """Nothing passes, and all that was sent meanwhile arrives when this is over."""
+        self.clogs_on = None
+        """Bytes of a request. The server gets it, and its answer is never read."""
         self.lose_reply_to = None
         """Bytes of a request. The server gets it and answers, and then the connection breaks."""
         self.requests = 0
@@ -26,12 +30,15 @@ class Relay:
         self.before_reply = lambda: None
         """It is called, on the relay's thread, before any of the server's bytes are passed on."""
         self._stopped = False
+        self._peers, self._unread = {}, set()
 
     def __enter__(self):
-        self.folder.mkdir(exist_ok=True)
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(self.folder / SOCKET))
-        self._listener.listen()
+        if self._tcp:
+            self._listener = socket.create_server(("127.0.0.1", 0))
+            self.port = self._listener.getsockname()[1]
+        else:
+            self.folder.mkdir(exist_ok=True)
+            self._listener = socket.create_server(str(self.folder / SOCKET), family=socket.AF_UNIX)
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
         return self
@@ -40,14 +47,36 @@ class Relay:
         self._stopped = True
         self._thread.join()
         self._listener.close()
-        (self.folder / SOCKET).unlink()
+        if not self._tcp:
+            (self.folder / SOCKET).unlink()
 
     def through(self, url):
         """The same URL, by way of this relay."""
         return url.replace(self.server.url(""), self.server.url("", self.folder))
 
+    def forget_connections(self):
+        """As a NAT may: the open ones pass nothing more, not even a hang-up. New ones work."""
+        self._unread.update(self._peers.copy())
+
+    def _accept(self):
+        client = self._listener.accept()[0]
+        upstream = socket.socket(client.family)
+        try:
+            if self._tcp:
+                upstream.connect(("127.0.0.1", self.server.port))
+                for end in (client, upstream):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            else:
+                upstream.connect(str(self.server.folder / SOCKET))
+        except OSError:  # The server is down.
+            client.close()
+            upstream.close()
+        else:
+            self._peers |= {client: upstream, upstream: client}
+        return client
+
     def _run(self):
-        peers, clients, doomed, stalled = {}, set(), set(), set()
+        peers, clients, doomed, stalled = self._peers, set(), set(), set()
 
         def hang_up(end):
             other = peers.pop(end)
@@ -56,12 +85,10 @@ class Relay:
             other.close()
 
         while not self._stopped:
-            for end in select.select([self._listener, *peers], [], [], 0.02)[0]:
+            ends = [self._listener, *(end for end in peers if end not in self._unread)]
+            for end in select.select([] if self.is_silent else ends, [], [], 0.02)[0]:
                 if end is self._listener:
-                    client, upstream = end.accept()[0], socket.socket(socket.AF_UNIX)
-                    upstream.connect(str(self.server.folder / SOCKET))
-                    peers |= {client: upstream, upstream: client}
-                    clients.add(client)
+                    clients.add(self._accept())
                 elif end in peers:
                     with suppress(OSError):
                         data = end.recv(2**16)
@@ -75,6 +102,9 @@ class Relay:
                             if end in clients and self.lose_reply_to and self.lose_reply_to in data:
                                 self.lose_reply_to = None
                                 doomed.add(peers[end])
+                            if end in clients and self.clogs_on and self.clogs_on in data:
+                                self._unread.update((end, peers[end]))
+                                self.has_stalled = True
                             if end not in clients:
                                 self.before_reply()
                             peers[end].sendall(data)

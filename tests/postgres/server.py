@@ -9,7 +9,8 @@ import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,6 +23,11 @@ def find_programs() -> Path | None:
     """The folder with `initdb` and `postgres`, if PostgreSQL is installed."""
     found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default="")
     return Path(found).resolve().parent if found else None
+
+
+def find_pooler() -> str | None:
+    """PgBouncer, if it is installed."""
+    return shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
 
 
 def free_port() -> int:
@@ -124,6 +130,62 @@ class Server:
         name = f"db_{uuid.uuid4().hex[:12]}"
         execute(self.url("postgres"), f"CREATE DATABASE {name} {options}")
         return self.url(name)
+
+
+@contextmanager
+def replicated(*, durable: bool = False) -> Iterator[tuple[Server, Server]]:
+    """A primary and its synchronous standby, with TLS. `root.crt` by the first trusts both."""
+    with (
+        Server(durable=durable, tls=True) as first,
+        Server(durable=durable, tls=True, standby_of=first) as second,
+    ):
+        roots = [(each.folder / "data/server.crt").read_text() for each in (first, second)]
+        (first.folder / "root.crt").write_text("".join(roots))
+        for server, setting in [
+            (first, "synchronous_standby_names = '*'"),
+            (second, "wal_retrieve_retry_interval = 100"),
+        ]:
+            execute(server.url("postgres"), f"ALTER SYSTEM SET {setting}")
+            execute(server.url("postgres"), "SELECT pg_reload_conf()")
+        in_step = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
+        while not execute(first.url("postgres"), in_step):
+            time.sleep(0.02)
+        yield first, second
+
+
+class Pooler:
+    """PgBouncer in transaction mode, at a loopback `port` without TLS."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self.port = server, free_port()
+
+    def __enter__(self) -> "Pooler":
+        server, user = self._server, "nobody" if os.geteuid() == 0 else None
+        self.folder = Path(tempfile.mkdtemp(dir=server.folder))
+        if user:
+            shutil.chown(self.folder, user)
+        (self.folder / "pooler.ini").write_text(
+            f"[databases]\n* = host={server.folder} port={server.port} user=harness\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "server_round_robin = 1\nserver_login_retry = 1\n"
+        )
+        command = [find_pooler() or "pgbouncer", "-q", "pooler.ini"]
+        self._process = subprocess.Popen(command, cwd=self.folder, user=user)
+        while self._process.poll() is None:
+            with suppress(psycopg.OperationalError):
+                execute(self.url("postgres"), "SELECT 1")
+                return self
+            time.sleep(0.02)
+        raise RuntimeError("PgBouncer didn't start")
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def url(self, database: str) -> str:
+        """A database's URL."""
+        return f"postgresql://harness:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
 
 def execute(url: str, sql: str, parameters: tuple[object, ...] | None = None) -> list[tuple]:

@@ -1,23 +1,22 @@
 """Stalled connections, a failover, TLS and a pooler."""
 
-import os
 import select
-import shutil
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 
 import psycopg
 import pytest
 
-from harness import Extension, JournalError, connect
+from benchmarks.fleet import wait_for
+from harness import Context, Extension, JournalError, connect
 from harness.journal import Batch, Queued, open_inbox, open_reader, open_store
-from harness_ext.postgres import commits, delete_journal
+from harness_ext.postgres import commits, delete_journal, journals
 from tests.journal_stores.test_conformance import commit, entry, ids, record
+from tests.postgres import market
 from tests.postgres.fixtures import require
-from tests.postgres.server import Server, execute
+from tests.postgres.server import Pooler, execute, find_pooler, replicated
 from tests.postgres.test_ownership import write, written
 from tests.postgres.test_workers import Go, Wait, shop, state_is, wait, whose, working
 
@@ -122,10 +121,9 @@ async def test_a_worker_whose_loop_is_stuck_loses_its_journal(url, caplog):
     assert len(rivals) == 1 and "no longer this runner's" in caplog.text
 
 
-def test_a_runner_and_a_client_find_the_new_primary_over_tls(server, tmp_path):
-    with Server(tls=True) as first, Server(tls=True, standby_of=first) as second:
-        roots = [(each.folder / "data/server.crt").read_text() for each in (first, second)]
-        (trusted := tmp_path / "root.crt").write_text("".join(roots))
+def test_a_runner_and_a_client_find_the_new_primary_over_tls(server):
+    with replicated() as (first, second):
+        trusted = first.folder / "root.crt"
 
         def url_of(*servers):
             hosts = ",".join(f"127.0.0.1:{each.port}" for each in servers)
@@ -133,11 +131,6 @@ def test_a_runner_and_a_client_find_the_new_primary_over_tls(server, tmp_path):
                 f"postgresql://harness@{hosts}/postgres?sslmode=verify-full&sslrootcert={trusted}"
             )
 
-        execute(first.url("postgres"), "ALTER SYSTEM SET synchronous_standby_names = '*'")
-        execute(first.url("postgres"), "SELECT pg_reload_conf()")
-        in_step = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
-        while not execute(first.url("postgres"), in_step):
-            time.sleep(0.02)
         url = url_of(second, first)  # The standby comes first.
         with open_store(url) as store, closing(open_inbox(url)) as inbox:
             write(store, 1, "before")
@@ -167,26 +160,9 @@ def test_a_connection_that_no_longer_takes_writes_is_replaced(database):
 @pytest.fixture
 def pooled(server, database):
     """The database's URL through PgBouncer, which forgets a session after each transaction."""
-    program = require(shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer"), "PgBouncer")
-    name, user = database.rpartition("/")[2], "nobody" if os.geteuid() == 0 else None
-    (folder := server.folder / name).mkdir()
-    if user:
-        shutil.chown(folder, user)
-    (folder / "pooler.ini").write_text(
-        f"[databases]\n* = host={server.folder} user=harness\n"
-        f"[pgbouncer]\nunix_socket_dir = {folder}\nlisten_port = 5432\nauth_type = any\n"
-        "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
-    )
-    with subprocess.Popen([program, "-q", "pooler.ini"], cwd=folder, user=user) as pooler:
-        try:
-            while pooler.poll() is None:
-                with suppress(psycopg.OperationalError):
-                    execute(server.url(name, folder), "SELECT 1")
-                    break
-                time.sleep(0.02)
-            yield server.url(name, folder)
-        finally:
-            pooler.kill()
+    require(find_pooler(), "PgBouncer")
+    with Pooler(server) as pooler:
+        yield pooler.url(database.rpartition("/")[2])
 
 
 async def test_a_fleet_works_through_a_pooler_and_leaves_its_sessions_clean(pooled, database):
@@ -211,3 +187,114 @@ async def test_a_fleet_works_through_a_pooler_and_leaves_its_sessions_clean(pool
     left = """SELECT current_setting('enable_seqscan'), count(*),
         (SELECT count(*) FROM pg_prepared_statements) FROM pg_listening_channels()"""
     assert {execute(pooled, left)[0] for _ in range(3)} == {("on", 0, 0)}
+
+
+@pytest.mark.parametrize("level", ["read committed", "serializable"])
+async def test_partitions_share_limits_and_trips_through_a_pooler(server, database, level, caplog):
+    require(find_pooler(), "PgBouncer")
+    ext, inside, most, name = Extension("app"), set(), [], database.rpartition("/")[2]
+    execute(database, f"ALTER DATABASE {name} SET default_transaction_isolation = '{level}'")
+    caplog.set_level("DEBUG", "harness.worker")
+
+    @ext.tool(limit=2)
+    async def job(ctx: Context) -> None:
+        inside.add(ctx.id)
+        most.append(len(inside))
+        await market.until(lambda: max(most) == 2)
+        await ctx.send("till", market.Add(1), start=market.Till())
+        inside.remove(ctx.id)
+
+    with Pooler(server) as pooler:
+        url = f"{pooler.url(name)}?journal=shop&partitions=4&lease=600"
+        async with market.working(url, ext) as client, market.working(url, ext):
+            for handle in await client.start_all({f"job {n}": job() for n in range(12)}):
+                await handle.result()
+            assert await (await client.request("till", market.Close())).reply() == 12
+    assert (max(most), len(most)) == (2, 12)
+    assert level == "serializable" or "round" not in caplog.text
+
+
+def test_a_pooler_whose_server_has_gone_is_passed_over(server, tmp_path):
+    require(find_pooler(), "PgBouncer")
+    with replicated() as (first, second), Pooler(first) as old, Pooler(second) as new:
+        hosts = f"127.0.0.1:{old.port},127.0.0.1:{new.port}"
+        with open_store(f"postgresql://harness@{hosts}/postgres?lease=1") as store:
+            write(store, 1, "before")
+            first.stop()
+            execute(second.url("postgres"), "SELECT pg_promote()")
+            write(store, 2, "after")
+            assert written(store) == ["before", "after"] and f"@{hosts}/" in store.name
+
+
+@pytest.mark.parametrize("route", ["direct", "pooled", "raised later"])
+def test_a_command_that_meets_a_release_wakes_its_journal_at_any_isolation(server, database, route):
+    name = database.rpartition("/")[2]
+    raise_it = f"ALTER DATABASE {name} SET default_transaction_isolation = 'repeatable read'"
+    store = open_store(database)
+    with ExitStack() as held:
+        held.callback(store.close)
+        if route != "raised later":
+            execute(database, raise_it)
+        url = f"{database}?application_name=sender"
+        if route != "direct":
+            require(find_pooler(), "PgBouncer")
+            url = f"{held.enter_context(Pooler(server)).url(name)}?application_name=sender"
+        inbox = held.enter_context(closing(open_inbox(url)))
+        if route == "raised later":
+            execute(database, raise_it)
+            end = "SELECT pg_terminate_backend(pid, 9999) FROM pg_stat_activity"
+            execute(database, f"{end} WHERE application_name = 'sender'")
+        thread = held.enter_context(ThreadPoolExecutor())
+        with psycopg.connect(database) as owner:
+            owner.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            owner.execute(
+                f"SELECT harness.release({store.id}, {store.lease.epoch}, 5, NULL, false)"
+            )
+            sending = thread.submit(inbox.put, "command")
+            wait_for(lambda: waiting_for_locks(database), "the sender")
+        sending.result()
+        assert journals(database)[0]["state"] == "due"
+
+
+def waiting_for_locks(database):
+    sql = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
+    return execute(database, f"{sql} AND wait_event_type = 'Lock'")
+
+
+def test_a_try_that_is_given_up_leaves_no_session_waiting_for_a_lock(database):
+    with open_store(f"{database}?patience=0") as store, psycopg.connect(database) as vacuum:
+        vacuum.execute("LOCK harness.events")
+        with pytest.raises(JournalError, match="can't reach"):
+            store.events()
+        wait_for(lambda: not waiting_for_locks(database), "the session to end", 20)
+
+
+def test_a_reader_that_has_seen_the_primary_never_goes_back_to_a_standby(server):
+    with replicated() as (first, second):
+        execute(second.url("postgres"), "SELECT pg_wal_replay_pause()")
+        hosts = f"127.0.0.1:{first.port},127.0.0.1:{second.port}"
+        url = f"postgresql://harness@{hosts}/postgres?patience=0"
+        with open_store(url) as store:
+            write(store, 1)
+        with open_reader(url) as reader:
+            first.stop()
+            for _ in range(2):  # On its old connection, and on a new one.
+                with pytest.raises(JournalError, match="can't reach"):
+                    reader.poll(written)
+            first.start()
+            assert reader.poll(written) == ["entry"]
+
+
+def test_an_owner_that_reads_no_more_of_a_long_answer_loses_its_locks(url, relay):
+    url, read_by_rounds = f"{url}&lease=0.5", "ARRAY[{0}::bigint], ARRAY[{1}::bigint], '{{}}'"
+    commit = "5, true, '{{}}', '{{}}', ARRAY[{0}::bigint], ARRAY[{1}::bigint], ARRAY[1::bigint]"
+    sql = f"SELECT * FROM harness.round({commit}, NULL, NULL, NULL, NULL, {read_by_rounds})"
+    with open_store(relay.through(f"{url}&patience=0")) as old, closing(open_inbox(url)) as inbox:
+        inbox.put("x" * 5_000_000)
+        relay.clogs_on = b"harness.round"
+        with pytest.raises(JournalError, match="no answer"):
+            old._database.read(sql, old.id, old.lease.epoch)
+        relay.is_silent = True
+        with open_store(f"{url}&application_name=rival") as new:
+            assert len(new.commands()[0][1]) == 5_000_000
+        relay.is_silent = False

@@ -8,11 +8,11 @@ import anyio
 import pytest
 
 from harness import Context, Done, Extension, JournalError, Limit, NoWait, Receive, Task, phase
-from harness.agent import conversation
-from harness.journal import move_journal, open_store
+from harness.journal import move_journal, open_inbox, open_store
+from harness.journal.locations import partitions_of
 from harness_ext.postgres import delete_journal, repartition
 from tests.kernel.conftest import ext, log, open_harness, open_until_crash
-from tests.postgres.market import Add, clerk, id_in, market, until
+from tests.postgres.market import Add, clerk, id_in, place, until, working
 from tests.postgres.server import execute
 
 
@@ -267,10 +267,69 @@ async def test_a_holder_that_only_waits_its_turn_is_in_no_cycle(url, ext, log):
         assert [(await handle.outcome()).status for handle in handles] == ["completed"] * 2
 
 
-async def test_work_without_limits_and_conversations_leave_the_queues_alone(url):
-    async with owners(url, market, numbers=[0]) as (a,):
-        assert await (await conversation(a, id_in(0), clerk)).ask("Hello") == "Noted."
-    assert rows(url, "users") == []
+async def test_work_without_limits_and_conversations_never_call_on_the_queues(url, relay):
+    relay.lose_reply_to = b"harness.exchange($"
+    open_store(part(url, 0)).close()
+    async with working(f"{relay.through(url)}&partitions=4") as client:
+        assert await client.conversation(id_in(0), clerk).ask("Hello") == "Noted."
+        assert await client.call(place(), id=id_in(1)) == 1
+    assert (relay.lose_reply_to, rows(url, "users")) == (b"harness.exchange($", [])
+
+
+@pytest.mark.parametrize("way", ["repartition", "file > 2", "4 > 2", "4 > file"])
+async def test_no_move_refills_a_rate(url, tmp_path, ext, log, way):
+    @ext.tool(limit=Limit(2, every=3600, per=lambda args: args.to))
+    async def text(to: str) -> None:
+        log.append(to)
+
+    async def send(journal, stem, *addresses):
+        async with open_harness(partitions_of(journal)[-1], ext) as h:
+            number, count = h.journal.partition.number, h.journal.partition.of
+            for n, to in enumerate(addresses):
+                await h.start(text(to), id=id_in(number, count, f"{stem}{n}"))
+            await h.idle()
+
+    places = {"file": tmp_path / "j.db", "4": f"{url}&partitions=4", "2": f"{url}2&partitions=2"}
+    source, target = (url, url) if way == "repartition" else map(places.get, way.split(" > "))
+    open_inbox(source).close()
+    await send(source, "before", "a/0/b", "a/0/b", "c")
+    repartition(url, 4) if way == "repartition" else move_journal(source, target)
+    await send(target, "after", "a/0/b", "c", "c")
+    assert sorted(log) == ["a/0/b", "a/0/b", "c", "c"]
+
+
+async def test_a_limit_of_any_size_is_kept(url, ext):
+    @ext.tool(limit=[Limit(10**20), Limit(10**20, every=10**9)])
+    async def job() -> int:
+        return 1
+
+    async with owners(url, ext, numbers=[0]) as (a,):
+        assert [await a.call(job(), id=id_in(0, stem=stem)) for stem in "ab"] == [1, 1]
+
+
+@pytest.mark.parametrize("ending", ["ends", "closes"])
+async def test_the_queues_keep_no_id_or_key_of_work_that_has_left_them(url, ext, log, ending):
+    job = stoppable(
+        ext, log, exclusive=lambda it: NoWait("secret") if it.label == "no" else "secret"
+    )
+
+    @ext.tool(replay="safe", limit=1)
+    async def outer(ctx: Context) -> None:
+        await ctx.call(job("first"))
+
+    def kept():
+        return "secret" in str([rows(url, table) for table in ("users", "asks")])
+
+    async with owners(url, ext, numbers=(0, 1, 2)) as (a, b, c):
+        await start(a, job("first"), "secret")
+        waiting = await start(b, outer(), "secret")
+        assert (await (await start(c, job("no"), "secret")).outcome()).code == "blocked"
+        await until(lambda: any(stalls for *_, stalls, _ in rows(url, "users")))
+        if ending == "ends":
+            log.append("stop first")
+            await waiting.result()
+            await until(lambda: not kept())
+    assert not kept()
 
 
 async def test_deleting_a_journal_deletes_what_it_held(database, ext, log):

@@ -1,5 +1,6 @@
 """What a `postgresql://` URL says. No message from here repeats a password."""
 
+import itertools
 import re
 from urllib.parse import quote, unquote
 
@@ -95,7 +96,9 @@ def parse(url: str) -> tuple[Server, Place]:
     user, host, port, database = (
         quote(str(given.get(part, "")), safe=",") for part in ("user", "host", "port", "dbname")
     )
-    name = f"postgresql://{user and user + '@'}{host}{port and ':' + port}/{database}"
+    places = itertools.zip_longest(host.split(","), port.split(","), fillvalue=port)
+    hosts = ",".join(f"{each}{number and ':' + number}" for each, number in places)
+    name = f"postgresql://{user and user + '@'}{hosts}/{database}"
     kept = [pair for pair in pairs if pair[0] not in ("journal", "partitions", "partition")]
     url = f"{base}?{'&'.join(map('='.join, kept))}"
     return Server(conninfo, name, connections, lease, patience, url), Place(journal, count, number)

@@ -34,7 +34,8 @@ RETURNING id, epoch, coalesce(name, (SELECT name FROM harness.journals WHERE id 
     (SELECT min(seq) FROM harness.events WHERE journal = j.id) IS NULL
         AND (SELECT min(seq) FROM harness.tasks WHERE journal = j.id) IS NULL,
     (SELECT min(seq) FROM harness.tasks WHERE journal = j.id
-        AND status = 'unfinished' AND dormant_until_ms IS NULL) IS NOT NULL"""
+        AND status = 'unfinished' AND dormant_until_ms IS NULL) IS NOT NULL,
+    parts > 1 AND EXISTS (SELECT FROM harness.limit_users WHERE journal = j.id OFFSET 0)"""
 _OF_JOURNAL = "(SELECT id FROM harness.journals WHERE name = {4})"
 _NAMED = f"id = (SELECT id FROM harness.parts_of({_OF_JOURNAL}) WHERE part = {{5}})"
 IS_BACKUP = f"""(SELECT detail FROM harness.events WHERE journal = journals.id

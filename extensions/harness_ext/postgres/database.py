@@ -71,7 +71,7 @@ class Database:
             self._users -= 1
             if not self._users:
                 del self._open[self.server]
-                self._discard_idle()
+                self.discard_idle()
                 if self._keeper:
                     self._keeper.close()
 
@@ -82,10 +82,19 @@ class Database:
             self._keeper = self._keeper or Keeper(self.server)
             return self._keeper
 
-    def _discard_idle(self) -> None:
+    def discard_idle(self) -> None:
+        """Close the connections that aren't in use."""
         with self._lock:
             while self._idle:
                 self._idle.pop().close()
+
+    def _take_idle(self, writes: bool) -> Connection | None:
+        with self._lock:
+            while self._idle:
+                if (connection := self._idle.pop()).will_do(writes=writes):
+                    return connection
+                connection.close()
+        return None
 
     @contextmanager
     def connection(self, silence_seconds: float, *, writes: bool = True) -> Iterator[Connection]:
@@ -94,9 +103,7 @@ class Database:
         if not slots.acquire(timeout=silence_seconds):
             raise Unreachable(f"can't reach {self.server.name}: all its `connections` are busy")
         try:
-            with self._lock:
-                connection = self._idle.pop() if self._idle else None
-            if connection is None:
+            if (connection := self._take_idle(writes)) is None:
                 conninfo = self.server.conninfo
                 connection = Connection.open(conninfo, writes=writes, seconds=silence_seconds)
                 self._reached.add(conninfo)
@@ -118,7 +125,7 @@ class Database:
         passing = (getattr(error, "sqlstate", None) or "").startswith(_PASSING)
         if connection is not None and not connection.closed and not passing:
             return JournalError(f"can't use {self.server.name}: {cause}")
-        self._discard_idle()  # Whatever broke this one has most likely broken them.
+        self.discard_idle()  # Whatever broke this one has most likely broken them.
         return Unreachable(f"can't reach {self.server.name}: {cause}")
 
     def _take_back(self, connection: Connection) -> None:

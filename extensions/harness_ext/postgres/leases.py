@@ -12,6 +12,7 @@ import psycopg
 
 from harness_ext.postgres.address import Server
 from harness_ext.postgres.connection import Connection
+from harness_ext.postgres.limits import PostgresLimits
 
 RETRY_SECONDS = 0.1
 RENEWALS_PER_LEASE = 5
@@ -34,6 +35,12 @@ FROM mine
 """
 _POLL = f"SELECT id FROM unnest({{0}}::bigint[]) AS mine (id) WHERE {_HAS_COMMANDS}"
 _ANSWERED = "SELECT DISTINCT journal FROM harness.limit_asks WHERE queue IS NULL"
+# A statement commits only once its answer is sent, and no timeout of the server's ends a wait to
+# send it. So a client that reads no more of a long one would keep its journals and limits locked.
+_EVICT = r"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = session_user AND backend_xid IS NOT NULL
+        AND wait_event = 'ClientWrite' AND query ~ 'harness\.(round|exchange)\('
+        AND query_start < now() - {0} * interval '1 s'"""
 
 
 def uptime_seconds() -> float:
@@ -93,8 +100,7 @@ class Lease:
     committing_since: float | None = None
     on_news: Callable[[], None] | None = None
     """Called in place of ringing the bell."""
-    on_grant: Callable[[], None] | None = None
-    """Called when another partition has answered an ask of this one's."""
+    limits: PostgresLimits | None = None
 
     def take_news(self) -> bool:
         """Whether the journal is worth a look. If so, look after this call."""
@@ -117,7 +123,7 @@ class Keeper:
         self._vacancies: list[Bell] = []
         self._conninfo = server.conninfo
         self._lease_seconds = server.lease_seconds
-        self._failed_at = -float("inf")
+        self._failed_at = self._evicted_at = -float("inf")
         self._leases: dict[int, Lease] = {}
         self._lock = threading.Lock()  # Held to ring a bell, so that none is rung once closed.
         self._stopped = threading.Event()
@@ -168,12 +174,12 @@ class Keeper:
             try:
                 connection = Connection.open(self._conninfo, writes=True, seconds=silence_seconds)
                 with closing(connection):
-                    connection.silence_seconds = silence_seconds
                     # A pooler would lend the listening session to other clients.
                     if not (pooled := connection.is_pooled):
                         connection.execute("LISTEN harness")
                     while not self._stopped.is_set():
                         self._renew(connection)
+                        self._evict(connection)
                         until = time.monotonic() + self._lease_seconds / RENEWALS_PER_LEASE
                         (self._poll if pooled else self._listen)(connection, until)
             except psycopg.Error:
@@ -196,12 +202,18 @@ class Keeper:
             if has_news:  # It was taken over, or has a command whose notification was missed.
                 self._ring(id)
 
+    def _evict(self, connection: Connection) -> None:
+        if time.monotonic() - self._evicted_at > self._lease_seconds / 2:
+            self._evicted_at = time.monotonic()
+            with suppress(psycopg.errors.InsufficientPrivilege):
+                connection.read(_EVICT, self._lease_seconds)
+
     def _poll(self, connection: Connection, until: float) -> None:
         while not self._stopped.wait(_POLL_SECONDS) and time.monotonic() < until:
             for (id,) in connection.read(_POLL, ids) if (ids := self.ids()) else ():
                 self._ring(id)
-            shares = any(lease.on_grant for lease in list(self._leases.values()))
-            for (id,) in connection.read(_ANSWERED) if shares else ():
+            asks = any(it.limits and it.limits.waiting for it in list(self._leases.values()))
+            for (id,) in connection.read(_ANSWERED) if asks else ():
                 self._tell_of_grant(id)
 
     def _listen(self, connection: Connection, until: float) -> None:
@@ -222,8 +234,8 @@ class Keeper:
             readable.poll(left * 1000)
 
     def _tell_of_grant(self, id: int) -> None:
-        if (lease := self._leases.get(id)) and lease.on_grant:
-            lease.on_grant()
+        if (lease := self._leases.get(id)) and lease.limits:
+            lease.limits.ring()
 
     def _ring(self, id: int) -> None:
         with self._lock:

@@ -30,8 +30,9 @@ class _Reply(msgspec.Struct):
 class PostgresLimits:
     """A `SharedLimits`. Its store sends `sealed` with each commit, and has it `hear` the reply."""
 
-    def __init__(self, whole_id: int, journal_id: int) -> None:
-        self.whole_id, self._journal_id = whole_id, journal_id
+    def __init__(self, whole_id: int, journal_id: int, *, is_used: bool) -> None:
+        """`is_used` says whether an earlier owner may have left something in the queues."""
+        self.whole_id, self._journal_id, self._is_used = whole_id, journal_id, is_used
         self.sealed: str | None = None
         """What this commit must tell `harness.exchange`, if it need call that at all."""
         self._on_news: Callable[[], object] | None = None
@@ -57,7 +58,7 @@ class PostgresLimits:
         self._on_news, self._now_ms = on_news, now_ms
 
     def poll(self) -> None:
-        self._is_due = True
+        self._is_due = self._is_used
 
     def ring(self) -> None:
         """Say, from any thread, that another partition has answered one of this one's asks."""
@@ -77,14 +78,15 @@ class PostgresLimits:
             self._sent.pop(number, None)
             self._told.setdefault("spent" if spent else "freed", []).append(number)
 
-    def report(self, stalls: Stalls) -> None:
+    def report(self, stalls: Stalls, *, look: bool) -> None:
         if (stalls := condensed(stalls)) != self._stalls:
             self._stalls = stalls
             asks = (each.ask.places[0] for each in stalls.work.values() if each.ask)
             places = itertools.chain(asks, (place for place, _ in stalls.slots))
             self._told["stalls"] = msgspec.json.encode(stalls).decode() if stalls.work else None
             self._told["stalled"] = [place.number for place in places]
-        self._told["look"] = True
+        if look:
+            self._told["look"] = True
 
     def seal(self) -> None:
         self.sealed = None if self._on_news is None else self._take_told()
@@ -103,7 +105,7 @@ class PostgresLimits:
         told = self._told | {key: value for key, value in more.items() if value}
         if not told and not self._is_due:
             return None
-        self._told, self._held, self._is_due = {}, {}, False
+        self._told, self._held, self._is_due, self._is_used = {}, {}, False, True
         if self._now_ms is not None:
             told["now_ms"] = self._now_ms()
         return msgspec.json.encode(told).decode()
@@ -130,6 +132,7 @@ class PostgresLimits:
                 elif ask:
                     why = f"the exclusive key {ask.places[0].key!r} is held by {holder}"
                     news.refused.append((number, why))
-        if self._unsent:
+                self._is_due |= holder is not None  # The stored reply names it, until the next.
+        if self._unsent or self._is_due:
             news.again_ms = 0
         return news

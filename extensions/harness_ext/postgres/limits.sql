@@ -115,15 +115,22 @@ CREATE OR REPLACE FUNCTION harness.exchange(
     _whole bigint, _journal bigint, _epoch bigint, _commits bigint, _told jsonb
 ) RETURNS json LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '5s' AS $$
 DECLARE _user harness.limit_users; _now bigint; _reply json; _queues text[]; _gates text[];
     _limit record;
     _freed bigint[] := ARRAY(SELECT jsonb_array_elements_text(_told -> 'freed'));
     _spent bigint[] := ARRAY(SELECT jsonb_array_elements_text(_told -> 'spent'));
 BEGIN
+    IF current_setting('transaction_isolation') != 'read committed' THEN
+        RAISE serialization_failure USING MESSAGE = 'the default isolation level has been raised';
+    END IF;
     SELECT * INTO _user FROM harness.limit_users WHERE journal = _journal;
-    IF (_user.epoch, _user.commits) = (_epoch, _commits) OR (NOT FOUND AND _told = '{}') THEN
-        RETURN coalesce(_user.reply, '{}');
+    IF (_user.epoch, _user.commits) = (_epoch, _commits) THEN
+        RETURN _user.reply;
+    ELSIF NOT FOUND AND _told - 'look' - 'now_ms' = '{}' AND NOT EXISTS (
+        SELECT FROM harness.limit_users WHERE whole = _whole AND stalls IS NOT NULL
+    ) THEN
+        RETURN '{}';
     END IF;
     -- A grant that a crash of the server undid would be given a second time.
     PERFORM set_config('synchronous_commit',
@@ -206,7 +213,8 @@ BEGIN
             WHERE _told ? 'look' AND whole = _whole AND stalls IS NOT NULL
         )
     ) INTO _reply;
-    UPDATE harness.limit_users SET epoch = _epoch, commits = _commits, reply = _reply
+    UPDATE harness.limit_users SET epoch = _epoch, commits = _commits,
+        reply = json_build_object('answers', _reply -> 'answers', 'again_ms', _reply -> 'again_ms')
         WHERE journal = _journal;
     RETURN _reply;
 END $$;
@@ -230,6 +238,17 @@ BEGIN
             UNION ALL SELECT each ->> 0, each ->> 1 FROM json_array_elements(holds) each
         ) AS place (name_held, key)
         WHERE j.id = _whole OR j.whole = _whole;
+    -- If it had no partitions, only its entries have its rates' beginnings. One whose work was
+    -- deleted doesn't say its period, which the next ask corrects.
+    INSERT INTO harness.limit_holds
+        SELECT NULL, 0, _whole, NULL, place[1], place[2], harness.gate(place[1], place[2]),
+            period_ms, at_ms + period_ms
+        FROM harness.parts_of(_whole) j
+        JOIN harness.events ON journal = j.id AND starts_with(stream, '@rate/'),
+        regexp_match(stream, '^@rate/(.*?/[0-9]+)/(.*)$') place,
+        LATERAL (SELECT coalesce(nullif(detail, 'null')::bigint, 86400000) AS period_ms OFFSET 0) rate
+        WHERE at_ms + period_ms > extract(epoch FROM now()) * 1000
+            AND NOT EXISTS (SELECT FROM harness.limit_holds WHERE whole = _whole AND until_ms IS NOT NULL);
     INSERT INTO harness.limit_counts
         SELECT _whole, gate, count(*) FROM harness.limit_holds WHERE whole = _whole GROUP BY gate;
     INSERT INTO harness.limit_users SELECT DISTINCT journal, _whole FROM harness.limit_holds

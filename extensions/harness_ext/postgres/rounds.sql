@@ -38,7 +38,8 @@ CREATE OR REPLACE FUNCTION harness.round(
     _mail_of bigint[], _mail_epochs bigint[], _known bigint[], _large json, _values text[]
 ) RETURNS TABLE (_journal bigint, _number bigint, _command text, _no_stream text, _no_id text)
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
-SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan
+SET lock_timeout = '5s' AS $$
 DECLARE _stored bigint[] := '{}';
 BEGIN
     -- A server's own default mustn't weaken a commit, and one that asks for more is kept.
@@ -103,7 +104,8 @@ END $$;
 CREATE OR REPLACE FUNCTION harness.glance(_name text, _seen text, _replies json, _ids json)
 RETURNS TABLE (_kind text, _seq bigint, _key text, _text text) STABLE
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
-SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan
+SET lock_timeout = '5s' AS $$
 DECLARE _parts bigint[];
 BEGIN
     SELECT ids, 'journal', format, ARRAY[id, epochs, changes]::text, move::text

@@ -67,6 +67,7 @@ class Claimed(NamedTuple):
     was_passed: bool
     is_new: bool
     is_awake: bool  # Whether it has unfinished work that isn't dormant.
+    used_limits: bool
 
 
 class PostgresStore(PostgresReader, Recalling):
@@ -100,13 +101,12 @@ class PostgresStore(PostgresReader, Recalling):
         self._release_once = threading.Lock()
         self._pid = os.getpid()
         if row.parts > 1:
-            self.share_limits(row.whole_id)
+            self.share_limits(row.whole_id, is_used=row.used_limits)
         database.keeper.keep(lease)
 
-    def share_limits(self, whole_id: int) -> None:
+    def share_limits(self, whole_id: int, *, is_used: bool = True) -> None:
         """Keep limits together with the other partitions of a journal. Call it before a runner."""
-        self.limits = PostgresLimits(whole_id, self.id)
-        self.lease.on_grant = self.limits.ring
+        self.limits = self.lease.limits = PostgresLimits(whole_id, self.id, is_used=is_used)
 
     def migrate(self) -> None:
         """Bring the journal's records to today's format."""

@@ -30,12 +30,7 @@ class Wire:
         self._sql, self._formats = sql.encode(), formats
         self._seconds = seconds
         self._inflow: Inflow | None = None
-        try:
-            self._connection.silence_seconds = seconds
-            self._may_prepare, self._is_prepared = not self._connection.is_pooled, False
-        except BaseException:
-            self.close()
-            raise
+        self._may_prepare, self._is_prepared = not self._connection.is_pooled, False
 
     async def call(self, given: Sequence[bytes | None]) -> list[list[bytes | None]]:
         """The statement's rows, as text. It raises `TimeoutError` after a long silence."""

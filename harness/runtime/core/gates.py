@@ -286,12 +286,16 @@ class Gates:
         for place, gate, borrowed in ways:
             if gate.period_ms:
                 gate.beginnings.append(self._loop.steady_ms())
-                self._writer.entry(RATES + "/".join(place), "null", ticket.node.record.id)
+                self._note_beginning(ticket, place, gate)
                 self._tidy(gate)
             else:
                 gate.slots[slot := borrowed or _Slot(gate)] = None
                 slot.holds.append(hold := _Hold(ticket, slot, place))
                 ticket.holds.append(hold)
+
+    def _note_beginning(self, ticket: Ticket, place: tuple[str, str], gate: _Gate) -> None:
+        period_ms = min(gate.period_ms, _NO_LIMIT)
+        self._writer.entry(RATES + "/".join(place), str(period_ms), ticket.node.record.id)
 
     def _holds_of(self, node: Node) -> list[_Hold]:
         return [hold for ticket in (node.claim, node.slot) if ticket for hold in ticket.holds]

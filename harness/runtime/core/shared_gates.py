@@ -22,6 +22,7 @@ from harness.runtime.core.node import Node, Ticket
 from harness.runtime.io.timers import Timers
 
 _LOOK_MS = 500
+_NUMBER_MAX = 2**53  # As good as endless, and any store can add to it.
 _COST_PER_MS_OF_REST = 40
 _Ways = list[tuple[tuple[str, str], _Gate, _Slot | None]]
 
@@ -76,6 +77,7 @@ class SharedGates(Gates):
     def stop(self, step_aside: Callable[[Node], None]) -> None:
         for node in list(self._table.nodes.values()):
             step_aside(node)
+        self._shared.report(Stalls(), look=False)
         self._running = False
 
     def force(self, ticket: Ticket) -> None:
@@ -162,8 +164,8 @@ class SharedGates(Gates):
                 kept.append(place)
         for where, gate, _ in ways:
             if gate.period_ms and asked and (place := asked.place(where)):
+                self._note_beginning(ticket, where, gate)  # For a copy of the journal.
                 # Its period starts once the code can, however long that commit takes.
-                self._writer.touch()
                 self._writer.after(functools.partial(self._free, place, spent=True))
                 kept.append(place)
         self._withdraw(ticket, kept)
@@ -175,7 +177,8 @@ class SharedGates(Gates):
             _, sharers = self._sharers.setdefault(id(limit), (limit, set()))
             sharers.update((name,), self._registry.limits.get(name, (None, ()))[1])
         number = number or next(self._numbers)
-        return Place(number, name, str(key), sorted(sharers), gate.most, gate.period_ms)
+        most, period_ms = min(gate.most, _NUMBER_MAX), min(gate.period_ms, _NUMBER_MAX)
+        return Place(number, name, str(key), sorted(sharers), most, period_ms)
 
     def _ask(self, ticket: Ticket, wanted: list[tuple[str, str]]) -> None:
         if (asked := self._asked.get(ticket)) and len(old := asked.ask.places) == len(wanted):
@@ -261,7 +264,7 @@ class SharedGates(Gates):
         for slot, nodes in holders.items():
             if ids_held := [node.record.id for node in nodes if node in stuck]:
                 slots.append((self._held[slot], ids_held))
-        self._shared.report(Stalls(work, slots))
+        self._shared.report(Stalls(work, slots), look=True)
         for asked in filter(None, map(self._waiting, stuck)):
             if any(map(self._can_lend, self._lenders_for(asked))):  # It came to wait for this late.
                 self.try_again(asked.ticket)
