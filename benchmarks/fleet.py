@@ -1,58 +1,36 @@
-"""Four workers finish 1,000 journals while they are killed and frozen, and the server crashes."""
+"""Four workers finish 1,000 orders through kills, freezes, a bad network and a failover.
+
+Half of the orders share the limits of one journal with 16 partitions, and the rest have a journal
+each. Three workers use TLS, and one goes through PgBouncer.
+"""
 
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-import anyio
-
+from benchmarks import _fleet_shop as app
 from benchmarks.measure import HERE, Figures, Stopwatch, parser_of, print_table, scaled, scratch
-from harness import Context, Done, Extension, Receive, Signal, Sleep, Step, Task, connect, phase
-from harness.journal import open_reader
-from tests.postgres.server import Server, execute
+from harness import connect
+from tests.postgres.relay import Relay
+from tests.postgres.server import PASSWORD, Pooler, Server, execute, replicated
 
-FAULTS = ("kill", "freeze", "restart", "kill", "freeze", "terminate", "restart", "kill", "freeze")
-TAKEOVER = "slowest takeover, seconds"
-fleet = Extension("fleet")
-
-
-@fleet.tool
-async def charge(ctx: Context, order: str) -> int:
-    """Leave a mark outside the database, and take long enough to be cut off."""
-    with open(os.environ["FLEET_MARKS"], "a") as marks:
-        marks.write(f"{order} {ctx.id} {time.time()}\n")
-    await anyio.sleep(0.4)
-    return 1
-
-
-class Packed(Signal):
-    parcel: str
-
-
-@fleet.task
-class Order(Task[str]):
-    order: str
-
-    @phase
-    async def deposit(self, ctx: Context) -> Step[str]:
-        await ctx.start(charge(self.order)).outcome()
-        return Sleep(0.5, then=self.pack)
-
-    @phase
-    async def pack(self, ctx: Context) -> Step[str]:
-        return Receive(Packed, then=self.balance)
-
-    @phase
-    async def balance(self, ctx: Context, packed: Packed) -> Step[str]:
-        await ctx.start(charge(self.order)).outcome()
-        return Done(packed.parcel)
+FAULTS = (
+    *("kill", "freeze", "stall", "restart", "silence", "terminate"),
+    *("failover", "kill", "stall", "freeze", "silence"),
+)
+LEASE_SECONDS = 5
+_SHOP = "journal=shop&partitions=16"
+_BUSIEST = """SELECT split_part(owner, ':', 2)::int FROM harness.journals j
+    JOIN harness.tasks t ON t.journal = j.id AND status = 'unfinished' AND t.name = 'charge'
+    WHERE owner IS NOT NULL AND parts > 1 AND record LIKE '%"began_ms"%'
+    GROUP BY 1 ORDER BY count(*) DESC"""
 
 
 def wait_for(condition: Callable[[], object], what: str, seconds: float = 60) -> None:
@@ -60,157 +38,216 @@ def wait_for(condition: Callable[[], object], what: str, seconds: float = 60) ->
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"after {seconds} s, still waiting for {what}")
-        time.sleep(0.03)
+        time.sleep(0.05)
+
+
+class Line(NamedTuple):
+    """One process's own network, to both servers."""
+
+    url: str
+    relays: list[Relay]
 
 
 class Fleet:
-    """The workers of one new database, and what can be done to them."""
+    """Two servers and four workers, and what can be done to them."""
 
-    def __init__(self, server: Server, folder: Path, lease: float) -> None:
-        self.server, self.folder, self.lease = server, folder, lease
-        self.url = f"{server.create_database()}?lease={lease}"
-        self.workers: dict[int, subprocess.Popen[bytes]] = {}
-        self.takeover_seconds: list[float] = []
+    def __init__(self, folder: Path, lease: float) -> None:
+        self.folder, self.lease = folder, lease
+        self.workers: dict[int, tuple[subprocess.Popen[bytes], Line]] = {}
+        self.deaths: dict[int, float] = {}
+        self.takeover_seconds, self.recovery_seconds = [0.0], [0.0]
         self.taken_over = 0
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        try:
-            for _ in range(4):
-                self.hire()
+    def running(self, durable: bool) -> Iterator[None]:
+        with ExitStack() as self._held:
+            servers = self.primary, self.standby = self._held.enter_context(
+                replicated(durable=durable)
+            )
+            tls = f"sslmode=verify-full&sslrootcert={self.primary.folder}/root.crt"
+            poolers = [self._held.enter_context(Pooler(server)) for server in servers]
+            self.client, *lines = (self._line(servers, tls) for _ in range(4))
+            lines.append(self._line(poolers, "sslmode=disable"))
+            self._held.callback(self._dismiss)
+            for line in lines:
+                self._hire(line)
+            self._await_workers()
             yield
-        finally:
-            for worker in self.workers.values():
-                worker.kill()
-                worker.wait()
 
-    def hire(self) -> None:
-        command = [sys.executable, "-m", "harness", "worker", self.url, "benchmarks.fleet"]
+    def _line(self, ends: Sequence[Server | Pooler], options: str) -> Line:
+        relays = [self._held.enter_context(Relay(end, tcp=True)) for end in ends]
+        hosts = ",".join(f"127.0.0.1:{relay.port}" for relay in relays)
+        base = f"postgresql://harness:{PASSWORD}@{hosts}/postgres"
+        return Line(f"{base}?lease={self.lease}&{options}", relays)
+
+    def _hire(self, line: Line) -> None:
+        command = [sys.executable, "-m", "harness", "worker", line.url, app.__name__]
+        command += ["--asyncio"] * (len(self.workers) % 2)
         env = {**os.environ, "FLEET_MARKS": str(self.folder / "marks")}
         with (self.folder / "log").open("a") as log:
             worker = subprocess.Popen(command, cwd=HERE.parent, env=env, stderr=log)
-        self.workers[worker.pid] = worker
-        wait_for(lambda: f":{worker.pid}:" in (self.folder / "log").read_text(), "a new worker")
+        self.workers[worker.pid] = worker, line
 
-    def busiest(self) -> subprocess.Popen[bytes]:
-        """Wait until some workers are inside unsafe bodies, and give the one that is in most."""
-        sql = """SELECT split_part(owner, ':', 2)::int FROM harness.journals j
-            JOIN harness.tasks t ON t.journal = j.id
-            WHERE status = 'unfinished' AND t.name = 'charge' AND owner IS NOT NULL
-            GROUP BY 1 ORDER BY count(*) DESC"""
+    def _await_workers(self) -> None:
+        log = self.folder / "log"
+        wait_for(lambda: all(f":{pid}:" in log.read_text() for pid in self.workers), "new workers")
+
+    def _dismiss(self) -> None:
+        for worker, _ in self.workers.values():
+            worker.kill()
+            worker.wait()
+
+    def query(self, sql: str, *values: object) -> list[tuple]:
+        return execute(self.primary.url("postgres"), sql, values or None)
+
+    def _busiest(self) -> tuple[subprocess.Popen[bytes], Line]:
+        """Wait until some workers hold slots of the shared limit, and give the one with most."""
         found: list[tuple[int]] = []
-        wait_for(lambda: found.extend(execute(self.url, sql)) or found, "an unsafe body")
+        wait_for(lambda: found.extend(self.query(_BUSIEST)) or found, "an unsafe body")
         return self.workers[found[0][0]]
 
-    def await_takeover(self, worker: subprocess.Popen[bytes], since: float) -> None:
+    def _await_takeover(self, worker: subprocess.Popen[bytes], since: float) -> None:
         """Wait until another owner has committed to each of a stopped worker's journals."""
         mark = f"%:{worker.pid}:%"
-        held = execute(self.url, "SELECT id FROM harness.journals WHERE owner LIKE %s", (mark,))
+        ids = [
+            id for (id,) in self.query("SELECT id FROM harness.journals WHERE owner LIKE %s", mark)
+        ]
         sql = """SELECT 1 FROM harness.journals
             WHERE id = ANY (%s) AND owner IS NOT NULL AND (owner LIKE %s OR commits = 0)"""
-        ids = [id for (id,) in held]
-        wait_for(lambda: not execute(self.url, sql, (ids, mark)), "a takeover")
+        wait_for(lambda: not self.query(sql, ids, mark), "a takeover")
         self.takeover_seconds.append(time.monotonic() - since)
         self.taken_over += len(ids)
 
+    def _await_recovery(self) -> None:
+        """Wait until every journal that has an owner has made a commit, or been let go."""
+        since, sql = time.monotonic(), "SELECT id, epoch, commits FROM harness.journals"
+        held = set(self.query(f"{sql} WHERE owner IS NOT NULL"))
+        wait_for(lambda: held.isdisjoint(self.query(sql)), "the workers to go on")
+        self.recovery_seconds.append(time.monotonic() - since)
+
+    def count_absent(self) -> int:
+        """How many of the workers don't get through to the server, however long they are given."""
+        sql = "SELECT split_part(name, ':', 2)::int FROM harness.workers WHERE seen_until > now()"
+        absent, until = set(self.workers), time.monotonic() + 15
+        while absent and time.monotonic() < until:
+            absent.difference_update(pid for (pid,) in self.query(sql))
+            time.sleep(0.05)
+        return len(absent)
+
     def kill(self, how: int = signal.SIGKILL) -> None:
-        worker = self.workers.pop(self.busiest().pid)
+        worker, line = self.workers.pop(self._busiest()[0].pid)
         worker.send_signal(how)
         since = time.monotonic()
         assert worker.wait() == (0 if how == signal.SIGTERM else -how)
-        self.await_takeover(worker, since)
-        self.hire()
+        self.deaths[worker.pid] = time.time()
+        self._await_takeover(worker, since)
+        self._hire(line)
+        self._await_workers()
 
     def terminate(self) -> None:
         self.kill(signal.SIGTERM)
 
     def freeze(self) -> None:
-        worker = self.busiest()
+        worker, _ = self._busiest()
         worker.send_signal(signal.SIGSTOP)
-        self.await_takeover(worker, time.monotonic())
+        self._await_takeover(worker, time.monotonic())
         time.sleep(self.lease / 5)  # The new owners get ahead.
         worker.send_signal(signal.SIGCONT)
 
+    def silence(self) -> None:
+        """A worker is cut off until it has lost its journals, and then all that it sent arrives."""
+        worker, line = self._busiest()
+        for relay in line.relays:
+            relay.is_silent = True
+        self._await_takeover(worker, time.monotonic())
+        for relay in line.relays:
+            relay.is_silent = False
+
+    def stall(self) -> None:
+        """The connections of a worker and of the client stay open, and never pass a byte again."""
+        for relay in (*self._busiest()[1].relays, *self.client.relays):
+            relay.forget_connections()
+        self._await_recovery()
+
     def restart(self) -> None:
-        self.busiest()
-        self.server.stop()
+        self._busiest()
+        self.primary.stop()
         time.sleep(self.lease * 1.2)
-        self.server.start()
+        self.primary.start()
+        self._await_recovery()
+
+    def failover(self) -> None:
+        self._busiest()
+        self.primary.stop()
+        self.primary = self.standby
+        self.query("SELECT pg_promote()")
+        self._await_recovery()
 
 
-def trial(server: Server, folder: Path, count: int, lease: float, faults: Sequence[str]) -> Figures:
-    """Feed the journals in, a share before each fault, and count what went wrong."""
-    workers = Fleet(server, folder, lease)
-    orders = [f"order-{n}" for n in range(count)]
+def trial(
+    folder: Path, count: int, lease: float, faults: Sequence[str], *, durable: bool = False
+) -> tuple[app.Evidence, Figures]:
+    """Feed the orders in, a share around each fault, and gather what came of them."""
+    fleet, orders = Fleet(folder, lease), [f"order-{n}" for n in range(count)]
+    journals = {order: order if n % 2 else "shop" for n, order in enumerate(orders)}
 
     def feed(share: list[str]) -> None:
         for order in share:
-            with connect(f"{workers.url}&journal={order}") as client:
-                client.start(Order(order), id="order")
-                client.send("order", Packed(f"parcel of {order}"))
-            time.sleep(0.01)
+            with ExitStack() as held:
+                client = shop
+                if journals[order] != "shop":
+                    client = held.enter_context(connect(f"{fleet.client.url}&journal={order}"))
+                client.start(app.Order(order), id=order)
+                client.send(order, app.Packed(f"parcel of {order}"))
 
-    with ExitStack() as stack:
-        stack.enter_context(workers.running())
-        # While one client is open, the others share its connections and wait out an outage.
-        stack.enter_context(connect(f"{workers.url}&journal=spare")).abort("nothing")
-        feeder = stack.enter_context(ThreadPoolExecutor(1))
-        with Stopwatch() as watch:
-            for n, fault in enumerate(faults):
-                feeding = feeder.submit(feed, orders[n :: len(faults)])
-                time.sleep(0.005 * count / len(faults))  # Half-way through the share.
-                getattr(workers, fault)()
-                feeding.result()
-            unsettled = "SELECT 1 FROM harness.journals WHERE due_at IS NOT NULL"
-            wait_for(lambda: not execute(workers.url, unsettled), "the journals to finish", 180)
-        assert all(worker.poll() is None for worker in workers.workers.values())
-        return audit(workers, orders) | {"seconds": round(watch.seconds, 1)}
-
-
-def audit(workers: Fleet, orders: list[str]) -> Figures:
-    """Compare what each journal says with what the bodies really did."""
-    marks = [line.split() for line in (workers.folder / "marks").read_text().splitlines()]
-    begun = Counter((order, id) for order, id, _ in marks)
-    finished, calls = 0, {}
-    for order in orders:
-        with open_reader(f"{workers.url}&journal={order}") as reader:
-            root = reader.record("order")
-            finished += bool(root and root.ending) and (
-                bytes(root.ending.value) == f'"parcel of {order}"'.encode()
-            )
-            calls |= {(order, call.id): call for call in reader.below("order")}
-    return {
-        "journals": len(orders),
-        "lost or unfinished": len(orders) - finished,
-        "unsafe bodies begun": len(begun),
-        "begun twice": sum(times > 1 for times in begun.values()),
-        "begun with no record": sum(
-            key not in calls or calls[key].began_ms is None for key in begun
-        ),
-        "begun after they were ended": sum(
-            float(at) * 1000 > calls[order, id].ended_ms for order, id, at in marks
-        ),
-        "completed but never begun": sum(
-            call.status == "completed" and key not in begun for key, call in calls.items()
-        ),
-        "interrupted": sum(call.ending.code == "interrupted" for call in calls.values()),
-        "journals taken over": workers.taken_over,
-        TAKEOVER: round(max(workers.takeover_seconds), 1),
-    }
-
-
-def broken_promises(figures: Figures) -> list[str]:
-    """The names of the figures that should be zero and aren't."""
-    wrong = "lost or unfinished", "begun twice", "begun with no record", "completed but never begun"
-    return [name for name in wrong if figures[name]]
+    with (
+        fleet.running(durable),
+        connect(f"{fleet.client.url}&{_SHOP}") as shop,
+        Stopwatch() as watch,
+    ):
+        threads = ThreadPoolExecutor(2)
+        # One client waits through it all, for an order that keeps its key and its slot meanwhile.
+        journals["patient"] = "shop"
+        patient = threads.submit(shop.start(app.Order("patient"), id="patient").result, 600)
+        for n, fault in enumerate(faults):
+            share = orders[n * count // len(faults) : (n + 1) * count // len(faults)]
+            feed(share[: len(share) // 2])
+            feeding = threads.submit(feed, share[len(share) // 2 :])
+            getattr(fleet, fault)()
+            feeding.result()
+        shop.send("patient", app.Packed("parcel of patient"))
+        unsettled = "SELECT 1 FROM harness.journals WHERE due_at IS NOT NULL"
+        wait_for(lambda: not fleet.query(unsettled), "the journals to finish", 180)
+        assert patient.result() == "parcel of patient"
+        assert all(worker.poll() is None for worker, _ in fleet.workers.values())
+        url = f"{fleet.primary.url('postgres')}?lease={lease}"
+        found = app.gather(url, journals, folder / "marks", fleet.deaths)
+        left = "SELECT 1 FROM harness.limit_asks UNION ALL SELECT 1 FROM harness.limit_holds"
+        figures = {
+            "slots never given back": len(fleet.query(f"{left} WHERE until_ms IS NULL")),
+            "workers that never came back": fleet.count_absent(),
+            "journals taken over": fleet.taken_over,
+            "slowest takeover, seconds": round(max(fleet.takeover_seconds), 1),
+            "slowest recovery, seconds": round(max(fleet.recovery_seconds), 1),
+        }
+    return found, figures | {"seconds": round(watch.seconds)}
 
 
 def main() -> None:
-    count = max(scaled(1000, parser_of(__doc__, repeats=None).parse_args().scale), len(FAULTS))
-    with Server(durable=True) as server, scratch() as folder:
-        figures = trial(server, folder, count, 5, FAULTS)
-    print_table(f"Four workers, through: {', '.join(FAULTS)}", ["", "count"], [*figures.items()])
-    broken = broken_promises(figures) + [TAKEOVER] * (figures[TAKEOVER] >= 10)
+    count = max(scaled(1000, parser_of(__doc__, repeats=None).parse_args().scale), 4 * len(FAULTS))
+    with scratch() as folder:
+        found, figures = trial(folder, count, LEASE_SECONDS, FAULTS, durable=True)
+    most = {
+        "slots never given back": 0,
+        "workers that never came back": 0,
+        "slowest takeover, seconds": 2 * LEASE_SECONDS,
+        "slowest recovery, seconds": 3 * LEASE_SECONDS,
+    }
+    bounded = app.promises(found) | {name: (figures.pop(name), most[name]) for name in most}
+    rows = [(name, f"{seen:,}", "") for name, seen in (app.counts(found) | figures).items()]
+    rows += [(name, *pair) for name, pair in bounded.items()]
+    print_table(f"Four workers, through: {', '.join(FAULTS)}", ["", "seen", "allowed"], rows)
+    broken = app.broken(bounded)
     sys.exit(f"Broken: {', '.join(broken)}" if broken else 0)
 
 

@@ -111,5 +111,5 @@ def test_work_is_started_signalled_aborted_shown_and_pruned(url):
     ],
 )
 def test_a_mistake_is_explained_without_the_password(url, arguments, complaint):
-    given = arguments.format(url=url, app="benchmarks.fleet").split()
+    given = arguments.format(url=url, app="benchmarks._fleet_shop").split()
     assert complaint in harness(*given, status=1)

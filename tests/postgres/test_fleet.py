@@ -7,10 +7,12 @@ import time
 
 import pytest
 
+from benchmarks import _fleet_shop as shop
 from benchmarks import fleet
 from harness import Call, connect
 from harness_ext.postgres import journals
-from tests.postgres.server import PASSWORD
+from tests.postgres.fixtures import require
+from tests.postgres.server import PASSWORD, find_pooler
 
 APP = """
 import os, pathlib, signal
@@ -48,11 +50,34 @@ def hire(tmp_path):
         worker.stderr.close()
 
 
-def test_a_fleet_keeps_its_promises_through_kills_freezes_and_a_server_crash(server, tmp_path):
-    figures = fleet.trial(server, tmp_path, 40, 1, ["kill", "freeze", "restart", "terminate"])
-    assert fleet.broken_promises(figures) == []
-    assert figures["journals taken over"]
-    assert PASSWORD not in (tmp_path / "log").read_text()
+def moved(found, tool, seconds):
+    """As if one tool's bodies had all begun at once."""
+    bodies = (body for body in found.bodies if found.calls[body.id].name == tool)
+    return {"bodies": [body._replace(began=0, ended=seconds) for body in bodies]}
+
+
+@pytest.mark.timeout(300)
+def test_a_fleet_keeps_its_promises_through_every_fault_and_the_audit_can_tell(server, tmp_path):
+    require(find_pooler(), "PgBouncer")
+    faults = ["kill", "freeze", "stall", "restart", "silence", "failover", "terminate"]
+    found, figures = fleet.trial(tmp_path, 70, 1, faults)
+    assert shop.broken(shop.promises(found)) == []
+    assert (figures["slots never given back"], figures["workers that never came back"]) == (0, 0)
+    assert figures["journals taken over"] and PASSWORD not in (tmp_path / "log").read_text()
+    done = next(body for body in found.bodies if found.calls[body.id].status == "completed")
+    for promise, tampered in [
+        ("orders lost or unfinished", {"results": found.results | {"order-0": b""}}),
+        ("signals lost or delivered twice", {"paid": found.paid[1:]}),
+        ("signals lost or delivered twice", {"paid": [*found.paid, "order-0"]}),
+        ("unsafe bodies begun twice", {"bodies": [*found.bodies, done]}),
+        ("begun with no record", {"bodies": [*found.bodies, done._replace(id="other")]}),
+        ("completed but never begun", {"bodies": [it for it in found.bodies if it != done]}),
+        ("most charges at once", moved(found, "charge", 1)),
+        ("most orders under way", moved(found, "charge", 1)),
+        ("most orders with one key", moved(found, "charge", 1)),
+        ("most letters in a period", moved(found, "letter", 0.001)),
+    ]:
+        assert promise in shop.broken(shop.promises(found._replace(**tampered)))
 
 
 @pytest.mark.parametrize("loop", [[], ["--asyncio"]])
