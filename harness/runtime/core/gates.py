@@ -45,7 +45,7 @@ class _Slot(Struct, eq=False):
     holds: list[_Hold] = []
 
 
-class _Gate(Struct, eq=False):
+class _Gate(Struct, eq=False, weakref=True):
     name: str
     place: tuple[str, str]
     most: int
