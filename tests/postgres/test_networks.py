@@ -285,16 +285,23 @@ def test_a_reader_that_has_seen_the_primary_never_goes_back_to_a_standby(server)
             assert reader.poll(written) == ["entry"]
 
 
-def test_an_owner_that_reads_no_more_of_a_long_answer_loses_its_locks(url, relay):
-    url, read_by_rounds = f"{url}&lease=0.5", "ARRAY[{0}::bigint], ARRAY[{1}::bigint], '{{}}'"
-    commit = "5, true, '{{}}', '{{}}', ARRAY[{0}::bigint], ARRAY[{1}::bigint], ARRAY[1::bigint]"
-    sql = f"SELECT * FROM harness.round({commit}, NULL, NULL, NULL, NULL, {read_by_rounds})"
-    with open_store(relay.through(f"{url}&patience=0")) as old, closing(open_inbox(url)) as inbox:
+def test_a_worker_that_reads_no_more_of_a_long_answer_loses_its_locks(database, relay):
+    url, mine = f"{database}?lease=0.5", "ARRAY[{0}::bigint], ARRAY[{1}::bigint]"
+    commit_and_mail = f"""SELECT * FROM harness.round(0, true, NULL, {mine}, '{{{{1}}}}',
+        NULL, NULL, NULL, NULL, {mine}, '{{{{}}}}', NULL, NULL)"""
+    stuck = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'ClientWrite' AND backend_xid != '0'"
+    with (
+        open_store(relay.through(f"{database}?lease=600")) as old,
+        closing(open_inbox(url)) as inbox,
+    ):
         inbox.put("x" * 5_000_000)
+        execute(database, "UPDATE harness.journals SET lease_until = now()")
         relay.clogs_on = b"harness.round"
-        with pytest.raises(JournalError, match="no answer"):
-            old._database.read(sql, old.id, old.lease.epoch)
-        relay.is_silent = True
-        with open_store(f"{url}&application_name=rival") as new:
+        with (
+            pytest.raises(JournalError, match="no answer"),
+            old._database.connection(0.2) as clogged,
+        ):
+            clogged.read(commit_and_mail, old.id, old.lease.epoch)
+        wait_for(lambda: execute(database, stuck), "the server to wait with its locks")
+        with open_store(url) as new:
             assert len(new.commands()[0][1]) == 5_000_000
-        relay.is_silent = False
