@@ -287,7 +287,9 @@ class SharedGates(Gates):
             stacks = (hold.slot.holds[hold.slot.holds.index(hold) :] for hold in holds)
             loans = ([hold.ticket.node for hold in stack[1:] or stack] for stack in stacks)
             return [[*way] for way in (*loans, [node])]
-        attempt = None if node.queued or (node.attempt and node.attempt.cancelled) else node.attempt
+        attempt = (
+            None if node.queued or (node.attempt and node.attempt.is_cancelled) else node.attempt
+        )
         away = self.awaited_elsewhere().intersection(attempt.awaiting if attempt else ())
         return ([*way, *sorted(away)] for way in self.ways(node))
 
