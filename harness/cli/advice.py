@@ -83,7 +83,10 @@ def for_doubt(reader: Reader, record: Record) -> list[Step]:
 def for_block(reader: Reader, record: Record, blocker: Blocker) -> list[Step]:
     """How to let blocked work go on."""
     journal, id = reader.name, record.id
-    give_up = Step("or give it up", command("abort", journal, id))
+    when = "or give it up"
+    if record.handler:
+        when = "or give up its abort handler" if record.stopping else f"{when}, but not its handler"
+    give_up = Step(when, command("abort", journal, id))
     match blocker:
         case "code":
             check = command("inspect", journal, id, "--app", "MODULE")
@@ -150,6 +153,7 @@ def for_failure(reader: Reader, top: Record) -> list[Step]:
     waived = {each.id for each in marked if each.effect == "waived"}
     # Starting over makes every call again, even one whose failure the code had gone on from.
     may_start_over = _asks_about_handlers(top, below)
+    waived |= {each.id for each in below if keys.OF_HANDLER in each.id}
     if doubts := [it.id for it in below if it.in_doubt and (may_start_over or it.id in waived)]:
         more = len(doubts) - _IDS_NAMED_MAX
         named = ", ".join(doubts[:_IDS_NAMED_MAX]) + (f" and {more:,} more" if more > 0 else "")
@@ -170,7 +174,8 @@ def for_failure(reader: Reader, top: Record) -> list[Step]:
 
 def _reconciles(ended: Record) -> bool:
     """Whether its tool had a `reconcile`. If that is gone, a retry is refused."""
-    return ended.ending is not None and RECONCILE_FAILED in ended.ending.message
+    reopens = keys.OF_HANDLER not in ended.id
+    return reopens and ended.ending is not None and RECONCILE_FAILED in ended.ending.message
 
 
 def _asks_about_handlers(top: Record, below: list[Record]) -> bool:

@@ -43,6 +43,11 @@ class Batch(msgspec.Struct):
         return bool(self.forgotten or self.erased or self.dropped)
 
     @property
+    def ids(self) -> list[str]:
+        """The work whose records it stores, or that it has a signal for."""
+        return [*self.inserted, *self.updated, *(signal.task for signal in self.signals)]
+
+    @property
     def rows(self) -> int:
         """How many rows it adds or rewrites."""
         return len(self.inserted) + len(self.updated) + len(self.events) + len(self.signals)

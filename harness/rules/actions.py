@@ -135,7 +135,7 @@ def _winding_up(record: Record, facts: Facts) -> Action:
             return "finish" if record.doubt is None else "give_up"
         if facts.unfit:
             return "orphan" if record.forced else "rest"
-        if facts.value is None:
+        if facts.value is None or loading.lacks_handler(record, facts.definition):
             return "load"
         if record.blocked_by == "rerun":
             return "rest"

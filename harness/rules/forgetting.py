@@ -24,6 +24,8 @@ CLOCK = "@clock"
 SPARED = ("chat/", "chats")
 # Of its entries, one that lists the own conversation of some work goes with that work.
 LISTINGS = SPARED[1]
+# The value of a signal of which only the key is kept.
+PRUNED_VALUE = "null"
 
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 _DEFAULT_KEY = re.compile(r"(?:@again\.\d+\.)?(?:@era\.\d+\.)?(.*)", re.DOTALL)

@@ -12,6 +12,7 @@ from harness.define.errors import BadValue
 _SPECIAL = re.compile(r"^[@=]|[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 REQUEST = "@request."
+OF_HANDLER = "/@abort."  # In the id of all that an abort handler has started, at any depth.
 T = TypeVar("T")
 
 

@@ -26,7 +26,9 @@ def needs_code(record: Record) -> bool:
     if record.ending is not None:
         return record.handler
     if record.abort_reason is not None:
-        begun_task = record.kind == "task" and record.began_ms is not None
+        begun_task = (
+            record.kind == "task" and record.began_ms is not None and not record.compensated
+        )
         return record.handler or begun_task or record.doubt is not None
     return record.has_code
 
@@ -39,7 +41,16 @@ def load(record: Record, definition: Definition | None, host: Host | None = None
         raise BadValue(f"{record.name} began as a {record.kind}, and is now a {definition.kind}")
     if isinstance(definition, TaskDefinition) and record.phase and not record.stopping:
         _check_phases(record, record.phase, definition)
+    if lacks_handler(record, definition):
+        raise BadValue(
+            f"it is owed an abort handler, which {record.name} no longer has: restore it"
+        )
     return state_of(record, definition, host)
+
+
+def lacks_handler(record: Record, definition: Definition | None) -> bool:
+    """Whether its abort handler is due, and today's code has none."""
+    return record.handler and record.stopping and not (definition and definition.has_handler)
 
 
 def _check_phases(record: Record, phase: str, definition: TaskDefinition) -> None:

@@ -173,7 +173,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     # How it ends.
     abort_reason: Reason | None = None
     swept: bool = False  # It was aborted because its owner was ending.
-    forced: bool = False  # A requested abort has reached it, so it won't wait for missing code.
+    forced: bool = False  # A requested abort has given up on any code that it lacks.
     ending: Ending | None = None
     compensated: bool = False  # Its abort handler has run, and may have undone what it did.
     cleanup_error: str | None = None

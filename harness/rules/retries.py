@@ -42,9 +42,13 @@ class _Tree:
     ) -> None:
         self.definitions, self.told = definitions, told
         self.children: dict[str | None, list[Record]] = defaultdict(list)
+        self.doubts_below: dict[str, list[Record]] = defaultdict(list)  # Those of handlers.
         for record in below:
             if record.space == "body":  # Hooks and handlers have new keys each time.
                 self.children[record.parent].append(record)
+            if keys.OF_HANDLER in record.id and self.effect_of(record) == "possible":
+                for id in keys.above(record.id):
+                    self.doubts_below[id].append(record)
 
     def started_by(self, record: Record) -> list[Record]:
         return [child for child in self.children[record.id] if child.owner_visit >= record.era]
@@ -77,16 +81,25 @@ class _Tree:
             effect = "waived"
         elif effect == "possible" and not getattr(definition, "reconciler", None):
             raise _in_doubt(record)
+        if not told.repeat_interrupted:
+            self._check_handler(record)
         undone = self._was_undone(record, told.repeat_compensated, definition)
         if undone and record.compensated and not told.repeat_interrupted:
             # A handler can't have been sure of undoing these, and they would get new keys.
             for each in self.within(record):
+                self._check_handler(each)
                 if each is not record and self.effect_of(each) == "possible":
                     raise _in_doubt(each)
         marked = replace(record, effect=effect, undone=undone, compensated=False)
         if undone or effect == "certain":
             return [marked]
         return self.plan_below(marked)
+
+    def _check_handler(self, record: Record) -> None:
+        """Nobody knows what a handler has undone while its call is in doubt, and it may rerun."""
+        for call in self.doubts_below.get(record.id, ()):
+            if call.id.startswith(f"{record.id}/{keys.key_space('abort', record.round)}"):
+                raise _in_doubt(call)
 
     def _was_undone(self, record: Record, told: bool | None, definition: Definition | None) -> bool:
         if not record.compensated or (definition and definition.keeps_own_record):
@@ -110,7 +123,8 @@ class _Tree:
 
     def _may_write(self, record: Record) -> bool:
         definition = definition_of(record, self.definitions)
-        return record.has_code and not (definition and definition.read_only)
+        writes = record.has_code or record.kind == "send"
+        return writes and not (definition and definition.read_only)
 
     def plan_below(self, record: Record) -> list[Record]:
         """`record` with its `reopens`, and then the marked copies of those below it."""

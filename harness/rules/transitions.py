@@ -72,12 +72,25 @@ def begin(record: Record, definition: Definition, now_ms: int) -> Record:
         in_hooks=False,
         began_ms=now_ms if record.began_ms is None else record.began_ms,
         replay=definition.replay,
-        handler=definition.has_handler,
+        handler=record.handler or definition.has_handler,
         phase=(record.phase or definition.first) if type(definition) is TaskDefinition else None,
         effect="possible" if definition.has_effect else "none",
         settles=definition.settles,
         reopened=False,
     )
+
+
+def gains_handler(record: Record, definition: Definition | None) -> bool:
+    """Whether today's code has an abort handler for work that began without one."""
+    if record.handler or definition is None or not definition.has_handler or record.unbegun:
+        return False
+    was_handled = record.compensated or record.cleanup_error or definition.keeps_own_record
+    return definition.kind == record.kind and not was_handled
+
+
+def owe_handler(record: Record) -> Record:
+    """From here on, its abort handler runs unless it succeeds."""
+    return replace(record, handler=True, forced=False)
 
 
 def take_back(record: Record, before: Record) -> Record:
@@ -175,10 +188,14 @@ def conclude(record: Record, ending: Ending, effect: Effect | None = None) -> Re
 
 
 def mark(record: Record, reason: Reason, *, swept: bool = False) -> Record:
-    """Store an abort. An earlier reason stands, and so does a stored result."""
+    """Store an abort. An earlier reason stands, and so does a stored result.
+
+    A request gives up on a handler only once that is blocked, or a rollback would lose refunds.
+    """
+    gives_up = not record.handler or (record.stopping and record.blocked is not None)
     if not record.stopping:
         record = replace(unblock(record), abort_reason=reason, swept=swept, crashes=0)
-    if reason == "requested" and not record.forced:
+    if reason == "requested" and gives_up and not record.forced:
         record = replace(unblock(record) if record.blocked_by == "rerun" else record, forced=True)
     return record
 
@@ -204,10 +221,10 @@ def handled(record: Record, error: str | None, *, compensated: bool) -> Record:
 def orphan(record: Record) -> Record:
     """Give up on the code that it is blocked on, after a requested abort."""
     obstacle = record.blocked or ""
-    if record.ending is not None:
-        return handled(record, f"its handler never ran: {obstacle}", compensated=False)
-    ending = Ending("orphaned", NULL, "missing_task", obstacle)
-    return replace(conclude(record, ending), handler=False)
+    if record.ending is None:
+        record = conclude(record, Ending("orphaned", NULL, "missing_task", obstacle))
+    error = f"its handler never ran: {obstacle}"
+    return handled(record, error, compensated=False) if record.handler else record
 
 
 def final_ending(record: Record) -> Ending:

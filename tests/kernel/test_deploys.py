@@ -88,7 +88,10 @@ def version(fields, where):
             self.kept = money if where == "field" else None
             if where in ("field", "signal"):
                 return Receive(Go, then=self.second)
-            got = await (ctx.call(quote()) if where == "result" else ctx.ask(Money, "How much?"))
+            if where == "memo":
+                got = await ctx.memo("money", money)
+            else:
+                got = await (ctx.call(quote()) if where == "result" else ctx.ask(Money, "Price?"))
             await ctx.receive(Go)
             return Done(msgspec.to_builtins(got))
 
@@ -106,7 +109,7 @@ def version(fields, where):
 
 
 @pytest.mark.parametrize("unfit", [KNOWN, [*MORE[:1], ("currency", int)]], ids=["older", "wrong"])
-@pytest.mark.parametrize("where", ["field", "result", "signal", "answer"])
+@pytest.mark.parametrize("where", ["field", "result", "signal", "answer", "memo"])
 async def test_a_value_that_the_code_cannot_read_whole_is_kept_and_blocks(
     opened, autojump_clock, where, unfit
 ):
@@ -124,6 +127,25 @@ async def test_a_value_that_the_code_cannot_read_whole_is_kept_and_blocks(
         await anyio.sleep(100)
         assert await status_of(h) == "blocked"
     async with opened(new) as h:
+        assert await result_of(h) == {"cents": 5, "currency": "USD"}
+
+
+async def test_a_rollback_in_a_running_harness_drops_no_field_of_a_result(opened, autojump_clock):
+    (new, _), (old, _) = version(MORE, "result"), version(KNOWN, "result")
+    reader = Extension("reader")
+
+    @reader.tool(replay="safe")
+    async def read(ctx: Context) -> object:
+        await ctx.sleep(10)
+        return msgspec.to_builtins(await (await ctx.harness.handle("q")).result())
+
+    async with opened(new, reader) as h:
+        await h.call(Call("quote"), id="q")
+        await h.start(read(), id="o")
+        h.registry.install(old)
+        await anyio.sleep(100)
+        assert await status_of(h) == "blocked"
+        h.registry.install(new)
         assert await result_of(h) == {"cents": 5, "currency": "USD"}
 
 

@@ -82,3 +82,50 @@ async def test_work_that_starts_over_receives_them_again(
     async with opened(ext) as h:
         assert await (await h.handle("i")).result() == [1, 2, 3]
         assert h.journal.signals() == []
+
+
+async def test_work_that_starts_over_goes_without_those_that_were_pruned(
+    opened, ext, log, invoice, autojump_clock
+):
+    async with opened(ext) as h:
+        handle = await h.start(invoice(2, fails_at=2), id="i")
+        await h.send("i", Paid(1), key="e1")
+        await anyio.sleep(100)
+        await h.prune(50)
+        await h.send("i", Paid(2), key="e2")
+        await handle.outcome()
+        log.append("mended")
+        handle = await h.retry("i", repeat_compensated=True)
+        assert [await h.send("i", Paid(n), key=f"e{n}") for n in (1, 3)] == [
+            "duplicate",
+            "delivered",
+        ]
+        assert await handle.result() == [2, 3]
+
+
+async def test_a_young_one_keeps_its_failed_run_from_a_prune(opened, ext, invoice, autojump_clock):
+    async with opened(ext) as h:
+        await (await h.start(invoice(1, fails_at=0), id="i")).outcome()
+        await anyio.sleep(100)
+        assert await h.send("i", Paid(1)) == "kept"
+        assert await h.prune(50) == 0
+        await anyio.sleep(100)
+        assert await h.prune(50) == 1
+
+
+@pytest.mark.parametrize("starts_over", [False, True])
+async def test_one_whose_phase_is_aborted_is_shown_and_a_retry_gets_it_once(
+    opened, ext, invoice, autojump_clock, starts_over
+):
+    async with opened(ext) as h:
+        handle = await h.start(invoice(1), id="i")
+        await h.send("i", Paid(7), key="e")
+        await anyio.sleep(1)
+        await handle.abort()
+        await handle.outcome()
+    async with opened(ext) as h:
+        (item,) = overview(h.journal, 20).attention
+        assert (item.need, item.work.id) == ("signal", "i")
+        assert [signal.value for signal in h.journal.signals()] == ['{"cents":7}']
+        assert await (await h.retry("i", repeat_compensated=starts_over)).result() == [7]
+        assert overview(h.journal, 20).attention == []

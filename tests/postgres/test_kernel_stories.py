@@ -5,10 +5,12 @@ import pytest
 
 from tests.agent.test_restarts import *
 from tests.kernel.conftest import crashing, ending, ext, log, opened
+from tests.kernel.test_compensation import *
 from tests.kernel.test_deploys import *
 from tests.kernel.test_dormancy import *
 from tests.kernel.test_doubt import *
 from tests.kernel.test_large_values import *
+from tests.kernel.test_late_signals import *
 from tests.kernel.test_live_streams import *
 from tests.kernel.test_messages import *
 from tests.kernel.test_nested_restarts import *

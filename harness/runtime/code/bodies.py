@@ -271,11 +271,11 @@ class AbortHandler(RunningContext):
         reason = transitions.reason_below(node.record) or "failed"
         if isinstance(definition, Tool) and definition.handler:
             return self.run_either(definition.handler, definition.call_of(value), reason)
-        return value.abort(self, reason) if definition.has_handler else self.flush()
+        return value.abort(self, reason)  # type: ignore[no-any-return]
 
     @property
     def blocks(self) -> bool:  # type: ignore[override]
-        """A requested abort doesn't wait for other code."""
+        """It waits for other code, until an abort gives up on that."""
         return not self.node.record.forced
 
     def settle(self, result: Any, error: BaseException | None) -> None:
@@ -285,7 +285,7 @@ class AbortHandler(RunningContext):
         if error is None:
             self.commit_entries()
         why = None if error is None else failures.describe(error)
-        undoes = self.definition.has_handler and not self.definition.keeps_own_record
+        undoes = not self.definition.keeps_own_record
         services.table.save(node, transitions.handled(node.record, why, compensated=undoes))
         end_waits_of_cleanup(services, node)
 

@@ -117,7 +117,8 @@ class Handles:
                 return loading.outcome_of(record, ending, codec, self)
             if ending.code is not None:
                 code.last_failure = code.waits_ended, record.id
-            whole = record.seq <= self._writer.opening_seq
+            whole = record.seq <= self._writer.deploy_seq
+            whole = whole or not self.elsewhere.partition.has(record.id)  # Another worker's code.
             return loading.outcome_of(
                 record, ending, codec, self, whole=whole, as_it_ended=code.space == "body"
             )

@@ -158,7 +158,7 @@ class AfterHooks(_Hooks):
 
     async def code(self) -> Outcome[Any]:
         tool, handles, ending = self.definition, self.services.handles, self._ending
-        call = tool.call_of(loading.load(self.node.record, tool, handles))
+        call = tool.call_of(loading.state_of(self.node.record, tool, handles))
         record = transitions.conclude(self.node.record, ending, self._effect)
         outcome = loading.outcome_of(record, ending, tool.result, handles)
         for hook in self.each(self.services.registry.after_hooks, "after"):

@@ -205,11 +205,16 @@ class WaitingContext(Keyed):
 
     async def memo(self, key: str, value: T) -> T:
         services, codec = self.services, codec_of(type(value))
-        order = Order("memo", "memo", NULL, ending=Ending("completed", services.pack(value)))
-        _, stored = await self._ended(self.attach(order, self.prefix + self.named(key)))
+        data = services.pack(value)
+        order = Order("memo", "memo", NULL, ending=Ending("completed", data))
+        record, stored = await self._ended(self.attach(order, self.prefix + self.named(key)))
+        decode = codec.decode if stored == data else codec.decode_whole
         try:
-            return codec.decode(stored, services.handles)  # type: ignore[no-any-return]
-        except BadValue:  # This run's value is of another type, such as None.
+            return decode(stored, services.handles)  # type: ignore[no-any-return]
+        except BadValue as error:
+            if bytes(stored)[0] == bytes(data)[0] in b"{[":
+                raise self.cannot_read(loading.unfit_result(record, error)) from None
+            # This run's value is of another type altogether, such as None.
             return msgspec.json.decode(stored)  # type: ignore[no-any-return]
 
     def _check_durable_wait(self, name: str) -> None:

@@ -80,8 +80,8 @@ class Endings:
         if node.attempt is not None and not node.record.stopping:
             node.attempt.call_off()
         record = transitions.mark(node.record, reason, swept=swept)
-        if record is node.record:
-            return []
+        if record is node.record:  # A second request may give up on a handler further down.
+            return [*(node.children or ())] if reason == "requested" else []
         self._table.save(node, record, "abort", reason)
         node.gathering, node.unfit = None, False
         if node.attempt is not None and node.attempt.space in ("body", "hook"):

@@ -17,6 +17,7 @@ from harness.define.task import TaskDefinition
 from harness.define.values import codec_of
 from harness.journal import Store
 from harness.rules import keys, retries, transitions
+from harness.rules.forgetting import PRUNED_VALUE
 from harness.rules.records import UNEXPECTED, Queued, Record
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.node import Node
@@ -24,6 +25,7 @@ from harness.runtime.core.table import Table
 from harness.runtime.io.writer import Writer
 
 _PUT_BACK = "@back."  # The start of the key of a signal that is queued for the second time.
+_IN_HAND = "@in-hand."  # And of one that is shown to a person, while its task's record has it too.
 
 
 class Unreadable(Exception):
@@ -61,11 +63,12 @@ class Mail:
         found = {each.seq: each for each in self._store.signals_to(id)}
         found |= {seq: each for seq, each in self._unsaved_kept.items() if each.task == id}
         for queued in found.values():
-            if starts_over and (queued.key or "").startswith(_PUT_BACK):
+            if (queued.key or "").startswith((_IN_HAND, _PUT_BACK) if starts_over else _IN_HAND):
                 self._writer.touch().consumed.append(queued.seq)
             elif queued.pending:
                 self.restore([queued])
-            elif starts_over:  # Its sender won't send it again, and would be told `duplicate`.
+            elif starts_over and queued.value != PRUNED_VALUE:
+                # Its sender won't send it again, and would be told `duplicate`.
                 (batch := self._writer.touch()).dropped.append(queued.seq)
                 batch.signals.append(again := replace(queued, pending=True))
                 self.restore([again])
@@ -213,6 +216,8 @@ class Mail:
 
     def forget(self, record: Record) -> None:
         """Let go of work that has ended. Its signals stay stored, for a retry or for a person."""
+        if record.delivered and record.has_code and record.status != "completed":
+            self._show_in_hand(record, record.delivered)
         if self._queues and (queues := self._queues.pop(record.id, None)):
             self._unreadable.pop(record.id, None)
             if record.status == "completed":  # The sender of a request has been told.
@@ -222,3 +227,9 @@ class Mail:
                     for each in queue
                     if each.key and self._table.record(keys.request_id(record.id, each.key))
                 ]
+
+    def _show_in_hand(self, ended: Record, name: str) -> None:
+        """Leave a signal for a person, if the phase that was given it has been called off."""
+        if not retries.awaits_retry(ended):
+            key = f"{_IN_HAND}{self._writer.seq}.{ended.delivered_key or ''}"
+            self.keep(ended, name, ended.delivery, key)

@@ -108,10 +108,15 @@ class Scheduler:
             case "run":
                 if not (definition := _loaded(node)).gated or self._admit(node, definition):
                     node.awaits_code = False
+                    self._owe_handler(node, definition)
                     self._code.run(node, False, None)
             case "begin":
                 return self._begin(node, record, _loaded(node))
             case "finish":
+                if record.ending is None or record.ending.code is not None:
+                    todays = loading.definition_of(record, self._registry.definitions)
+                    if self._owe_handler(node, todays):
+                        return True
                 self._finish(node)
             case "rest":
                 if record.ending is not None or record.abort_reason is not None:
@@ -169,6 +174,11 @@ class Scheduler:
             case _:
                 assert_never(action)
         return False
+
+    def _owe_handler(self, node: Node, definition: Definition | None) -> bool:
+        if gains := transitions.gains_handler(node.record, definition):
+            self._table.save(node, transitions.owe_handler(node.record))
+        return gains
 
     def _load(self, node: Node, record: Record) -> None:
         definition = node.closure or loading.definition_of(record, self._registry.definitions)

@@ -132,6 +132,7 @@ class Lifecycle:
             runner.agenda.hold()
             runner.supervisor.executing += 1
             runner.loop.start(ready_first)
+        runner.writer.deploy_seq = runner.writer.seq
         runner.dormancy.on_new_code(changed)
         runner.scheduler.on_new_code(changed)
         self._schedules.on_new_code()

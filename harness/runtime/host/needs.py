@@ -36,7 +36,7 @@ class Tree(msgspec.Struct, gc=False):  # Or a million would slow each collection
         self.count += 1
         self.cost += cost
         self.streams += record.streams[: _IDS_AT_ONCE + 1 - len(self.streams)]
-        if record.has_code:
+        if record.has_code or record.kind == "send":
             self.loss = forgetting.worse(self.loss, forgetting.loss_of(record))
 
     @property
@@ -78,7 +78,7 @@ class Needs:
         """The block in which it can be used. Enter it at once."""
         writer = self._runner.writer
         committing = writer.committing_batch or Batch()
-        writer.changed = self._changed = {*committing.inserted, *committing.updated}
+        writer.changed = self._changed = {*committing.ids}
         try:
             yield
         finally:
@@ -99,6 +99,8 @@ class Needs:
             await self._survey_tree(root, named)
         async for chunk in pace.chunks(pace.outlines.signals(), EVENT):
             for row in chunk:
+                if row.open and row.seq > self._horizon:  # It may have come long after the end.
+                    named[row.id] = None
                 for id in (row.id, *keys.above(row.id)):
                     self.signal_costs[id] += cost_of(row, EVENT)
             if any(row.open for row in chunk):

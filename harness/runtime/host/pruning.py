@@ -12,7 +12,7 @@ from harness.journal import Record
 from harness.journal.outlines import Outline
 from harness.rules import forgetting, keys
 from harness.rules.commands import REPLIES
-from harness.rules.forgetting import CLOCK, PRUNED, Erasure, Horizon, Scope
+from harness.rules.forgetting import CLOCK, PRUNED, PRUNED_VALUE, Erasure, Horizon, Scope
 from harness.rules.records import FITS, RATES, RUNS
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.erasing import Eraser
@@ -21,7 +21,6 @@ from harness.runtime.host.pacing import EVENT, GLANCE, RECORD, Pace, cost_of
 from harness.runtime.io.loop import Flag, protected
 
 _REPLY_MS_MIN = 86_400_000  # A client may still be waiting to read one.
-_NO_VALUE = "null"
 
 
 class Pruned(NamedTuple):
@@ -227,14 +226,14 @@ class _Prune:
                     or (self._scope.keys and requests[row.seq] not in found)
                 ):
                     pace.deleting().dropped.append(row.seq)
-                elif row.bytes > len(_NO_VALUE):
+                elif row.bytes > len(PRUNED_VALUE):
                     keyed.add(row.seq)
             span = min(keyed, default=0), max(keyed, default=0)
             read = functools.partial(store.signals_between, *span)
             for signal in await pace.read(read) if keyed else ():
                 if signal.seq in keyed:
                     (batch := pace.deleting()).dropped.append(signal.seq)
-                    batch.signals.append(replace(signal, value=_NO_VALUE))
+                    batch.signals.append(replace(signal, value=PRUNED_VALUE))
             if chunk[-1].seq >= self._horizon:
                 return
 

@@ -28,13 +28,13 @@ class Writer(Job):
         self._store, self._loop, self._now_ms = store, loop, now_ms
         self.batch = Batch()
         self.seq = self.durable_seq = max([store.seq_floor, *(e.seq for e in store.latest())])
-        self.opening_seq = self.seq
-        """Whatever is up to this was stored by an earlier runner, and so perhaps by other code."""
+        self.deploy_seq = self.seq
+        """Work up to this is from before this runner or its last install, so perhaps other code."""
         self.dirty = False
         self.committing = False
         self.committing_batch: Batch | None = None
         self.changed: set[str] | None = None
-        """If this is a set, each commit adds the ids of its records."""
+        """If this is a set, each commit adds its `ids`."""
         self.failed = False
         self.on_commit: list[Callable[[float], object]] = []
         self._after: list[Callable[[], object]] = []
@@ -133,7 +133,7 @@ class Writer(Job):
             self.batch, self._after_this, self._after = Batch(), self._after, []
             self.dirty, self.committing, self.committing_batch = False, True, batch
             if self.changed is not None:
-                self.changed.update(batch.inserted, batch.updated)
+                self.changed.update(batch.ids)
             if self._store.limits is not None:
                 self._store.limits.seal()
             if batch.rows <= slices.ROWS_MAX:

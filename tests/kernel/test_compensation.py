@@ -1,0 +1,211 @@
+"""An abort handler that is owed is never skipped in silence, and no retry guesses what it did."""
+
+import anyio
+import msgspec
+import pytest
+
+from harness import (
+    Call,
+    Context,
+    Done,
+    Extension,
+    HarnessError,
+    Receive,
+    Retry,
+    Signal,
+    Task,
+    phase,
+)
+from harness.cli.views import overview
+
+
+class Ship(Signal):
+    pass
+
+
+def shop(log, lacks=None):
+    """A release of an order, or an older one that lacks something."""
+    ext = Extension("app")
+    fee = [] if lacks == "result" else [("fee", int, 0)]
+    Receipt = msgspec.defstruct("Receipt", [("cents", int), *fee])
+
+    @ext.tool
+    async def charge() -> Receipt:
+        return Receipt(100, *[3] * len(fee))
+
+    class Order(Task[None]):
+        if lacks != "field":
+            note: str = ""
+
+        @phase
+        async def pay(self, ctx):
+            await ctx.call(charge(), key="charge")
+            return Receive(Ship, then=self.ship)
+
+        @phase
+        async def ship(self, ctx, signal: Ship):
+            return Receive(Ship, then=self.ship)
+
+        if lacks != "handler":
+
+            async def abort(self, ctx, reason):
+                log.append((await (await ctx.child("charge")).result()).cents)
+
+    if lacks != "task":
+        ext.task(Order)
+    return ext
+
+
+async def place_order(opened, ext, **options):
+    async with opened(ext) as h:
+        await h.start(Call("Order"), id="o", **options)
+        await h.idle()
+
+
+@pytest.mark.parametrize("by", ["request", "timeout"])
+@pytest.mark.parametrize("lacks", ["task", "field", "result", "handler"])
+async def test_a_handler_waits_out_a_rollback(opened, log, autojump_clock, lacks, by):
+    await place_order(opened, shop(log), timeout=50)
+    async with opened(shop(log, lacks)) as h:
+        await (h.abort("o") if by == "request" else anyio.sleep(100))
+        await h.idle()
+        assert (h.record("o").status, log) == ("blocked", [])
+    async with opened(shop(log)) as h:
+        outcome = await (await h.handle("o")).outcome()
+    assert (outcome.status, outcome.cleanup_error, log) == ("aborted", None, [100])
+
+
+@pytest.mark.parametrize("lacks", ["task", "result", "handler"])
+async def test_a_second_abort_gives_up_a_blocked_handler_and_that_is_listed(opened, log, lacks):
+    owner = Extension("owner")
+
+    @owner.tool(replay="safe")
+    async def checkout(ctx: Context) -> None:
+        await ctx.call(Call("Order"), key="o")
+
+    async with opened(shop(log), owner) as h:
+        await h.start(checkout(), id="c")
+        await h.idle()
+    async with opened(shop(log, lacks), owner) as h:
+        for status in ("ending", "aborted"):
+            await h.abort("c")
+            await h.idle()
+            assert h.record("c").status == status
+        (item,) = overview(h.journal, 20).attention
+    assert (item.need, item.work.id, log) == ("cleanup_failed", "c/o", [])
+
+
+@pytest.mark.parametrize("by", ["request", "timeout"])
+async def test_a_new_handler_runs_for_a_task_that_had_begun(opened, log, autojump_clock, by):
+    await place_order(opened, shop(log, "handler"), timeout=50)
+    async with opened(shop(log)) as h:
+        await (h.abort("o") if by == "request" else anyio.sleep(100))
+        await (await h.handle("o")).outcome()
+    assert log == [100]
+
+
+async def test_a_task_is_owed_a_new_handler_once_it_has_run_with_it(opened, log):
+    await place_order(opened, shop(log, "handler"))
+    async with opened(shop(log)) as h:
+        await h.send("o", Ship())
+        await h.idle()
+    async with opened(shop(log, "handler")) as h:
+        await h.abort("o")
+        await h.idle()
+        assert "abort handler" in h.record("o").blocked
+
+
+def booking(log, has_handler, **options):
+    ext = Extension("app")
+
+    @ext.tool(**options)
+    async def book() -> None:
+        await log.stall_once("book")
+        raise ConnectionError
+
+    async def cancel(ctx, call, reason):
+        log.append(reason)
+
+    if has_handler:
+        book.on_abort(cancel)
+    return ext
+
+
+async def test_a_new_handler_runs_for_a_call_that_its_deploy_cut_off(ending, opened, log):
+    async with ending(booking(log, False)) as h:
+        await h.start(Call("book"), id="b")
+        await log.reaches("book")
+    async with opened(booking(log, True)) as h:
+        await (await h.handle("b")).outcome()
+    assert log == ["book", "restart"]
+
+
+async def test_a_handler_stays_owed_through_attempts_on_older_code(opened, log, autojump_clock):
+    options = {"replay": "safe", "retry": Retry(2)}
+    async with opened(booking(log, True, **options)) as h:
+        await h.start(Call("book"), id="b")
+        await log.reaches("book")
+    async with opened(booking(log, False, **options)) as h:
+        await anyio.sleep(100)
+        assert h.record("b").status == "blocked"
+    async with opened(booking(log, True, **options)) as h:
+        await (await h.handle("b")).outcome()
+    assert log == ["book", "book", "book", "failed"]
+
+
+@pytest.mark.parametrize("starts_over", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_retry_is_refused_while_a_refund_is_in_doubt(opened, ext, log, nested, starts_over):
+    @ext.tool
+    async def bank(what: str) -> None:
+        log.append(what)
+        if what == "refund":
+            raise TimeoutError
+
+    @ext.tool(replay="safe")
+    async def sale(ctx: Context) -> None:
+        await ctx.call(bank("charge"))
+        assert ctx.restarted, "out of stock"
+
+    @sale.on_abort
+    async def refund(ctx, call, reason):
+        await ctx.call(bank("refund"), key="refund")
+
+    @ext.tool(replay="safe")
+    async def basket(ctx: Context) -> None:
+        await ctx.call(sale())
+
+    doubtful = "s/1/@abort.refund" if nested else "s/@abort.refund"
+    async with opened(ext) as h:
+        await (await h.start(basket() if nested else sale(), id="s")).outcome()
+        for told in (None, starts_over):
+            with pytest.raises(HarnessError, match=f"{doubtful} is in doubt"):
+                await h.retry("s", repeat_compensated=told)
+        await h.settle(doubtful, **({"result": None} if starts_over else {"no_effect": True}))
+        await (await h.retry("s", repeat_compensated=starts_over)).result()
+    assert log == ["charge", "refund", *["charge"] * starts_over]
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+async def test_a_retry_asks_whether_a_handler_undid_a_send(opened, ext, autojump_clock, pruned):
+    @ext.task
+    class Sale(Task[None]):
+        @phase
+        async def credit(self, ctx):
+            await ctx.send("ledger", Ship())
+            await ctx.sleep(1)
+            return Receive(Ship, then=self.end, timeout=100)
+
+        @phase
+        async def end(self, ctx, signal: Ship):
+            return Done()
+
+        async def abort(self, ctx, reason): ...
+
+    async with opened(ext) as h:
+        handle = await h.start(Sale(), id="s")
+        await anyio.sleep(50)
+        assert await h.prune(10 if pruned else 1000) == pruned
+        await handle.outcome()
+        with pytest.raises(HarnessError, match="say whether it undid that"):
+            await h.retry("s")
