@@ -16,7 +16,7 @@ from harness.journal import (
     withdraw_command,
 )
 from harness.journal.locations import Location, partitions_of
-from harness.journal.withdrawing import headings
+from harness.rules.commands import headings
 from harness.runtime.host.opening import open_harness
 
 

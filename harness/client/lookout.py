@@ -19,9 +19,8 @@ from harness.define.errors import HarnessError
 from harness.journal import NoJournal, Reader
 from harness.journal.bell import Ear
 from harness.journal.cursors import is_past
-from harness.journal.withdrawing import headings
 from harness.rules import commands
-from harness.rules.commands import Reply, decode_reply, reply_stream
+from harness.rules.commands import Reply, decode_reply, headings, reply_stream
 
 # The least and the most seconds between looks that nothing prompts. Within those, it is a tenth of
 # the time since there was news. A runner that chimes does so for all but the rarer waits.

@@ -1,7 +1,6 @@
 """Takes back commands that no runner has applied."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
 import msgspec
 
@@ -9,25 +8,16 @@ from harness.define.errors import HarnessError, JournalBusy
 from harness.journal.copying import next_entry
 from harness.journal.locations import Location, open_inbox, open_reader, open_store, partitions_of
 from harness.journal.store import Batch
-from harness.rules.commands import Reply, decode_command, encode_command, replied, reply_stream
+from harness.rules.commands import (
+    Reply,
+    decode_command,
+    encode_command,
+    headings,
+    replied,
+    reply_stream,
+)
 
 _WITHDRAWN = Reply("the command was withdrawn before any runner applied it", HarnessError.__name__)
-
-
-class Heading(msgspec.Struct, frozen=True):
-    """What tells one command from another, whichever release sent it."""
-
-    uid: str
-    type: str
-    id: str | None = None
-    sender: str | None = None
-
-
-def headings(commands: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Heading]]:
-    """The headings of numbered commands. One that has none is left out: a runner drops it."""
-    for number, text in commands:
-        with suppress(msgspec.DecodeError, RecursionError):
-            yield number, msgspec.json.decode(text, type=Heading)
 
 
 def withdraw_command(journal: Location, uid: str) -> None:

@@ -1,6 +1,7 @@
 """What other processes can ask of a runner, and what it replies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, get_args
 
 import msgspec
@@ -329,6 +330,22 @@ def reply_stream(uid: str) -> str:
 def encode_command(command: Command) -> str:
     """A command as an inbox holds it."""
     return msgspec.json.encode(command).decode()
+
+
+class Heading(Struct, frozen=True):
+    """What tells one command from another, whichever release sent it."""
+
+    uid: str
+    type: str
+    id: str | None = None
+    sender: str | None = None
+
+
+def headings(commands: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Heading]]:
+    """The headings of numbered commands. One that has none is left out: a runner drops it."""
+    for number, text in commands:
+        with suppress(msgspec.DecodeError, RecursionError):
+            yield number, msgspec.json.decode(text, type=Heading)
 
 
 decode_reply = msgspec.json.Decoder(Reply).decode

@@ -1,9 +1,12 @@
 """A restored backup goes on by itself only where its original can't have done otherwise."""
 
+from contextlib import closing
+
 import anyio
 import pytest
 
 from harness import Context, Done, Failed, NoEffect, Receive, Signal, Sleep, Task, phase
+from harness.journal import open_inbox
 from tests.kernel.conftest import open_harness
 
 
@@ -136,3 +139,16 @@ async def test_a_call_is_not_given_the_result_of_another_in_its_position(
         (held,) = [each for each in h.live() if each.blocked]
         assert "`reconcile` found 10" in held.blocked
     assert bank.amounts() == [10]
+
+
+@pytest.mark.parametrize("command", ["nonsense", '{"type":"of_a_later_release","uid":"1"}'])
+async def test_a_command_that_cannot_be_read_keeps_no_backup_from_running(
+    opened, ext, location, backup, command
+):
+    bank = Bank(ext)
+    async with opened(ext, paused=True) as h:
+        with closing(open_inbox(location)) as inbox:
+            inbox.put(command)
+        await h.backup(backup)
+    async with open_harness(await restored(backup), ext) as h:
+        assert await h.call(bank.charge(100)) == 100

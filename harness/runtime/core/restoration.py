@@ -4,7 +4,7 @@ import msgspec
 
 from harness.define.errors import HarnessError, JournalError
 from harness.journal import Store
-from harness.rules.commands import Command, Retry, Settle, decode_command
+from harness.rules.commands import Command, Retry, Settle, headings
 from harness.rules.records import BACKUP, RESTORED, Record, Wait
 from harness.runtime.io.writer import Writer
 
@@ -16,14 +16,14 @@ class Restoration:
         self._store, self._writer = store, writer
         self.seq = self.at_ms = 0
         self._awaits_operator = False
-        self._commands: list[str] = []  # Those that were queued in the backup, by `uid`.
+        self._commands: set[str] = set()  # Those that were queued in the backup, by `uid`.
         entries = [*store.entries(RESTORED)]
         self._backups = [entry.seq for entry in entries if entry.detail == BACKUP]
         for entry in entries[-1:]:
             self._awaits_operator = entry.detail == BACKUP
             if not self._awaits_operator:
                 self.seq, self.at_ms = entry.seq, entry.at_ms
-                self._commands = msgspec.json.decode(entry.detail, type=list[str])
+                self._commands = msgspec.json.decode(entry.detail, type=set[str])
 
     def check(self) -> None:
         """Raise unless work may run."""
@@ -37,8 +37,9 @@ class Restoration:
         """Let a backup run. False if this is none."""
         if not self._awaits_operator:
             return False
-        self._commands = [decode_command(text).uid for text in self._store.pending_commands()]
-        self.seq = self._writer.entry(RESTORED, msgspec.json.encode(self._commands).decode())
+        uids = [each.uid for _, each in headings(enumerate(self._store.pending_commands()))]
+        self.seq = self._writer.entry(RESTORED, msgspec.json.encode(uids).decode())
+        self._commands = set(uids)
         self.at_ms, self._awaits_operator = now_ms, False
         return True
 

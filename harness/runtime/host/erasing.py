@@ -408,11 +408,11 @@ class Eraser:
 
     def _drop_applied_commands(self) -> None:
         """Those that a crash has left, since nobody listens yet."""
-        applied = []
-        for number, text in self._store.commands():
-            with suppress(msgspec.DecodeError, RecursionError):
-                uid = commands.decode_command(text).uid
-                if self.has_command(uid) or self._store.latest(stream=commands.reply_stream(uid)):
-                    applied.append(number)
+        applied = [
+            number
+            for number, each in commands.headings(self._store.commands())
+            if self.has_command(each.uid)
+            or self._store.latest(stream=commands.reply_stream(each.uid))
+        ]
         if applied:
             self._store.drop_commands(applied)
