@@ -11,7 +11,7 @@ from harness.define.questions import Question
 from harness.journal.reader import Reader
 from harness.rules import loading
 from harness.rules.records import Event, Record
-from harness.rules.schedules import SCHEDULES, ScheduleState, state_in
+from harness.rules.schedules import SCHEDULES, ScheduleState
 
 
 def record(reader: Reader, target: str | Handle[Any]) -> Record | None:
@@ -41,7 +41,8 @@ def page(
 
 def schedules(reader: Reader) -> list[ScheduleState]:
     """The schedules, by name."""
-    found = {state.name: state for state in map(state_in, reader.entries(SCHEDULES)) if state}
+    states = (reader.decoded(entry, ScheduleState | None) for entry in reader.entries(SCHEDULES))
+    found = {state.name: state for state in states if state}
     return [found[name] for name in sorted(found)]
 
 

@@ -355,6 +355,13 @@ class Reader(abc.ABC):
         rows = self.typed(self.rows(sql, given), _SIGNAL_ROWS)
         return [Queued(*row[:5], bool(row[5])) for row in rows]
 
+    def decoded(self, entry: Event, shape: Any) -> Any:
+        """What an entry of one of the runner's own streams holds."""
+        try:
+            return msgspec.json.decode(entry.detail, type=shape)
+        except msgspec.DecodeError as error:
+            raise damaged(self.name, f"{entry.stream} can't be read: {error}") from error
+
     def typed(self, rows: list[tuple[Any, ...]], shape: type[T]) -> T:
         """Rows, checked. SQLite has no checksums, and gives whatever a damaged page holds."""
         try:

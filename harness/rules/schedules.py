@@ -25,7 +25,7 @@ from harness.define.timetable import Timetable
 from harness.define.tool import Call, Work
 from harness.rules import keys
 from harness.rules.orders import Order
-from harness.rules.records import Event, Record
+from harness.rules.records import Record
 
 # Its entries are the schedules: each change replaces one. A removal leaves a null.
 SCHEDULES = "@schedules"
@@ -70,15 +70,6 @@ class ScheduleState(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=
     def status(self) -> str:
         """The one word for where it stands: `active`, `paused` or `undeclared`."""
         return "undeclared" if self.undeclared else "paused" if self.paused else "active"
-
-
-_decode = msgspec.json.Decoder(ScheduleState | None).decode
-
-
-def state_in(entry: Event) -> ScheduleState | None:
-    """What an entry of `SCHEDULES` holds."""
-    state: ScheduleState | None = _decode(entry.detail)
-    return state
 
 
 def work_to_store(schedule: Schedule) -> Work[Any]:

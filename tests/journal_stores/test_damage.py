@@ -8,7 +8,8 @@ import apsw
 import pytest
 
 from harness import JournalError
-from harness.journal import Queued, open_reader, open_store
+from harness.blocking import open_harness
+from harness.journal import Event, Queued, open_reader, open_store
 from tests.journal_formats.conftest import kept
 from tests.journal_stores.test_conformance import commit, entry, record
 
@@ -43,6 +44,15 @@ def test_a_row_that_no_runner_wrote_is_reported_as_damage(tmp_path, damage):
     for opener in (open_reader, open_store):
         with pytest.raises(JournalError, match=r"j\.db is damaged"), opener(path) as reader:
             read_all(reader)
+
+
+@pytest.mark.parametrize("stream", ["@restored", "@erasing", "@schedules", "@fits"])
+@pytest.mark.parametrize("detail", ["[1", "7"])
+def test_so_is_an_entry_of_the_runners_own(tmp_path, stream, detail):
+    with open_store(path := tmp_path / "j.db", "normal") as store:
+        commit(store, events=[Event(1, 0, "", "entry", detail, 0, stream)])
+    with pytest.raises(JournalError, match=r"j\.db is damaged"), open_harness(path):
+        pass
 
 
 def test_a_changed_byte_gives_no_other_error(tmp_path):

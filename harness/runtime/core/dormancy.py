@@ -6,7 +6,6 @@ import msgspec
 
 from harness.define.registry import Registry
 from harness.journal import Store
-from harness.journal.formats import damaged
 from harness.journal.reader import Dormant
 from harness.rules.fitting import Marks, fits, marks_of
 from harness.rules.records import FITS, NEVER_MS
@@ -40,10 +39,7 @@ class Dormancy:
         self._cursors: dict[str, Dormant] = {}
         self._marks: dict[str, Marks] = {}
         for entry in store.latest(stream=FITS):
-            try:
-                self._marks = msgspec.json.decode(entry.detail, type=dict[str, Marks])
-            except msgspec.DecodeError as error:
-                raise damaged(store.name, f"{FITS} can't be read: {error}") from error
+            self._marks = store.decoded(entry, dict[str, Marks])
         self._unmarked: set[str] = set()  # Names whose code has read or written all their rows.
         table.on_let_go = self.note_many
 

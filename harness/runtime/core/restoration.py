@@ -23,7 +23,7 @@ class Restoration:
             self._awaits_operator = entry.detail == BACKUP
             if not self._awaits_operator:
                 self.seq, self.at_ms = entry.seq, entry.at_ms
-                self._commands = msgspec.json.decode(entry.detail, type=set[str])
+                self._commands = store.decoded(entry, set[str])
 
     def check(self) -> None:
         """Raise unless work may run."""

@@ -61,7 +61,7 @@ class Eraser:
         self._working = False
         self._commands_dropped: Flag | None = None  # None until the listener first looks.
         for entry in self._store.entries(ERASING):
-            self._take(msgspec.json.decode(entry.detail, type=Erasure), entry.seq)
+            self._take(self._store.decoded(entry, Erasure), entry.seq)
 
     def is_going(self, id: str) -> bool:
         """Whether some work that the store still has is being deleted, alone or with more."""

@@ -52,7 +52,7 @@ class Timekeeper:
         """Read the stored schedules, and bring them into line with the code. None fires yet."""
         restoration = self._runner.restoration
         for entry in [*self._runner.store.entries(SCHEDULES)]:
-            state = schedules.state_in(entry)
+            state = self._runner.store.decoded(entry, ScheduleState | None)
             self._entries[state.name if state else None] = entry.seq
             if state is not None:
                 self._states[state.name] = state
