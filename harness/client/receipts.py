@@ -123,7 +123,7 @@ class Remote:
             raise loading.unfit_result(record, error) from None
 
     def _definition(self, record: Record, handle: Handle[Any] | None) -> Definition | None:
-        return (handle and handle.definition) or self.definitions.get(record.name)
+        return (handle and handle.definition) or loading.definition_of(record, self.definitions)
 
     async def abort_id(self, id: str) -> bool:
         """What `handle.abort()` gives."""

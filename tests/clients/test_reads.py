@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from harness import Call, Failed, HarnessError, KeyConflict, connect
+from harness import Call, Context, Extension, Failed, HarnessError, KeyConflict, connect
 from harness.blocking import open_harness
 from harness.client import link, lookout
 from harness.journal import open_inbox, open_reader
@@ -182,3 +182,14 @@ def test_a_queued_start_is_found_by_each_form_of_its_id(client, id):
     started = client.start(Call('"é"', {}), id=id)
     assert {client.record(each).id for each in (id, started, started.id)} == {started.id}
     assert [record.id for record in client.list(name='"é"', status="pending")] == [started.id]
+
+
+def test_a_step_is_not_read_as_the_tool_that_has_its_name(location):
+    ext = Extension("steps")
+
+    @ext.tool
+    async def spell(ctx: Context) -> str:
+        return await ctx.step("double", lambda: "twice", key="word")
+
+    with open_harness(location, app, ext), connect(location, app, ext) as client:
+        assert client.call(spell(), id="s") == client.result("s/word") == "twice"
