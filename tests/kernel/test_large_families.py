@@ -16,7 +16,9 @@ from harness import (
     HarnessError,
     Join,
     KeyConflict,
+    NoEffect,
     Outcome,
+    Retry,
     Sleep,
     Step,
     Task,
@@ -268,3 +270,31 @@ async def test_of_two_starts_that_race_for_an_id_one_is_refused(opened, turns):
                 await attempt(h.start(Child(-1, 0), id="c29"))
             found = await (await h.handle("c29")).result(), len(h.list())
             assert (refused, *found) in [(["start"], 29, 30), (["start_all"], -1, 1)]
+
+
+async def test_calls_in_doubt_begin_again_without_each_looking_at_all_the_others(opened, ext):
+    tried = set()
+
+    class Nodes(dict):
+        looked_at = 0
+
+        def items(self):
+            self.looked_at += len(self)
+            return super().items()
+
+    @ext.tool(retry=Retry(2, delay=0, on=NoEffect))
+    async def pay(n: int) -> int:
+        if n not in tried:
+            tried.add(n)
+            raise OSError
+        return n
+
+    @pay.reconcile
+    async def find(ctx, call):
+        raise NoEffect
+
+    async with opened(ext) as h:
+        h._runner.table.nodes = nodes = Nodes()
+        handles = await h.start_all(map(pay, range(50)))
+        assert [await each.result() for each in handles] == [*range(50)]
+        assert nodes.looked_at <= 10 * len(handles)
