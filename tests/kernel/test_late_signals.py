@@ -5,6 +5,7 @@ import pytest
 
 from harness import Done, Receive, Signal, Task, phase
 from harness.cli.views import overview
+from harness.runtime.host.needs import Needs
 
 
 class Paid(Signal):
@@ -129,3 +130,17 @@ async def test_one_whose_phase_is_aborted_is_shown_and_a_retry_gets_it_once(
         assert [signal.value for signal in h.journal.signals()] == ['{"cents":7}']
         assert await (await h.retry("i", repeat_compensated=starts_over)).result() == [7]
         assert overview(h.journal, 20).attention == []
+
+
+async def test_one_that_comes_during_a_prune_keeps_its_failed_run(
+    opened, ext, invoice, autojump_clock, monkeypatch
+):
+    async def survey_then_send(needs, survey=Needs.survey):
+        await survey(needs)
+        assert await h.send("i", Paid(1)) == "kept"
+
+    monkeypatch.setattr(Needs, "survey", survey_then_send)
+    async with opened(ext) as h:
+        await (await h.start(invoice(1, fails_at=0), id="i")).outcome()
+        await anyio.sleep(100)
+        assert await h.prune(50) == 0
