@@ -91,15 +91,9 @@ class Keyed(Attempt):
 
         return self.relay(call)
 
-    def describe(self, work: Any) -> Order:
-        """Check work against the installed code."""
-        services = self.services
-        bytes_max = services.bounds.value_bytes_max
-        return orders.describe(work, services.registry.definitions, bytes_max, services.handles)
-
     def start_work(self, work: Any, part: str, terms: Terms | None) -> Handle[Any]:
         """`attach`, for a call or a task."""
-        order = self.describe(work)
+        order = self.services.describe(work)
         order.ending = self.too_deep() or order.ending
         return self.attach(order, part, terms)
 

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from harness.define.policies import Bounds
 from harness.define.registry import Registry
 from harness.define.values import codec_of
+from harness.rules.orders import Order, describe
 from harness.runtime.code.handles import Handles
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.endings import Endings
@@ -50,3 +51,7 @@ class Services(Struct, frozen=True, kw_only=True):
     def pack(self, value: Any) -> Raw:
         """The JSON of a value that has no declared type but its own class."""
         return codec_of(type(value)).dump(value, self.bounds.value_bytes_max, self.handles)
+
+    def describe(self, work: object) -> Order:
+        """Check work against the installed code."""
+        return describe(work, self.registry.definitions, self.bounds.value_bytes_max, self.handles)

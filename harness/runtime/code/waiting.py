@@ -11,7 +11,7 @@ from msgspec import Raw
 from harness.define.context import Delivery
 from harness.define.errors import BadValue, DefinitionError, KeyConflict
 from harness.define.handle import Handle
-from harness.define.outcome import Failed, Outcome
+from harness.define.outcome import Failed
 from harness.define.policies import Duration, until_ms_of
 from harness.define.schema import schema_of
 from harness.define.signals import Family, Signal, awaited_classes, family_of, reply_codec
@@ -20,7 +20,7 @@ from harness.journal import Wanted
 from harness.rules import keys, loading, waits
 from harness.rules.commands import Send, Start
 from harness.rules.failures import failure
-from harness.rules.orders import Order, Terms
+from harness.rules.orders import Order, Terms, check_startable
 from harness.rules.records import NULL, Asked, Ending, Record, Wait
 from harness.runtime.code.keyed import Keyed
 from harness.runtime.core.sending import Message, Recipient, message_of
@@ -123,9 +123,8 @@ class WaitingContext(Keyed):
             await elsewhere.reads.fetch(Wanted.about([id]))
 
         def deliver() -> None:  # In the commit that stores its key, and so exactly once.
-            work = None if start is None else self.describe(start)
-            if work is not None and (end := work.ending) is not None:
-                raise Failed(Outcome("failed", code=end.code, message=end.message, id=work.name))
+            if (work := None if start is None else services.describe(start)) is not None:
+                check_startable(work, None)
             if to is None:
                 recipient = None if work is None else self._recipient(work)
                 value = services.pack(services.sending.send(id, message, recipient))

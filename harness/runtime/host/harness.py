@@ -189,13 +189,11 @@ class Harness(Locals, Scheduling):
         priority: int | None = None,
         at: Duration | datetime | None = None,
     ) -> Iterator[NewWork]:
-        runner, bytes_max = self._runner, self.bounds.value_bytes_max
-        meta, definitions = orders.pack_metadata(metadata, bytes_max), runner.registry.definitions
+        runner, meta = self._runner, orders.pack_metadata(metadata, self.bounds.value_bytes_max)
         plain = timeout is None and priority is None and at is None
         terms = None if plain else orders.terms_of(runner.now_ms(), timeout, priority, at)
         for id, work in works:
-            order = orders.describe(work, definitions, bytes_max, runner.handles)
-            yield NewWork(id, order, meta, terms)
+            yield NewWork(id, runner.services.describe(work), meta, terms)
 
     async def handle(self, id: str) -> Handle[Any] | None:
         """The work with this id, or None."""

@@ -311,10 +311,7 @@ class Listener:
         if start.name not in definitions or start.version:  # The client may be ahead of a deploy.
             order = orders.as_stored(start.name, start.input, start.version, definitions)
         else:
-            call: Call[object] = Call(start.name, msgspec.json.decode(start.input))
-            order = orders.describe(
-                call, definitions, runner.bounds.value_bytes_max, runner.handles
-            )
+            order = runner.services.describe(Call(start.name, msgspec.json.decode(start.input)))
         timeout_ms = start.timeout_ms
         if timeout_ms is not None:
             timeout_ms -= max(0, round(time.time() * 1000) - max(start.sent_ms, start.at_ms or 0))

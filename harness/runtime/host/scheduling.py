@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from harness.define.handle import Handle
 from harness.define.schedule import Schedule
 from harness.journal import browsing
-from harness.rules import orders, schedules
+from harness.rules import schedules
 from harness.rules.schedules import ScheduleState
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.operations import Operations
@@ -33,9 +33,7 @@ class Scheduling(abc.ABC):
 
     async def add_schedule(self, schedule: Schedule) -> None:
         """Store a schedule, in place of any that was added under its name. A pause is kept."""
-        runner, given = self._runner, schedules.work_to_store(schedule)
-        bytes_max = runner.bounds.value_bytes_max
-        order = orders.describe(given, runner.registry.definitions, bytes_max, runner.handles)
+        order = self._runner.services.describe(schedules.work_to_store(schedule))
         work = schedules.stored_work(schedule.name, order)
         await self._acknowledged(self._do.schedules.add, schedule.name, schedule.settings, work)
 

@@ -90,7 +90,7 @@ class Timekeeper:
         orders.pack_metadata(msgspec.json.decode(settings.metadata), bytes_max)
         if not work.version:
             call = Call[Any](work.name, msgspec.json.decode(work.input))
-            work = schedules.stored_work(name, self._describe(call))
+            work = schedules.stored_work(name, self._runner.services.describe(call))
         next(settings.timetable.after(0))  # Its sender's machine may know zones that this doesn't.
         self._put(name, settings, work)
         if name in self._undeclared:
@@ -290,16 +290,11 @@ class Timekeeper:
         if (work := state.work) is not None:
             return orders.as_stored(work.name, work.input, work.version, registry.definitions)
         try:
-            return self._describe(registry.schedules[state.name].work_at(at_ms))
+            return self._runner.services.describe(registry.schedules[state.name].work_at(at_ms))
         except JournalError:
             raise
         except Exception as error:
             return Order("tool", state.name, NULL, ending=failures.ending_of(error))
-
-    def _describe(self, work: object) -> Order:
-        runner = self._runner
-        bytes_max = runner.bounds.value_bytes_max
-        return orders.describe(work, runner.registry.definitions, bytes_max, runner.handles)
 
     def _check_clock_soon(self) -> None:
         """A timer that was set while the clock was a year ahead would wait for a year."""
