@@ -180,15 +180,7 @@ class Listener:
 
     async def _reply_to(self, command: Command) -> Reply:
         try:
-            if isinstance(command, commands.Retry):
-                return Reply(await self._retry(command))
-            if isinstance(command, commands.Settle | commands.Delete | commands.Erase):
-                await self._pruning.until_let_in()
-            if isinstance(command, commands.Prune):
-                return Reply(await self._prune(command))
-            if isinstance(command, commands.Change):
-                return Reply(await self._change(command))
-            return Reply(self._apply(command))
+            return Reply(await self._apply(command))
         except (JournalError, Closing):
             raise
         except Failed as failed:
@@ -200,7 +192,6 @@ class Listener:
             return Reply(failures.describe(error), BadValue.__name__)
 
     async def _retry(self, command: commands.Retry) -> str:
-        self._runner.restoration.check_command(command)
         do, target = self._operations, self._target(command)
         told = retries.Consent(
             command.repeat_interrupted,
@@ -241,7 +232,7 @@ class Listener:
             )
         return _LATER
 
-    def _apply(self, command: Command) -> Any:
+    async def _apply(self, command: Command) -> Any:
         do = self._operations
         self._runner.restoration.check_command(command)
         match command:
@@ -264,11 +255,13 @@ class Listener:
             case commands.Hold():
                 return do.hold(self._target(command), command.held)
             case commands.Settle():
+                await self._pruning.until_let_in()
                 result = None if command.no_effect else command.result
                 return do.settle(self._target(command), result, command.seen)
             case commands.Append():
                 return do.append(command.stream, command.entry)
             case commands.Delete() | commands.Erase():
+                await self._pruning.until_let_in()
                 return self._erase(command)
             case commands.AddSchedule():
                 return do.schedules.add(command.id, command.settings, command.work)
@@ -281,8 +274,12 @@ class Listener:
             case commands.Backfill():
                 span = command.since_ms, command.until_ms
                 return do.schedules.backfill(command.id, *span, command.repeat_pruned, command.uid)
-            case commands.Prune() | commands.Change() | commands.Retry():
-                raise HarnessError("such a command is applied in steps")
+            case commands.Retry():
+                return await self._retry(command)
+            case commands.Prune():
+                return await self._prune(command)
+            case commands.Change():
+                return await self._change(command)
             case _:
                 assert_never(command)
 
