@@ -88,7 +88,7 @@ class Remote:
         if isinstance(target, Handle):
             name, ids = target.id, [target.id]
         else:
-            name, ids = target, [keys.escape(target), *[target] * keys.may_be_stored_form(target)]
+            name, ids = target, keys.meanings(target)
         # Until a retry is applied, the journal has the end of the run before it.
         for retry, id in list(self.retries.items()):
             if not {id, keys.escape(id)}.isdisjoint(ids):

@@ -269,9 +269,7 @@ class Reader(abc.ABC):
 
     def resolve(self, id: str) -> Record | None:
         """The record that a person means: by the id given at the start, or by its stored form."""
-        given = self.record(keys.escape(id))
-        stored = self.record(id) if keys.may_be_stored_form(id) else None
-        return keys.either(id, given, stored)
+        return keys.either(id, *map(self.record, keys.meanings(id)))
 
     def events(
         self, after: int = 0, limit: int = _PAGE_ROWS, *, stream: str | None = None

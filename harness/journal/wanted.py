@@ -39,7 +39,7 @@ class Wanted:
             if isinstance(target, Handle):
                 ids.append(target.id)
             elif isinstance(target, str):  # Anything else is about to be refused.
-                ids += [keys.escape(target), *[target] * keys.may_be_stored_form(target)]
+                ids += keys.meanings(target)
         wanted = cls(below=ids) if deep else cls(ids)
         if key is not None:
             wanted.keys.update((id, key) for id in ids)

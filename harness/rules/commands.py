@@ -274,8 +274,8 @@ def places_of(command: Command) -> list[str]:
             return [keys.escape(command.stream)]
         case Replied() | About(exact=True):
             return [command.id]
-        case About() if keys.may_be_stored_form(command.id):
-            return [command.id, keys.escape(command.id)]
+        case About():
+            return keys.meanings(command.id)[::-1]
     return [keys.escape(command.id)]
 
 

@@ -39,12 +39,13 @@ def named_key(key: object, chars_max: int) -> str:
     return "=" + escaped if escaped.isdigit() else escaped
 
 
-def may_be_stored_form(text: str) -> bool:
-    """Whether `text` could be a stored id other than the one that escaping it gives."""
-    return text != escape(text) and _UNSTORABLE.search(text) is None
+def meanings(text: str) -> list[str]:
+    """The stored ids that a caller may mean: of work that was given this id, and the id itself."""
+    escaped = escape(text)
+    return [escaped] if text == escaped or _UNSTORABLE.search(text) else [escaped, text]
 
 
-def either(text: str, given: T | None, stored: T | None) -> T | None:
+def either(text: str, given: T | None, stored: T | None = None) -> T | None:
     """Choose between the work that was given `text` as its id and the work stored under it."""
     if given is not None and stored is not None:
         raise BadValue(

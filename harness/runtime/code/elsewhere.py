@@ -75,7 +75,7 @@ class Elsewhere:
             id = target.id
         else:
             id = keys.checked(target, "an id", 2**31)
-            if keys.may_be_stored_form(target):
+            if len(keys.meanings(target)) > 1:
                 found = keys.either(target, await self.find(id), await self.find(target))
                 id = found.id if found else id
         return None if self.partition.has(id) else id

@@ -65,9 +65,8 @@ class Table:
         """The record that a host means: by a handle, the id it gave, or a stored id."""
         if isinstance(target, Handle):
             return self.record(target.id)
-        given = self.record(keys.checked(target, "an id", 2**31))
-        stored = self.record(target) if keys.may_be_stored_form(target) else None
-        return keys.either(target, given, stored)
+        keys.checked(target, "an id", 2**31)
+        return keys.either(target, *map(self.record, keys.meanings(target)))
 
     def live(self, id: str) -> Node | None:
         """The node of unfinished work, read back if it had been let go."""
