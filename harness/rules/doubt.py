@@ -187,11 +187,6 @@ def settle_late(record: Record, result: Raw | None) -> Record:
     return replace(record, effect=effect, found=found, settled=record.last_event)
 
 
-def correct(record: Record, result: Raw) -> Record:
-    """Give a completed step another result, in place of one that its owner can't read."""
-    return replace(record, ending=Ending("completed", result))
-
-
 def spread(owner: Record) -> Record:
     """A call that was aborted with this work has ended in doubt."""
     return replace(owner, doubt_below=True)

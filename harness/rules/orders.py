@@ -178,6 +178,13 @@ def on_terms(record: Record, terms: Terms) -> Record:
     )
 
 
+def with_work(record: Record, order: Order) -> Record:
+    """The record of a firing that had no work, with what its schedule gives today."""
+    return replace(
+        record, kind=order.kind, name=order.name, input=order.input, input_version=order.version
+    )
+
+
 def is_same(record: Record, order: Order, host: Host | None) -> bool:
     """Whether a record is of this work, however its arguments were spelled."""
     if record.name != order.name or record.has_code != (order.kind in ("task", "tool")):

@@ -253,5 +253,5 @@ def finish(record: Record, now_ms: int) -> Record:
 
 
 def replace_value(record: Record, value: Raw) -> Record:
-    """Store what has come of a `ctx.send` to another partition, whose record has long ended."""
+    """Another result for a step whose owner can't read it, or a `ctx.send` that has its reply."""
     return replace(record, ending=Ending("completed", value))

@@ -28,6 +28,11 @@ class Life:
         if stage in _NEXT[self.stage]:
             self.stage = stage
 
+    def call_off_drain(self) -> None:
+        """Take the one step back."""
+        if self.stage == "draining":
+            self.stage = "running"
+
     @property
     def is_over(self) -> bool:
         """Whether the close has begun."""

@@ -33,7 +33,7 @@ async def drain(runner: Runner, seconds: float) -> bool:
 
 def call_off_drain(runner: Runner) -> None:
     """Let all begin that a drain has kept back."""
-    runner.life.stage = "running"
+    runner.life.call_off_drain()
     for node in list(runner.table.nodes.values()):
         node.drain_need = 0
         runner.agenda.advance(node)

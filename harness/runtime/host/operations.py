@@ -189,7 +189,7 @@ class Operations:
                 "that call, and settle it anew"
             )
         if result is not None and (owner := self._owner_that_cannot_read(record)):
-            self._table.amend(doubt.correct(record, result), "settled", "effect")
+            self._table.amend(transitions.replace_value(record, result), "settled", "effect")
             self._table.unblock(owner, "rerun")
             runner.agenda.advance(owner)
             return

@@ -13,7 +13,6 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
-from msgspec.structs import replace
 
 from harness.define.errors import DefinitionError, HarnessError, JournalError
 from harness.define.handle import Handle
@@ -172,9 +171,7 @@ class Timekeeper:
                 f"the schedule {firing[0]!r} still gives no work for {record.id}: "
                 f"{order.ending.message}"
             )
-        return replace(
-            record, kind=order.kind, name=order.name, input=order.input, input_version=order.version
-        )
+        return orders.with_work(record, order)
 
     def _existing(self, name: str) -> ScheduleState:
         if (state := self._states.get(checked_name(name))) is None:
