@@ -40,7 +40,6 @@ class Timekeeper:
         self._runner = runner
         self._states: dict[str, ScheduleState] = {}
         self._entries: dict[str | None, int] = {}  # The `seq` of each, and of the last removal.
-        self._undeclared: list[str] = []
         self._awaited: set[tuple[str, str]] = set()
         self._firing = False
         self._latest_look_ms = 0
@@ -71,15 +70,15 @@ class Timekeeper:
         for name, schedule in declared.items():
             if self._runner.store.partition.has(keys.escape(name)):
                 self._put(name, schedule.settings, None)
-        stored = self._states.items()
-        self._undeclared = [n for n, state in stored if state.work is None and n not in declared]
-        for name in self._undeclared:
-            self._update(schedules.undeclare(self._states[name]))
+        for name, state in [*self._states.items()]:
+            if state.work is None and name not in declared:
+                self._update(schedules.undeclare(state))
 
     def next_ms(self) -> int | None:
         """When a schedule next needs a runner."""
         now_ms = self._runner.now_ms()
-        tries = (schedules.next_try_ms(self._states[name], now_ms) for name in self._undeclared)
+        undeclared = (state for state in self._states.values() if state.undeclared)
+        tries = (schedules.next_try_ms(state, now_ms) for state in undeclared)
         return min(filter(None, (self._timers.next_ms(), *tries)), default=None)
 
     def add(self, name: str, settings: Settings, work: StoredWork) -> None:
@@ -92,8 +91,6 @@ class Timekeeper:
             work = schedules.stored_work(name, self._runner.services.describe(call))
         next(settings.timetable.after(0))  # Its sender's machine may know zones that this doesn't.
         self._put(name, settings, work)
-        if name in self._undeclared:
-            self._undeclared.remove(name)
 
     def remove(self, name: str) -> bool:
         """Forget a schedule. False if there is none."""
@@ -103,8 +100,6 @@ class Timekeeper:
         self._erase(name)
         self._write(None, "null")  # Or the journal could give out its latest `seq` again.
         self._timers.set(name, None)
-        if name in self._undeclared:
-            self._undeclared.remove(name)
         return True
 
     def pause(self, name: str, paused: bool) -> bool:
