@@ -12,7 +12,6 @@ class Queries:
     RECORD: ClassVar = "seq, id, record"
     EVENT: ClassVar = "seq, at_ms, task, kind, detail, previous, stream"
     SIGNAL: ClassVar = "seq, task, name, key, value, pending"
-    RECORD_OUTLINE: ClassVar = "seq, id, octet_length(record), status = 'unfinished', 0, NULL"
     EVENT_OUTLINE: ClassVar = "seq, task, octet_length(detail), false, at_ms, stream"
     SIGNAL_OUTLINE: ClassVar = "seq, task, octet_length(value), pending, 0, key"
     FILTERS: ClassVar = "/* filters */"

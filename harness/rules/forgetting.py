@@ -20,10 +20,11 @@ PRUNED = "@pruned"
 ERASING = "@erasing"
 # An entry for each time that `retain=` has pruned, as a witness of what the clock said.
 CLOCK = "@clock"
-# What is written to these belongs to a conversation, which would be unreadable without a part.
-SPARED = ("chat/", "chats")
+CONVERSATIONS = "chat/"  # The start of the name of each one's stream.
 # Of its entries, one that lists the own conversation of some work goes with that work.
-LISTINGS = SPARED[1]
+LISTINGS = "chats"
+# What is written to these belongs to a conversation, which would be unreadable without a part.
+SPARED = (CONVERSATIONS, LISTINGS)
 # The value of a signal of which only the key is kept.
 PRUNED_VALUE = "null"
 
@@ -53,7 +54,7 @@ def scope_of(streams: Collection[str], forget_keys: bool, chars_max: int) -> Sco
         raise BadValue(f"`streams` must be a list of names, as in ['audit'], not {streams!r:.100}")
     for name in streams:
         keys.check_stream(name, chars_max)
-        if name.startswith(SPARED[0]):
+        if name.startswith(CONVERSATIONS):
             raise BadValue(f"{name!r} is a conversation, which goes whole: use `chat.delete()`")
     return Scope(tuple(streams), bool(forget_keys))
 
@@ -89,9 +90,9 @@ class Erasure(Struct, frozen=True, omit_defaults=True):
 
 def why_shared(stream: str | None, work: Collection[str]) -> str:
     """Why work that wrote to this stream can't be deleted by itself, if it can't."""
-    if stream is None or not stream.startswith(SPARED[0]):
+    if stream is None or not stream.startswith(CONVERSATIONS):
         return ""
-    name = stream.removeprefix(SPARED[0])
+    name = stream.removeprefix(CONVERSATIONS)
     if name.startswith("@") and any(id in work for id in (name[1:], *keys.above(name[1:]))):
         return ""
     return (

@@ -35,6 +35,11 @@ class Consent(Struct, frozen=True):
     ignore_unaccounted: bool = False
     ignore_restore: bool = False
 
+    @property
+    def ignores(self) -> bool:
+        """Whether it lifts some suspicion, which unfinished work can be under too."""
+        return self.ignore_unaccounted or self.ignore_restore
+
 
 class _Tree:
     def __init__(

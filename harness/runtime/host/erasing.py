@@ -19,7 +19,7 @@ from harness.journal import Event, Record
 from harness.journal.outlines import Outline
 from harness.rules import commands, forgetting, keys
 from harness.rules.commands import REPLIES, Reply
-from harness.rules.forgetting import ERASING, LISTINGS, SPARED, Erasure
+from harness.rules.forgetting import CONVERSATIONS, ERASING, LISTINGS, SPARED, Erasure
 from harness.rules.records import RATES, Forgot
 from harness.runtime.host.assembly import Runner
 from harness.runtime.host.pacing import EVENT, GLANCE, RECORD, Closing, Pace, cost_of
@@ -151,7 +151,7 @@ class Eraser:
         for event in self._store.events(seq - 1, 1):
             if event.seq == seq and (event.stream is None or event.stream.startswith("@")):
                 raise BadValue(f"event {seq} is the runner's own, and not an entry of yours")
-            if event.seq == seq and (event.stream or "").startswith(SPARED[0]):
+            if event.seq == seq and (event.stream or "").startswith(CONVERSATIONS):
                 raise BadValue(f"event {seq} is of a conversation, which goes whole: delete that")
 
     def _check_finished(self, records: dict[str, Record]) -> None:

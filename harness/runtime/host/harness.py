@@ -100,13 +100,13 @@ class Harness(Locals, Scheduling):
     ) -> None:
         """Have a remote store fetch what an operation on this work will read."""
         self._life.check_alive()
-        await self._runner.reads.fetch(Wanted.about(targets, key, deep))
+        if self._remote:
+            await self._runner.reads.fetch(Wanted.about(targets, key, deep))
 
     async def _on(
         self, operation: Callable[..., T], id: Target, *more: Any, deep: bool = False
     ) -> T:
-        if self._remote:
-            await self._about([id], deep=deep)
+        await self._about([id], deep=deep)
         return await self._acknowledged(operation, id, *more)
 
     async def read(self, query: Callable[[Reader], T]) -> T:
@@ -172,8 +172,7 @@ class Harness(Locals, Scheduling):
                 await self._runner.loop.pause()
             new.append(work)
         if len(new) <= slices.ROWS_MAX:
-            if self._remote:
-                await self._about(work.id for work in new)
+            await self._about(work.id for work in new)
             return await self._acknowledged(self._do.start, new)
         self._life.check_open()
         return await self._do.start_many(new)
@@ -198,7 +197,7 @@ class Harness(Locals, Scheduling):
     async def handle(self, id: str) -> Handle[Any] | None:
         """The work with this id, or None."""
         runner = self._runner
-        await self._about([id] if self._remote else ())
+        await self._about([id])
         if (record := runner.table.resolve(id)) is None:
             return None
         if record.seq > runner.writer.durable_seq:
@@ -295,7 +294,7 @@ class Harness(Locals, Scheduling):
     async def answer(self, question_id: str, value: Any) -> Answered:
         """Answer one question, once. A value that doesn't fit it raises `BadValue`."""
         runner, loop = self._runner, self._runner.loop
-        await self._about([question_id] if self._remote else ())
+        await self._about([question_id])
         self._life.check_open()
         record = runner.table.resolve(question_id)
         node = runner.questions.open.get(record.id) if record else None
@@ -314,7 +313,7 @@ class Harness(Locals, Scheduling):
         """
         check_settlement(result, no_effect)
         data = None if no_effect else self._runner.services.pack(result)
-        await self._about([id] if self._remote else (), deep=True)
+        await self._about([id], deep=True)
         await self._pruning.until_let_in()
         await self._acknowledged(self._do.settle, id, data)
 
@@ -334,7 +333,7 @@ class Harness(Locals, Scheduling):
         although the code hasn't asked for all the earlier ones, and `ignore_restore` although
         the work is from a backup. For a held call, this has its `reconcile` look again.
         """
-        await self._about([id] if self._remote else (), deep=True)
+        await self._about([id], deep=True)
         self._life.check_open()
         told = retries.Consent(
             repeat_interrupted, repeat_compensated, ignore_unaccounted, ignore_restore
@@ -453,7 +452,7 @@ class Harness(Locals, Scheduling):
 
     async def delete(self, id: Target) -> bool:
         """Erase one finished run and all that it wrote, from every file. False if there is none."""
-        await self._about([id] if self._remote else (), deep=True)
+        await self._about([id], deep=True)
         await self._pruning.until_let_in()
         eraser = self._pruning.eraser
         await eraser.until_done(ticket := eraser.begin([id], alone=True))

@@ -193,7 +193,8 @@ class Operations:
             self._table.unblock(owner, "rerun")
             runner.agenda.advance(owner)
             return
-        if not record.in_doubt and not self._may_be_in_doubt(record):
+        unknown = record.effect == "unrecorded" and record.status != "completed"
+        if not record.in_doubt and not unknown:
             what = (
                 "was settled before" if record.settled else f"is {record.status}, and not in doubt"
             )
@@ -218,9 +219,6 @@ class Operations:
     def _code_of(self, record: Record) -> Definition | None:
         node, definitions = self._table.nodes.get(record.id), self._runner.registry.definitions
         return (node.closure if node else None) or loading.definition_of(record, definitions)
-
-    def _may_be_in_doubt(self, record: Record) -> bool:
-        return record.effect == "unrecorded" and record.status != "completed"
 
     def _result_of(self, record: Record, result: Raw) -> Raw:
         runner = self._runner
@@ -258,8 +256,7 @@ class Operations:
                 break
             await self._runner.barrier.durable()
             await self._pruning.until_let_in()
-        ignores = told.ignore_unaccounted or told.ignore_restore
-        if record is None or record.ended_ms is None or ignores:
+        if record is None or record.ended_ms is None or told.ignores:
             return None
         if self._pruning.under_way() is not None and not after_prunes:
             return None
@@ -270,18 +267,17 @@ class Operations:
         runner, record = self._runner, self.existing(target)
         if self._pruning.eraser.takes_part_of(record.root):
             raise HarnessError(f"a part of {record.root} is being deleted: retry once that is done")
-        ignores = told.ignore_unaccounted or told.ignore_restore
         runner.agenda.hold()
         try:
             if record.ended_ms is None and self._reconcile_again(record):
                 handle: Handle[Any] = Handle(record.id, runner.handles)
-            elif record.blocked_by == "doubt" and not ignores:
+            elif record.blocked_by == "doubt" and not told.ignores:
                 raise HarnessError(f"{record.id} is held in doubt: find out, and `settle` it")
-            elif record.ended_ms is None and (record.round or ignores):
+            elif record.ended_ms is None and (record.round or told.ignores):
                 handle = Handle(record.id, runner.handles)  # Asking twice is harmless.
             else:
                 handle = self._reopen(record, told, plan if plan and plan.top == record else None)
-            if ignores:
+            if told.ignores:
                 for each in (self._table.existing(record.id), *self._table.below(record.id)):
                     self._ignore(self._table.existing(each.id), told)
         finally:
