@@ -51,13 +51,15 @@ def firings_overlap_only_if_allowed(history):
 
 
 def a_paused_schedule_is_silent(history):
-    paused = set()
+    paused, retried = set(), set()
     for note in history.notes:
         if note.what == "pause stored":
             paused.add(note.detail[0])
         elif note.what == "firings asked":
             paused.discard(note.detail[0])
-        elif note.what == "scheduled":
+        elif note.what == "retry asked":  # A firing that had no work asks its schedule again.
+            retried.add(note.label)
+        elif note.what == "scheduled" and note.label not in retried:
             require(note.detail[0] not in paused, "a paused schedule doesn't fire", note)
 
 
