@@ -215,8 +215,8 @@ class _AsyncioLoop(Loop):
     def current_task(self) -> Any:
         return asyncio.current_task(self._loop)
 
-    def under_deadline(self) -> bool:
-        return any(map(_is_pending, _timeouts.get())) or math.isfinite(_anyio_deadline())
+    def own_deadline(self) -> float:
+        return 0 if any(map(_is_pending, _timeouts.get())) else _anyio_deadline()
 
     def watch_task(self) -> Callable[[], int]:
         return self.current_task().holders  # type: ignore[no-any-return]

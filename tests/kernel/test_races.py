@@ -85,6 +85,42 @@ async def test_the_body_itself_can_lose(ending, opened, ext, log, tools):
         assert await h.call(order(), id="o") == "called off"
 
 
+@pytest.mark.parametrize("late", ["the body", "another task"])
+async def test_a_wait_that_begins_after_the_race_is_over_loses_again(
+    ending, opened, ext, log, tools, late
+):
+    _, slow = tools
+
+    @ext.tool(replay="safe")
+    async def order(ctx: Context) -> list[str]:
+        packing, ended, won = ctx.start(slow(), key="slow"), [], anyio.Event()
+
+        async def win():
+            ended.append(await ctx.memo("winner", "cached"))
+            group.cancel_scope.cancel()
+            won.set()
+
+        async def lose():
+            with anyio.CancelScope(shield=True):
+                await won.wait()
+            ended.append(await packing.result())
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(win if late == "the body" else lose)
+            await (lose() if late == "the body" else win())
+        await ctx.memo("went on", True)
+        await log.stall_once("raced")
+        return ended
+
+    async with ending(ext) as h:
+        await h.start(order(), id="o")
+        await log.reaches("raced")
+        log.append("go on")
+        assert await (await h.handle("o/slow")).result() == "packed"
+    async with opened(ext) as h:
+        assert await h.call(order(), id="o") == ["cached"]
+
+
 async def test_the_body_can_call_off_a_listener(opened, ext, log, tools):
     @ext.tool(replay="safe")
     async def order(ctx: Context) -> str:

@@ -1,6 +1,7 @@
 """The life of one attempt of an author's code: a phase, a body, hooks, or any cleanup."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, cast
@@ -47,6 +48,7 @@ class Attempt(Job):
     waits_ended = 0
     last_failure = 0, ""  # What `waits_ended` was when it read one, and whose that was.
     wait_was_cut = False
+    _latecomers: set[object] | None = None  # The tasks that came to a race when it was over.
     to_lose: list[str] | None = None
     firm_losses: int | None = None  # How many it has gone on from, if there are later ones.
     _turns: list[tuple[int, Flag]] | None = None
@@ -238,8 +240,12 @@ class Attempt(Job):
         """Whether a wait counts as this code's. Refuses one that a replay couldn't repeat."""
         if handles is not self.services.handles or self.over:
             return False
-        if self.reruns and self.services.loop.under_deadline():
-            raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id))
+        if self.reruns and (deadline := self.services.loop.own_deadline()) < math.inf:
+            if deadline > -math.inf:
+                raise DefinitionError(_OWN_DEADLINE.format(self.node.record.id))
+            if self.waits_ended:
+                self._latecomers = self._latecomers or set()
+                self._latecomers.add(self.services.loop.current_task())
         return True
 
     def begin_wait(self, id: str) -> None:
@@ -283,8 +289,9 @@ class Attempt(Job):
         node, (failed_at, failed) = self.node, self.last_failure
         if failed_at > ended_before and failed.rpartition("/")[0] != node.record.id:
             return  # A stranger can be retried unseen, and then nothing would cancel this again.
-        elsewhere = self.services.loop.current_task() is not self.home
-        if self.waits_ended > ended_before or (elsewhere and node.record.concurrent):
+        task = self.services.loop.current_task()
+        outrun = self.waits_ended > ended_before or task in (self._latecomers or ())
+        if outrun or (task is not self.home and node.record.concurrent):
             lost = node.record.lost
             self.firm_losses = len(lost) if self.firm_losses is None else self.firm_losses
             lost += ((id, failed),)

@@ -94,7 +94,7 @@ class Loop(abc.ABC):
     """Whether time is a test's. Then nothing depends on the real clock, so runs repeat."""
     name = "trio"
     sees_deadlines = True
-    """Whether `under_deadline` can always tell."""
+    """Whether `own_deadline` can always tell."""
     wall_seconds: Callable[[], float] = time.time
     """The time since the epoch."""
 
@@ -151,8 +151,8 @@ class Loop(abc.ABC):
         """The task that is running."""
 
     @abc.abstractmethod
-    def under_deadline(self) -> bool:
-        """Whether the running code has set itself a deadline."""
+    def own_deadline(self) -> float:
+        """Finite if the running code has set itself one, and `-inf` in a cancelled scope."""
 
     @abc.abstractmethod
     def is_teardown(self, error: BaseException) -> bool:

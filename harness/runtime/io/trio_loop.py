@@ -1,6 +1,5 @@
 """The primitives of trio."""
 
-import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -65,8 +64,8 @@ class TrioLoop(Loop):
         with trio.CancelScope() as scope:
             yield scope.cancel
 
-    def under_deadline(self) -> bool:
-        return math.isfinite(trio.current_effective_deadline())
+    def own_deadline(self) -> float:
+        return trio.current_effective_deadline()
 
     def is_teardown(self, error: BaseException) -> bool:
         return isinstance(error, trio.Cancelled | KeyboardInterrupt)
