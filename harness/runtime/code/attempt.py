@@ -153,7 +153,7 @@ class Attempt(Job):
     def _awaits_its_loop(self, error: BaseException) -> bool:
         """Block code that was written for the event loop of an earlier runner."""
         services, record, loop = self.services, self.node.record, failures.loop_needed(error)
-        if loop in (None, services.loop.name) or loop not in services.harness().journal.loops():
+        if loop in (None, services.loop.name) or loop not in services.journal.loops():
             return False
         if self.space == "body" and record.kind == "tool" and record.replay == "unsafe":
             services.endings.doubt(self.node, doubt.WRONG_LOOP)

@@ -291,7 +291,7 @@ class RunningContext(WaitingContext):
             noted = transitions.publish(record, stream, code, services.writer.seq)
             if noted is not record:
                 services.table.save(self.node, noted)
-            journal, span = services.harness().journal, self._earlier
+            journal, span = services.journal, self._earlier
             self._published[stream] = span and Published(journal, stream, record.id, *span)
         if not ((earlier := self._published[stream]) and earlier.take(entry)):
             services.writer.entry(stream, entry, record.id)

@@ -69,7 +69,7 @@ class BeforeHooks(_Hooks):
         id = self.node.record.id
         return [
             each.id.rpartition("/")[2]
-            for each in self.services.harness().journal.below(id)
+            for each in self.services.journal.below(id)
             if each.kind == "question" and each.parent == id and each.space == "hook"
         ]
 

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from harness.define.policies import Bounds
 from harness.define.registry import Registry
 from harness.define.values import codec_of
+from harness.journal import Reader
 from harness.rules.orders import Order, describe
 from harness.runtime.code.handles import Handles
 from harness.runtime.core.agenda import Agenda
@@ -36,6 +37,7 @@ class Services(Struct, frozen=True, kw_only=True):
     bounds: Bounds
     restart_limit: int
     registry: Registry
+    journal: Reader
     reads: Reads
     writer: Writer
     barrier: Barrier

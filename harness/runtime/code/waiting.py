@@ -119,8 +119,8 @@ class WaitingContext(Keyed):
 
         part, elsewhere = self.key(key), services.handles.elsewhere
         to = await elsewhere.away(id)
-        if to is None and elsewhere.reads.remote:
-            await elsewhere.reads.fetch(Wanted.about([id]))
+        if to is None and services.reads.remote:
+            await services.reads.fetch(Wanted.about([id]))
 
         def deliver() -> None:  # In the commit that stores its key, and so exactly once.
             if (work := None if start is None else services.describe(start)) is not None:

@@ -116,6 +116,7 @@ class Runner:
             bounds=bounds,
             restart_limit=restart_limit,
             registry=registry,
+            journal=store,
             reads=reads,
             writer=writer,
             barrier=barrier,
