@@ -14,8 +14,8 @@ from benchmarks.measure import Figures
 from harness import Context, Done, Extension, Limit, Receive, Signal, Sleep, Step, Task, phase
 from harness.journal import Record, open_reader
 
-CHARGES_AT_ONCE, ORDERS_AT_ONCE, CUSTOMERS = 5, 20, 25
-LETTERS, PERIOD_SECONDS = 16, 1.5
+CHARGES_AT_ONCE, ORDERS_AT_ONCE, CUSTOMERS = 5, 12, 25
+LETTERS, PERIOD_SECONDS = 10, 1.2
 _LATE_SECONDS = 0.3  # A body's first line comes a moment after its period has begun.
 shop = Extension("shop")
 

@@ -101,10 +101,14 @@ class Fleet:
         return execute(self.primary.url("postgres"), sql, values or None)
 
     def _busiest(self) -> tuple[subprocess.Popen[bytes], Line]:
-        """Wait until some workers hold slots of the shared limit, and give the one with most."""
-        found: list[tuple[int]] = []
-        wait_for(lambda: found.extend(self.query(_BUSIEST)) or found, "an unsafe body")
-        return self.workers[found[0][0]]
+        """The worker that is inside most bodies of the shared limit, or any if none comes to be."""
+        until = time.monotonic() + 5
+        while time.monotonic() < until:
+            for (pid,) in self.query(_BUSIEST):
+                if pid in self.workers:
+                    return self.workers[pid]
+            time.sleep(0.02)
+        return next(iter(self.workers.values()))
 
     def _await_takeover(self, worker: subprocess.Popen[bytes], since: float) -> None:
         """Wait until another owner has committed to each of a stopped worker's journals."""

@@ -249,6 +249,21 @@ async def test_so_does_one_through_a_handle_to_another_partition(url, ext):
     assert "(blocked): this wait would never end" in outcome.message
 
 
+async def test_and_one_through_a_partition_that_has_no_limits(url, ext):
+    @ext.tool(replay="safe", limit=1)
+    async def held(ctx: Context, onward: bool) -> None:
+        if onward:
+            await ctx.harness.call(between(), id=id_in(1))
+
+    @ext.tool(replay="safe")
+    async def between(ctx: Context) -> None:
+        await ctx.harness.call(held(False), id=id_in(2))
+
+    async with owners(url, ext, numbers=(0, 1, 2)) as (a, _, _):
+        outcome = await (await start(a, held(True), "first")).outcome()
+    assert "(blocked): this wait would never end" in outcome.message
+
+
 async def test_a_holder_that_only_waits_its_turn_is_in_no_cycle(url, ext, log):
     slow = stoppable(ext, log, limit=1)
 
