@@ -14,7 +14,7 @@ from benchmarks.measure import Figures
 from harness import Context, Done, Extension, Limit, Receive, Signal, Sleep, Step, Task, phase
 from harness.journal import Record, open_reader
 
-CHARGES_AT_ONCE, ORDERS_AT_ONCE, CUSTOMERS = 5, 12, 25
+CHARGES_AT_ONCE, ORDERS_AT_ONCE = 5, 12
 LETTERS, PERIOD_SECONDS = 10, 1.2
 _LATE_SECONDS = 0.3  # A body's first line comes a moment after its period has begun.
 shop = Extension("shop")
@@ -67,8 +67,9 @@ class Ledger(Task[None]):
 
 
 def customer_of(order: str) -> str:
+    """Orders that are placed one after another share a key, so that they do contend for it."""
     number = order.rpartition("-")[2]
-    return str(int(number) % CUSTOMERS) if number.isdecimal() else order
+    return str(int(number) // 4) if number.isdecimal() else order
 
 
 @shop.task(
