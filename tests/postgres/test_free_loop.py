@@ -10,6 +10,7 @@ import anyio
 import pytest
 
 from harness import (
+    Call,
     Context,
     Done,
     Extension,
@@ -24,6 +25,9 @@ from harness import (
 from harness.agent import conversation
 from harness.runtime.core import table
 from harness.runtime.io import slices
+from harness.testing import ScriptedModel
+from harness_ext import jobs
+from harness_ext.coding import Workspace
 from harness_ext.postgres import memory, recall
 from tests.kernel.conftest import Log, open_harness
 from tests.postgres.market import Add, Close, Gather, Till, clerk, id_in, market, scripted, working
@@ -177,4 +181,20 @@ async def test_nor_does_a_worker_whose_code_reaches_into_other_partitions(relay,
     async with heartbeat() as blocked, working(f"{relay.through(url)}&partitions=4") as client:
         await (await client.start(Till(), id=far)).reply()
         assert await (await client.start(scripted(reach_out), id=id_in(2))).result() == 2
+    assert not blocked, blocked[0]
+
+
+async def test_nor_do_jobs_and_coding_tools(relay, url, heartbeat, tmp_path):
+    coder = Extension("coder")
+    workspace = coder.add(Workspace(tmp_path))
+    model = ScriptedModel(Call("update_task", {"title": "Look"}), Call("finish", {"summary": "Ok"}))
+    fixer = coder.add(jobs.Worker("fixer", model=model))
+    async with heartbeat() as blocked:
+        async with open_harness(relay.through(url), coder) as h:
+            job = await (await fixer.start(h, "job", "Mend it")).result()
+            command = await h.call(workspace.shell("echo hello", background=True))
+            await h.call(workspace.read_shell(command, wait=30))
+        async with open_harness(relay.through(url), coder) as h:
+            shown = await h.call(workspace.read_shell(command))
+    assert (job.status, len(job.checklist), shown) == ("done", 1, "hello\n[Exit code 0]")
     assert not blocked, blocked[0]

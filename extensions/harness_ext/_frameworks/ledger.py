@@ -58,9 +58,13 @@ async def watch(
     h: Harness, work: Handle[object] | str, after: int = 0
 ) -> AsyncGenerator[Item, None]:
     """What the agents in a tool or task say, from after the item with this `cursor` to its end."""
-    id = work.id if isinstance(work, Handle) else getattr(h.record(work), "id", escape(work))
+
+    async def find(id: str) -> Record | None:
+        return await h.read(lambda _: h.record(id))
+
+    id = work.id if isinstance(work, Handle) else getattr(await find(work), "id", escape(work))
     async with aclosing(h.watch()) as events:
-        if h.record(id) is None:  # It is yet to be started.
+        if await find(id) is None:  # It is yet to be started.
             async for event in events:
                 if event.task == id:
                     break
@@ -69,8 +73,8 @@ async def watch(
     async with aclosing(h.watch(after, stream=stream_of("@" + id), until=id)) as events:
         async for event in events:
             yield item_of(event)
-    record = h.record(id)
-    if record and record.ending and record.last_event > after and _lacks_an_end(h, record):
+    record = await find(id)
+    if record and record.ending and record.last_event > after and await _lacks_an_end(h, record):
         # No code of the adapter's runs when work is aborted while it is parked, or is given up.
         status, why = record.ending.status, record.abort_reason
         reason: Any = (
@@ -80,10 +84,11 @@ async def watch(
         yield Item(record.last_event, record.ended_ms or 0, id, ended)
 
 
-def _lacks_an_end(h: Harness, work: Record) -> bool:
+async def _lacks_an_end(h: Harness, work: Record) -> bool:
     """Whether a run was left open, or the work was stopped before any."""
-    found = read_conversation(h.journal.whole(), "@" + work.id) or Transcript(work.id)
-    kinds = [type(item.entry) for item in found.items if type(item.entry) in (Began, Sent, Ended)]
+    found = await h.read(lambda journal: read_conversation(journal.whole(), "@" + work.id))
+    items = found.items if found else ()
+    kinds = [type(item.entry) for item in items if type(item.entry) in (Began, Sent, Ended)]
     if not kinds:
         return work.status != "completed"
     return kinds[-1] is not Ended or kinds.count(Began) > kinds.count(Ended)

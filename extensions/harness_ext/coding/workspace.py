@@ -161,9 +161,9 @@ class Workspace:
         """Show a background command's latest output, waiting up to `wait` seconds for its end."""
         handle = await self._command(ctx, id)
         with anyio.move_on_after(wait):
-            while ctx.harness.record(id).ended_ms is None:
+            while (await _record(ctx, id)).ended_ms is None:
                 await anyio.sleep(_POLL_SECONDS)
-        record = ctx.harness.record(id)
+        record = await _record(ctx, id)
         if record.ended_ms is None:
             return _noted(record.output[-_SHELL_CHARS_MAX:], "Still running")
         outcome = await handle.outcome()
@@ -179,11 +179,15 @@ class Workspace:
         return await self._read_shell(ctx, id)
 
     async def _command(self, ctx: Context, id: str) -> Handle[str]:
-        record = ctx.harness.record(id)
+        record = await _record(ctx, id)
         if record is None or record.name != self._background.name:
             raise Refused(f"{id!r} is not a background command: use an id that `shell` returned")
         handle: Handle[str] = await ctx.harness.handle(id)
         return handle
+
+
+async def _record(ctx: Context, id: str) -> Any:
+    return await ctx.harness.read(lambda _: ctx.harness.record(id))
 
 
 def _noted(output: str, note: str) -> str:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness import Context
-from harness.journal import Reader
+from harness.journal import Event, Reader
 
 Status = Literal["running", "done", "interrupted", "out_of_iterations", "failed", "aborted"]
 
@@ -127,16 +127,17 @@ def read_job(reader: Reader, id: str) -> Job | None:
 
 def load(reader: Reader, id: str) -> Job:
     """What is committed of the job with this stored id."""
-    return Follower(reader, id).read()
+    follower = Follower(reader, id)
+    return follower.take(follower.news(reader))
 
 
 class Follower:
     """Keeps up with a job's committed history, and reads each entry once."""
 
     def __init__(self, reader: Reader, id: str) -> None:
-        self._reader, self._job, record = reader, Job(id), reader.record(id)
+        self._job, record = Job(id), reader.record(id)
         # Entries from before its start are those of a pruned job that had the same id.
-        self._cursor = record.seq if record else 0
+        self.seq = self._cursor = record.seq if record else 0
         self._expected = 0
         self.results: set[str] = set()
         """The calls whose results the history has."""
@@ -149,11 +150,15 @@ class Follower:
     @property
     def is_behind(self) -> bool:
         """Whether entries that were added here may not be committed yet."""
-        return len(self.read().history) < self._expected
+        return len(self._job.history) < self._expected
 
-    def read(self) -> Job:
-        """The job as it stands."""
-        for event in self._reader.entries(stream_of(self._job.id), self._cursor):
+    def news(self, reader: Reader) -> list[Event]:
+        """The entries that it hasn't taken. This only reads, so any thread may call it."""
+        return [*reader.entries(stream_of(self._job.id), self._cursor)]
+
+    def take(self, news: list[Event]) -> Job:
+        """The job as it stands after these. Another caller may have brought some of them first."""
+        for event in [event for event in news if event.seq > self._cursor]:
             self._job.apply(entry := msgspec.json.decode(event.detail, type=Entry))
             self._cursor = event.seq
             if isinstance(entry, Result):

@@ -67,13 +67,13 @@ def _conversation(ctx: Context) -> str:
 async def _current(ctx: Context, levels: int) -> tuple[Job, Follower]:
     """The job that is some levels above this code, with all that has been added to it so far."""
     h, id = ctx.harness, ctx.id.rsplit("/", levels)[0]
-    key = h, h.journal.record(id).seq
-    if (follower := _followers.get(key)) is None:
-        follower = _followers[key] = Follower(h.journal, id)
-    ctx.scratch[Follower] = follower
+    fresh = await h.read(lambda journal: Follower(journal, id))
+    ctx.scratch[Follower] = follower = _followers.setdefault((h, fresh.seq), fresh)
+    job = follower.take(await h.read(follower.news))
     if follower.is_behind:
         await ctx.flush()
-    return follower.read(), follower
+        job = follower.take(await h.read(follower.news))
+    return job, follower
 
 
 async def _update_task(
@@ -143,11 +143,12 @@ class _JobTask(Task[Job]):
 
     @phase
     async def review(self, ctx: Context, outcomes: Sequence[Outcome[str]]) -> Step[Job]:
-        journal, (outcome,) = ctx.harness.journal, outcomes
-        job = (follower := Follower(journal, ctx.id)).read()
+        read, (outcome,) = ctx.harness.read, outcomes
+        follower = await read(lambda journal: Follower(journal, ctx.id))
+        job, name = follower.take(await read(follower.news)), _conversation(ctx)
         # No request has followed the run's last calls, so their results are still to be noted.
         if job.status in ("running", "aborted") and (
-            chat := read_conversation(journal, _conversation(ctx))
+            chat := await read(lambda journal: read_conversation(journal, name))
         ):
             for result in _new_results(follower, chat.messages):
                 ctx.append(stream_of(job.id), result)
@@ -182,7 +183,8 @@ class _JobTask(Task[Job]):
 
     @phase
     async def resume(self, ctx: Context, outcomes: Sequence[Outcome[None]]) -> Step[Job]:
-        if (job := load(ctx.harness.journal, ctx.id)).status == "aborted":
+        job = await ctx.harness.read(lambda journal: load(journal, ctx.id))
+        if job.status == "aborted":
             return self._go_on(ctx)
         if outcomes[0].abort_reason == "restart":
             return self._forget(ctx)
@@ -268,7 +270,7 @@ class Worker:
         metadata: Mapping[str, Any] | None = None,
     ) -> Handle[Job]:
         """Start a job or, if this worker has one with the id, give that one as it is stored."""
-        record = h.record(id)
+        record = await h.read(lambda _: h.record(id))
         if record is not None and record.name == self.name and (handle := await h.handle(id)):
             check_same_caller(record, metadata)
             return handle

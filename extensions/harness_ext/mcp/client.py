@@ -12,6 +12,7 @@ import msgspec
 
 from harness import Call, Context, DefinitionError, Extension, Harness, HarnessError
 from harness.extend import Duration, needs_extra, seconds_of
+from harness.journal import Event
 from harness_ext.mcp.connection import Connection
 from harness_ext.mcp.errors import ServerUnavailable
 from harness_ext.mcp.http import http
@@ -86,12 +87,15 @@ class McpServer(Extension):
         return _remote_tools(ctx.harness.registry.extensions.get(self.name, self))
 
     async def _stay_connected(self, h: Harness) -> AsyncIterator[None]:
+        async def entries(name: str) -> list[Event]:
+            return await h.read(lambda journal: [*journal.entries(name)])
+
         stream = f"harness_ext.mcp {self.name}"
-        asking = {msgspec.json.decode(each.detail) for each in h.journal.entries(stream)}
+        asking = {msgspec.json.decode(each.detail) for each in await entries(stream)}
         listed: list[types.Tool] = []
 
         names_stream, named = f"harness_ext.mcp.names {self.name}", dict[str, str]()
-        for event in h.journal.entries(names_stream):
+        for event in await entries(names_stream):
             self._names.recall(given := msgspec.json.decode(event.detail))
             named |= given
 

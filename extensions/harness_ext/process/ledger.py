@@ -89,12 +89,12 @@ async def supervise(h: Harness) -> AsyncIterator[None]:
 
 
 async def _stop_survivors(h: Harness) -> None:
-    last = next(iter(_latest(h, 1)), Entry())
+    last = next(iter(await _latest(h, 1)), Entry())
     if not last.mark:
         return
     # A copy of a journal that is in use names commands that still have their host.
     if is_journal(last.journal, h) or not _alive(last.host):
-        leaders = [pid for entry in _latest(h, last.span) for pid in _alive(entry.leaders)]
+        leaders = [pid for entry in await _latest(h, last.span) for pid in _alive(entry.leaders)]
         mark = Mark(last.mark)
         h.recovery.processes_stopped += await Family(leaders, mark).stop(GRACE_SECONDS)
         mark.remove_files()
@@ -109,8 +109,8 @@ def is_journal(name: str, h: Harness) -> bool:
         return False
 
 
-def _latest(h: Harness, count: int) -> list[Entry]:
-    events = h.journal.latest(count, stream=STREAM)
+async def _latest(h: Harness, count: int) -> list[Entry]:
+    events = await h.read(lambda journal: journal.latest(count, stream=STREAM))
     return [msgspec.json.decode(event.detail, type=Entry) for event in events]
 
 
