@@ -29,7 +29,7 @@ from benchmarks.orders import STEPS, Shop, warming
 # Callers, and how many orders Harness and DBOS get.
 ORDERS = {64: (3000, 600), 1: (200, 150)}
 PARTITIONS = 1, 32
-JOURNALS = 1500
+JOURNALS = 2000
 WORKERS = 1, 2, 4
 # A tool, its callers, and its calls for one worker. More workers get twice as many.
 TOOLS = ("wait", 512, 1500), ("wait_in_pool", 256, 400), ("burn", 32, 150)
