@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from benchmarks.measure import (
     HERE,
@@ -113,7 +112,6 @@ class Bench:
 def orders_on_harness(server: Any, callers: int, n: int, partitions: int) -> Figures:
     from benchmarks.drivers.served import fulfil, shop
     from harness import connect_async
-    from harness_ext.postgres.inbox import PostgresInbox
 
     bench, query = Bench(server), f"?journal=shop&partitions={partitions}"
 
@@ -122,18 +120,9 @@ def orders_on_harness(server: Any, callers: int, n: int, partitions: int) -> Fig
             timing = Shop(f"orders-{callers}").time_tasks
             return await timing(lambda order: client.call(fulfil(order), id=order.id), n)
 
-    def counting(inbox: Any, *commands: str, **options: Any) -> Any:
-        lots.append(len(commands))
-        return put(inbox, *commands, **options)
-
-    put, lots = PostgresInbox.put, list[int]()
-    with (
-        bench.worker(query),
-        bench.costs(n + len(warming(n))) as costs,
-        patch.object(PostgresInbox, "put", counting),
-    ):
+    with bench.worker(query), bench.costs(n + len(warming(n))) as costs:
         figures = asyncio.run(order_all())
-    return figures | costs | {"commands_at_once": statistics.mean(lots)}
+    return figures | costs
 
 
 def orders_on_dbos(server: Any, callers: int, n: int) -> Figures:
@@ -279,23 +268,7 @@ def print_orders(server: Any, scale: float, repeats: int) -> dict[int, Figures]:
     return divided
 
 
-def notifying_commits_per_second(server: Any) -> float:
-    """From many sessions at once. They take turns, and each holds the lock until it is synced."""
-    import psycopg
-
-    def notify(_: int) -> None:
-        with psycopg.connect(bench.url, autocommit=True) as connection:
-            for _ in range(each):
-                connection.execute("INSERT INTO notes DEFAULT VALUES; NOTIFY notes")
-
-    bench, sessions, each = Bench(server), 8, 200
-    bench.ask("CREATE TABLE notes (n integer)")
-    with ThreadPoolExecutor(sessions) as pool, Stopwatch() as watch:
-        list(pool.map(notify, range(sessions)))
-    return sessions * each / watch.seconds
-
-
-def print_ceilings(divided: dict[int, Figures], notifying: float) -> None:
+def print_ceilings(divided: dict[int, Figures]) -> None:
     def row(name: str, rate: Callable[[Figures], float]) -> list[str]:
         return [name, *(f"{float(f'{rate(it):.2g}'):,.0f}" for it in divided.values())]
 
@@ -314,10 +287,6 @@ def print_ceilings(divided: dict[int, Figures], notifying: float) -> None:
                 f"{CONNECTIONS:,} connections, for {workers} workers",
                 lambda it: workers * 1000 / it["worker_ms"],
             ),
-            row(
-                f"{number(notifying)} commits a second with `NOTIFY`, on this disk",
-                lambda it: notifying * it["commands_at_once"],
-            ),
         ],
     )
 
@@ -335,7 +304,7 @@ def main() -> None:
         if options.only in (None, "orders"):
             launch.install(["dbos"])
             divided = print_orders(server, options.scale, options.repeats)
-            print_ceilings(divided, notifying_commits_per_second(server))
+            print_ceilings(divided)
         if options.only in (None, "journals"):
             runs = small_journals(server, scaled(JOURNALS, options.scale))
             keys = "per_second", "worker_ms", "server_ms"

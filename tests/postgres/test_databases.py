@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from urllib.parse import quote
 
 import msgspec
+import psycopg
 import pytest
 from msgspec import Raw
 
@@ -222,3 +223,12 @@ def test_a_command_is_kept_if_the_server_has_lost_the_commit_that_applied_it(dat
         execute(database, f"UPDATE harness.journals SET {loss}")
         store.drop_commands([second])
         assert inbox.pending() == [(second, "second")]
+
+
+def test_a_command_to_a_journal_that_is_due_locks_no_row_and_still_notifies(database):
+    with closing(open_inbox(database)) as inbox, psycopg.connect(database) as other:
+        inbox.put("first")
+        other.execute("LISTEN harness; COMMIT; BEGIN; SELECT FROM harness.journals FOR UPDATE")
+        inbox.put("second", seconds=1)
+        other.rollback()
+        assert [note.payload for note in other.notifies(timeout=30, stop_after=2)] == ["", "1"]

@@ -122,6 +122,11 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         cursor.set_result(-1)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
+    @property
+    def calls_alone(self) -> bool:
+        """Whether `call` needs no transaction around its statement."""
+        return self._reads_committed
+
     def call(self, sql: str, given: Sequence[Any]) -> Rows:
         """Run a statement whose values, `$1` and so on, are too long or private for its text."""
         if not self._reads_committed and self.info.transaction_status == pq.TransactionStatus.IDLE:

@@ -141,7 +141,7 @@ BEGIN
             AND seq = ANY (ARRAY(SELECT json_array_elements_text(_consumed)::bigint));
     END IF;
     IF _posted IS NOT NULL THEN
-        PERFORM harness.enqueue(coalesce(whole, id), NULL, _posted, _lease)
+        PERFORM harness.tell((harness.enqueue(coalesce(whole, id), NULL, _posted, _lease))._notes)
             FROM harness.journals WHERE id = _journal;
     END IF;
     UPDATE harness.journals
@@ -164,32 +164,33 @@ BEGIN
 END $$;
 
 -- Notifications carry the ids of journals for their owners, or nothing, for any worker.
-CREATE OR REPLACE FUNCTION harness.wake_all(_ids bigint[], _lease float8) RETURNS void
+CREATE OR REPLACE FUNCTION harness.tell(_notes text[]) RETURNS void LANGUAGE plpgsql
+AS $$ BEGIN PERFORM pg_notify('harness', note) FROM unnest(_notes) note; END $$;
+
+-- Gives what is to be told.
+CREATE OR REPLACE FUNCTION harness.wake_all(_ids bigint[], _lease float8) RETURNS text[]
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE _unowned bigint[];
 BEGIN
     _unowned := ARRAY(SELECT id FROM harness.journals WHERE id = ANY (_ids) AND owner IS NULL);
     IF _unowned != '{}' THEN
+        -- One that is due already isn't locked, or its clients would take turns to commit.
         UPDATE harness.journals SET due_at = least(due_at, now()),
             passed_until = least(passed_until, now() + _lease * interval '1 s')
-            WHERE id = ANY (_unowned) AND owner IS NULL;
-        NOTIFY harness;
+            WHERE id = ANY (_unowned) AND owner IS NULL
+                AND (due_at <= now() AND passed_until <= now() + _lease * interval '1 s') IS NOT TRUE;
+        RETURN ARRAY['', array_to_string(_ids, ' ')];
     END IF;
-    PERFORM pg_notify('harness', array_to_string(_ids, ' '));
-END $$;
-
-CREATE OR REPLACE FUNCTION harness.wake(_journal bigint) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM harness.enter_inbox(coalesce(whole, id)) FROM harness.journals WHERE id = _journal;
-    PERFORM harness.wake_all(ARRAY[_journal], 0);
+    RETURN ARRAY[array_to_string(_ids, ' ')];
 END $$;
 
 -- Takes pairs of a slot and a command, and gives the count of partitions, or 0 for no journal.
 -- Nothing is stored if that isn't the count for which the caller chose the slots.
 CREATE OR REPLACE FUNCTION harness.enqueue(
-    _whole bigint, _count integer, _letters json, _lease float8, _long bytea DEFAULT NULL
-) RETURNS integer LANGUAGE plpgsql SET lock_timeout = '5s'
+    _whole bigint, _count integer, _letters json, _lease float8, _long bytea DEFAULT NULL,
+    OUT _parts integer, OUT _notes text[]
+) LANGUAGE plpgsql SET lock_timeout = '5s'
 SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE _first harness.journals; _ids bigint[] := ARRAY[_whole];
 BEGIN
@@ -198,8 +199,9 @@ BEGIN
     END IF;
     PERFORM harness.enter_inbox(_whole);
     SELECT * INTO _first FROM harness.journals WHERE id = _whole;
-    IF NOT FOUND OR _first.parts != _count THEN
-        RETURN coalesce(_first.parts, 0);
+    _parts := coalesce(_first.parts, 0);
+    IF NOT FOUND OR _parts != _count THEN
+        RETURN;
     ELSIF _first.move ->> 'state' != 'arrived' THEN
         RAISE 'the journal % was moved to %: send commands there', _first.name, _first.move ->> 'to';
     ELSIF _first.parts > 1 THEN
@@ -210,20 +212,36 @@ BEGIN
         SELECT harness.home(_ids, (letter ->> 0)::integer), harness.unfold(letter ->> 1, _long)
         FROM json_array_elements(_letters) letter RETURNING journal
     ) SELECT array_agg(DISTINCT journal) INTO _ids FROM stored;
-    PERFORM harness.wake_all(_ids, _lease);
-    RETURN _first.parts;
+    _notes := harness.wake_all(_ids, _lease);
+END $$;
+
+-- A client's `enqueue`. Commits that notify take turns on one lock until they are synced, so where
+-- it `_may_commit`, it notifies in a second one. If that is lost, the workers' next looks make up.
+CREATE OR REPLACE PROCEDURE harness.post(
+    _name text, INOUT _count integer, _letters json, _lease float8, _long bytea, _may_commit boolean
+) LANGUAGE plpgsql AS $$
+DECLARE _notes text[];
+BEGIN
+    PERFORM set_config('synchronous_commit',
+        replace(current_setting('synchronous_commit'), 'off', 'on'), true);
+    SELECT * INTO _count, _notes FROM harness.enqueue(
+        (SELECT id FROM harness.journals WHERE name = _name), _count, _letters, _lease, _long);
+    IF _may_commit THEN
+        COMMIT;
+        SET LOCAL synchronous_commit = off;
+    END IF;
+    PERFORM harness.tell(_notes);
 END $$;
 
 -- For clients of format 1.
 CREATE OR REPLACE FUNCTION harness.put(_name text, _command text, _lease float8) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE _count integer := 1;
 BEGIN
     INSERT INTO harness.journals (name) SELECT _name
         WHERE NOT EXISTS (SELECT FROM harness.journals WHERE name = _name) ON CONFLICT DO NOTHING;
-    IF harness.enqueue(
-        (SELECT id FROM harness.journals WHERE name = _name), 1,
-        json_build_array(json_build_array(0, _command)), _lease
-    ) != 1 THEN
+    CALL harness.post(_name, _count, json_build_array(json_build_array(0, _command)), _lease, NULL, false);
+    IF _count != 1 THEN
         RAISE 'the journal % has partitions, or has just been deleted: upgrade Harness', _name;
     END IF;
 END $$;

@@ -21,8 +21,7 @@ from harness_ext.postgres.long_texts import LongTexts
 from harness_ext.postgres.queries import POSTGRES
 
 _PUT_IN_FORMAT_1 = f"SELECT harness.put($1, command, $3) FROM {DURABLE}, unnest($2::text[]) command"
-_PUT = f"""SELECT harness.enqueue((SELECT id FROM harness.journals WHERE name = $1), $2, $3, $4, $5)
-    FROM {DURABLE}"""
+_PUT = "CALL harness.post($1, $2, $3, $4, $5, $6)"
 _PENDING = """SELECT number, command FROM harness.commands WHERE journal = (
     SELECT id FROM harness.journals WHERE name = {0}) ORDER BY number"""
 _PENDING_IN_PART = """SELECT number, command FROM harness.commands WHERE journal = (
@@ -66,7 +65,7 @@ class PostgresInbox:
         long = LongTexts()
         letters = msgspec.json.encode([(number, long.fold(text)) for number, text, _ in routed])
         given = journal, self._count, letters.decode(), lease_seconds, long.joined()
-        [(count,)] = connection.call(_PUT, given)
+        [(count,)] = connection.call(_PUT, (*given, connection.calls_alone))
         return count, {number: uid for number, _, uid in routed if uid}
 
     def pending(self) -> list[tuple[int, str]]:
