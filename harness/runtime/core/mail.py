@@ -50,7 +50,7 @@ class Mail:
         self._queues: dict[str, dict[str, deque[Queued]]] = {}
         self._listeners: dict[str, dict[str, OrderedDict[Node, None]]] = {}
         self._unsaved_keys: set[tuple[str, str]] = set()
-        self._unsaved_kept: dict[int, Queued] = {}  # For work that has failed, by `seq`.
+        self._unsaved: dict[int, Queued] = {}  # Kept or discarded, for work that has ended.
         self._unreadable: dict[str, Queued] = {}
 
     def restore(self, signals: Iterable[Queued]) -> None:
@@ -60,9 +60,7 @@ class Mail:
 
     def restore_for(self, id: str, *, starts_over: bool) -> None:
         """Take in what was left for reopened work and, if it starts over, what it had received."""
-        found = {each.seq: each for each in self._store.signals_to(id)}
-        found |= {seq: each for seq, each in self._unsaved_kept.items() if each.task == id}
-        for queued in found.values():
+        for queued in self._sent_to(id):
             if (queued.key or "").startswith((_IN_HAND, _PUT_BACK) if starts_over else _IN_HAND):
                 self._writer.touch().consumed.append(queued.seq)
             elif queued.pending:
@@ -72,6 +70,20 @@ class Mail:
                 (batch := self._writer.touch()).dropped.append(queued.seq)
                 batch.signals.append(again := replace(queued, pending=True))
                 self.restore([again])
+
+    def _sent_to(self, id: str) -> list[Queued]:
+        """The signals of work that has ended, with the changes that aren't durable yet."""
+        found = {each.seq: each for each in self._store.signals_to(id)}
+        found |= {seq: each for seq, each in self._unsaved.items() if each.task == id}
+        return [*found.values()]
+
+    def _note_unsaved(self, queued: Queued) -> None:
+        def forget() -> None:
+            if self._unsaved.get(queued.seq) is queued:
+                del self._unsaved[queued.seq]
+
+        self._unsaved[queued.seq] = queued
+        self._writer.after(forget)
 
     def foresee(self, record: Record | None, name: str, key: str | None) -> Delivery:
         """What sending a signal would answer."""
@@ -112,9 +124,8 @@ class Mail:
     def keep(self, ended: Record, name: str, value: Raw, key: str | None) -> None:
         """Store a signal for the retry of work that has failed."""
         # Outside its history, whose last event says where its end stands among the others.
-        seq = self._writer.event(ended.id, "signal", name, 0)
-        self._unsaved_kept[seq] = self._store_signal(ended.id, name, value, key)
-        self._writer.after(functools.partial(self._unsaved_kept.pop, seq))
+        self._writer.event(ended.id, "signal", name, 0)
+        self._note_unsaved(self._store_signal(ended.id, name, value, key))
 
     def _store_signal(self, id: str, name: str, value: Raw, key: str | None) -> Queued:
         writer = self._writer
@@ -210,8 +221,10 @@ class Mail:
 
     def discard_unread(self, ended: Record) -> bool:
         """Drop the signals that some work has ended without, if there are any."""
-        unread = [each.seq for each in self._store.signals_to(ended.id) if each.pending]
-        self._writer.touch().consumed += unread
+        unread = [each for each in self._sent_to(ended.id) if each.pending]
+        for queued in unread:
+            self._writer.touch().consumed.append(queued.seq)
+            self._note_unsaved(replace(queued, pending=False))
         return bool(unread)
 
     def forget(self, record: Record) -> None:
