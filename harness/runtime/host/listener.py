@@ -74,15 +74,21 @@ class Listener:
                 prunes = await self._apply_burst(time.monotonic() + _BURST_SECONDS * lingers)
                 if self._runner.life.is_over:
                     break
-                if not self._applied:
+                if prunes is not None and not self._applied:
                     return prunes
                 await self.drop_applied()
-                if only_backlog and self._took_all:
-                    break
+            if prunes is None:  # Outside the block, whose end an earlier deletion may wait for.
+                await self._eraser.catch_up()
+                await self._runner.barrier.durable()
+            elif only_backlog and self._took_all:
+                break
         return []
 
-    async def _apply_burst(self, until: float) -> list[tuple[int, commands.Prune]]:
-        """Apply the oldest commands, and those that follow until then. It gives the prunes."""
+    async def _apply_burst(self, until: float) -> list[tuple[int, commands.Prune]] | None:
+        """Apply the oldest commands, and those that follow until then. It gives the prunes.
+
+        None says that it has come to a command which must wait for a deletion.
+        """
         store, loop = self._store, self._runner.loop
         seen, prunes = set[str | None](), []
         waiting = await loop.answer(store.fetch_commands) if store.remote else store.commands()
@@ -103,6 +109,8 @@ class Listener:
                     prunes.append((number, command))
                     continue
                 if command is not None:
+                    if self._needs_a_deleted_id(command):
+                        return None
                     reply = await self._reply_to(command)
                     if reply.error is not None and self._runner.life.is_over:
                         return []  # The close may be the cause, so it stays for the next runner.
@@ -110,6 +118,14 @@ class Listener:
                 self._applied.append(number)
             lot = await self._sorted(await self._commands_after(number, until), seen)
         return prunes
+
+    def _needs_a_deleted_id(self, command: Command) -> bool:
+        """Whether it would find work that an earlier command has deleted, and be lost with that."""
+        if self._eraser.under_way() is None:
+            return False
+        ids = [keys.escape(start.id) for start in commands.starts_of(command)]
+        ids += commands.places_of(command) if isinstance(command, commands.Send) else []
+        return any(map(self._eraser.is_going, ids))
 
     async def _sorted(
         self, waiting: list[tuple[int, str]], seen: set[str | None]
