@@ -9,6 +9,10 @@ from harness import connect_async
 from harness_ext.postgres.store import PostgresStore
 from tests.clients.counting import app, double
 from tests.clients.doors import door_to
+from tests.clients.test_order import (
+    test_a_signal_that_is_discarded_before_a_retry_is_not_delivered,
+    test_an_id_is_free_for_the_command_after_its_deletion,
+)
 from tests.clients.test_parity import (
     shop,
     test_doubt_is_settled_and_work_retried_alike,

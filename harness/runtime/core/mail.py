@@ -221,10 +221,16 @@ class Mail:
 
     def discard_unread(self, ended: Record) -> bool:
         """Drop the signals that some work has ended without, if there are any."""
-        unread = [each for each in self._sent_to(ended.id) if each.pending]
+        read = {seq for batch in self._writer.unsaved for seq in batch.consumed}
+        unread = [each for each in self._sent_to(ended.id) if each.pending and each.seq not in read]
         for queued in unread:
-            self._writer.touch().consumed.append(queued.seq)
-            self._note_unsaved(replace(queued, pending=False))
+            batch = self._writer.touch()
+            if queued.seq in self._unsaved:  # A commit deletes before it inserts.
+                batch.signals = [each for each in batch.signals if each.seq != queued.seq]
+            # Only its key stays, or work that starts over would take it for one that it had read.
+            batch.dropped.append(queued.seq)
+            batch.signals.append(blank := replace(queued, value=PRUNED_VALUE, pending=False))
+            self._note_unsaved(blank)
         return bool(unread)
 
     def forget(self, record: Record) -> None:

@@ -54,9 +54,8 @@ class Table:
     def below(self, id: str) -> list[Record]:
         """The latest records of all that some work started, oldest first."""
         found = {record.id: record for record in self._store.below(id)}
-        prefix, writer = id + "/", self._writer
+        prefix, batches = id + "/", self._writer.unsaved
         # Only these can be missing from the store. To look at every node would cost the square.
-        batches = filter(None, (writer.committing_batch, writer.batch))
         new = [each for batch in batches for each in batch.inserted if each.startswith(prefix)]
         found |= {each: self.nodes[each].record for each in (*found, *new) if each in self.nodes}
         return sorted(found.values(), key=lambda record: record.seq)

@@ -50,6 +50,11 @@ class Writer(Job):
         return self.dirty or self.committing
 
     @property
+    def unsaved(self) -> list[Batch]:
+        """The batches that may not be in the store yet."""
+        return [*filter(None, [self.committing_batch]), self.batch]
+
+    @property
     def is_crowded(self) -> bool:
         """Whether so much waits to be durable that more had better not be begun."""
         waiting = len(self._after) + len(self._after_this)
