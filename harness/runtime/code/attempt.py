@@ -164,7 +164,7 @@ class Attempt(Job):
 
     def _block(self, why: str) -> None:
         self.node.restarted = True
-        self.services.starter.question_below(self.node)
+        self.services.starter.unconfirm_below(self.node)
         self.services.table.block(self.node, "rerun", why)
 
     def mismatch(self, error: KeyConflict, by_model: bool) -> KeyConflict:

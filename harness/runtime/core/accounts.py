@@ -39,7 +39,7 @@ class Accounts:
         """Open the account of some work, from the records below it."""
         self.open[node.record.id] = account_of(node.record, list(below))
 
-    def question(self, owners: Iterable[Node]) -> None:
+    def unconfirm(self, owners: Iterable[Node]) -> None:
         """Hold back what the present visit of each of these has started, as it will run again."""
         visits = {node.record.id: node.record.visit for node in owners}
         for node in self._table.nodes.values() if self.open else ():
@@ -85,7 +85,7 @@ class Accounts:
             if each.record.blocked is None:
                 self._table.block(each, "effect", why)
 
-    def settle(self, id: str) -> None:
+    def confirm(self, id: str) -> None:
         """Note that some work has been asked for again, or has ended."""
         for top, account in self._above(id):
             if id in account.effects or id in account.unconfirmed:

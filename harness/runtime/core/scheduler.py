@@ -242,7 +242,7 @@ class Scheduler:
             self._questions.ended(record)
         if self._accounts.open:
             self._accounts.forget(id)
-            self._accounts.settle(id)
+            self._accounts.confirm(id)
         if (owner := node.owner) is not None:
             siblings = (owner.helpers if record.is_cleanup else owner.children) or {}
             del siblings[id]

@@ -133,11 +133,11 @@ class Starter:
         if node is not None:
             self._agenda.advance(node)
         if self._accounts.open:
-            self._accounts.settle(record.id)
+            self._accounts.confirm(record.id)
 
-    def question_below(self, node: Node) -> None:
+    def unconfirm_below(self, node: Node) -> None:
         """Note that the code of some work is to run again, perhaps mended."""
-        self._accounts.question([node])
+        self._accounts.unconfirm([node])
 
     def drop_unconfirmed(self, node: Node) -> None:
         """At the end of a retried phase, abort what only an earlier run of it wanted."""

@@ -133,7 +133,7 @@ class Plan:
         runner.mail.restore(each for each in self._signals if each.task in runner.table.nodes)
         for node in accounting:
             runner.accounts.start(node, list(runner.store.below(node.record.id)))
-        runner.accounts.question(restarted)
+        runner.accounts.unconfirm(restarted)
         for top in list(runner.accounts.open):
             runner.accounts.review(top)
         runner.suspects.round_up(suspects, about_to_run)

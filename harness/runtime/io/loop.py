@@ -22,7 +22,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import trio
 
 from harness.define.errors import HarnessError
-from harness.runtime.io.threads import Call, Threads
+from harness.runtime.io.threads import ThreadCall, Threads
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.002  # How long jobs may keep the host's own tasks from running.
@@ -170,7 +170,7 @@ class Loop(abc.ABC):
             self.count_threads(-1)
             done.set()
 
-        call = Call(functools.partial(contextvars.copy_context().run, fn), finish)
+        call = ThreadCall(functools.partial(contextvars.copy_context().run, fn), finish)
         self._threads.start(call)
         self.count_threads(1)
         await (self.wait_uncancelled if for_tool else self.wait_shielded)(done)

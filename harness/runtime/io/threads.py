@@ -14,7 +14,7 @@ import trio
 from msgspec import Struct
 
 
-class Call(Struct, eq=False):
+class ThreadCall(Struct, eq=False):
     """A function, what the event loop calls once it is over, and what came of it."""
 
     fn: Callable[[], Any]
@@ -28,12 +28,12 @@ class Threads:
 
     def __init__(self, from_thread: Callable[[Callable[[], object]], None]) -> None:
         self._from_thread = from_thread
-        self._waiting: deque[Call] = deque()
-        self._over: deque[Call] = deque()
+        self._waiting: deque[ThreadCall] = deque()
+        self._over: deque[ThreadCall] = deque()
         # Each is held from when someone is called until they have come.
         self._thread_called, self._loop_called = threading.Lock(), threading.Lock()
 
-    def start(self, call: Call) -> None:
+    def start(self, call: ThreadCall) -> None:
         """Begin a call soon, or raise if the system has no thread for it."""
         self._waiting.append(call)
         try:
