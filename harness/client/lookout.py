@@ -28,7 +28,8 @@ _PAUSES = 0.001, 0.02
 _PAUSES_WITH_CHIME = 0.02, 0.1
 _SECONDS_FOR_EACH_WAITER = 0.00005
 # A server isn't asked about new work until this share of the shortest recent wait has passed.
-_RIPE_SHARE, _RIPE_SECONDS_MAX, _WAITS_KEPT = 0.8, 0.05, 16
+_RIPE_SHARE, _WAITS_KEPT = 0.8, 16
+_RIPE_SECONDS_MAX = 0.01, 0.05  # For a lone waiter, and for many. Each adds a millisecond.
 _DOUBT_SECONDS = 1
 _ERASURE_SECONDS_MAX = 3600
 GONE = Reply(
@@ -109,7 +110,10 @@ class Lookout:
         with self._lock:
             if self._path is None and waiter.command and isinstance(waiter, ForEnd):
                 waiter.began = time.monotonic()
-                seconds = min(_RIPE_SHARE * min(self._waits), _RIPE_SECONDS_MAX)
+                alone, most = _RIPE_SECONDS_MAX
+                seconds = min(
+                    _RIPE_SHARE * min(self._waits), alone + len(self._waiters) / 1000, most
+                )
                 waiter.ripe_at = min(waiter.began + seconds, waiter.deadline)
             if self._nudge is None:
                 nudged, self._nudge = os.pipe()
