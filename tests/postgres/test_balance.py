@@ -51,6 +51,7 @@ def test_all_workers_make_the_same_plan_and_fill_nobody_past_its_room():
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 def test_a_new_worker_gets_its_share_and_no_unsafe_call_is_interrupted(url, backend, monkeypatch):
     monkeypatch.setattr(hosting, "_HANDOVER_SECONDS_MIN", 0.2)
+    monkeypatch.setattr(hosting, "_PAUSES_PER_TRY", 0)
     url, slow = url + "&partitions=4", [uuid.uuid4().hex for _ in range(2)]
 
     async def story():
