@@ -131,7 +131,7 @@ def test_the_power_can_fail_at_any_write_of_a_files_migration(old_file, counted)
 def test_the_connection_can_break_at_any_request_of_a_migration(old_database, relay, counted):
     before, seen, dump = contents(old_database), set(), kept("format-1.sql")
     free = "UPDATE harness.journals SET owner = NULL, lease_until = NULL"
-    with psycopg.connect(old_database, autocommit=True) as direct, open_reader(old_database):
+    with psycopg.connect(old_database, autocommit=True) as direct:
         for point in itertools.count(1):
             relay.requests_max = relay.requests + point
             with suppress(JournalError):

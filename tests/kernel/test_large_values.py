@@ -158,5 +158,5 @@ async def test_a_rerun_finds_the_large_arguments_and_results_of_its_calls(ending
         await h.start(outer(TEXT), id="o", metadata={"text": TEXT})
         await log.reaches("between")
     async with opened(ext) as h:
-        assert await h.call(outer(TEXT), id="o") == TEXT * 4
+        assert await h.call(outer(TEXT), id="o", metadata={"text": TEXT}) == TEXT * 4
     assert log.count("double") == 2

@@ -59,7 +59,7 @@ class Eraser:
         self.streams_going: dict[str, int] = {}  # Each with the `seq` of its latest erasure.
         self.on_forget: list[Callable[[str], object]] = []
         self._working = False
-        self._commands_dropped: Flag | None = None  # None until the listener first looks.
+        self.commands_dropped: Flag | None = None  # None until the listener first looks.
         for entry in self._store.entries(ERASING):
             self._take(self._store.decoded(entry, Erasure), entry.seq)
 
@@ -386,10 +386,10 @@ class Eraser:
         """Clear the files of all that is deleted. False if some reader never let that happen."""
         loop = self._runner.loop
         # A command holds its text until it is dropped, which follows the commit of its effect.
-        if self._commands_dropped is None:
+        if self.commands_dropped is None:
             await self._pace.read(self._drop_applied_commands)
         else:
-            await self._pace.until(self._commands_dropped)
+            await self._pace.until(self.commands_dropped)
         for _ in range(_TRIES_MAX):
             if await self._pace.between_commits(self._store.wipe):
                 return True
@@ -400,7 +400,7 @@ class Eraser:
     @contextmanager
     def applying_commands(self) -> Iterator[None]:
         """A block in which commands are read, applied and dropped."""
-        self._commands_dropped = dropped = self._runner.loop.flag()
+        self.commands_dropped = dropped = self._runner.loop.flag()
         try:
             yield
         finally:

@@ -115,6 +115,8 @@ class _Prune:
             await self._pace.rest()
             await self._sweep_signals()
             await self._sweep_events()
+            if (dropped := self._eraser.commands_dropped) is not None:
+                await self._pace.until(dropped)  # Until then they take up room in the inbox.
             while await self._pace.between_commits(self._runner.store.release_space):
                 pass
         return Pruned(self._removed, horizon.young_ms)
