@@ -1,5 +1,7 @@
 """Code that races its own keyed waits takes the same branch when it runs again."""
 
+import asyncio
+
 import anyio
 import pytest
 
@@ -174,3 +176,46 @@ async def test_a_wait_that_a_passing_error_cancelled_is_no_loser(opened, ext, lo
 
     async with opened(ext) as h:
         assert await h.call(order()) == ["packed"]
+
+
+@pytest.mark.only_on("asyncio")
+@pytest.mark.parametrize("goes_on", ["with a wait", "with none"])
+async def test_a_loser_that_is_told_late_loses_in_the_next_attempt(opened, ext, log, goes_on):
+    @ext.tool(replay="safe", retry=Retry(2, delay=0.001))
+    async def order(ctx: Context) -> list[str]:
+        note = asyncio.create_task(ctx.receive(Note, key="note"))
+        cached = asyncio.create_task(ctx.memo("cached", True))
+        done, rest = await asyncio.wait([note, cached], return_when=asyncio.FIRST_COMPLETED)
+        log.append(done == {cached})
+        for loser in rest:
+            loser.cancel()
+        if goes_on == "with a wait":
+            await ctx.memo("went on", True)
+        else:
+            await asyncio.wait(rest)
+        if len(log) == 1:
+            await ctx.harness.send("o", Note())
+            raise OSError
+        return [type(await ctx.receive(Note, timeout=5)).__name__]
+
+    async with opened(ext) as h:
+        assert await h.call(order(), id="o") == ["Note"]
+    assert log == [True, True]
+
+
+@pytest.mark.only_on("asyncio")
+async def test_a_signal_that_came_as_its_wait_lost_is_seen_once_after_an_error(opened, ext, log):
+    @ext.tool(replay="safe", retry=Retry(2, delay=0.001))
+    async def order(ctx: Context) -> Note:
+        note = asyncio.create_task(ctx.receive(Note, key="note"))
+        await asyncio.create_task(ctx.memo("cached", True))
+        if not log:
+            log.append("failed")
+            note.cancel()
+            await ctx.harness.send("o", Note())
+            raise OSError
+        return await note
+
+    async with opened(ext) as h:
+        assert await h.call(order(), id="o") == Note()
+        assert h.journal.signals() == []

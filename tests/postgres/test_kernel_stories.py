@@ -26,6 +26,8 @@ from tests.kernel.test_streams import *
 
 # These are about asyncio, and here all runs on trio.
 del test_the_loser_of_the_authors_own_race_loses_in_a_rerun_too  # noqa: F821
+del test_a_signal_that_came_as_its_wait_lost_is_seen_once_after_an_error  # noqa: F821
+del test_a_loser_that_is_told_late_loses_in_the_next_attempt  # noqa: F821
 del test_a_close_ends_the_wait_of_code_that_swallowed_its_cancellation  # noqa: F821
 
 

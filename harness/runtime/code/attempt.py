@@ -16,11 +16,11 @@ from harness.rules import doubt, failures, transitions
 from harness.rules.records import Record, Space
 from harness.runtime.code.handles import Handles, current
 from harness.runtime.code.services import Services
+from harness.runtime.code.turns import Turns
 from harness.runtime.core.node import Node
-from harness.runtime.io.loop import Flag, Job, protected
+from harness.runtime.io.loop import Job, protected
 
 log = logging.getLogger("harness")
-_PASSES_TO_GATHER = 8  # Of the event loop, for tasks that start tasks to come to their waits.
 _OWN_DEADLINE = (
     "{} waits for durable work under a deadline of its own, or cancels a wait before any other has "
     "ended, and a replay could take the other branch: pass `timeout=` to the call or the wait, "
@@ -50,8 +50,9 @@ class Attempt(Job):
     wait_was_cut = False
     _latecomers: set[object] | None = None  # The tasks that came to a race when it was over.
     to_lose: list[str] | None = None
-    firm_losses: int | None = None  # How many it has gone on from, if there are later ones.
-    _turns: list[tuple[int, Flag]] | None = None
+    # If there are losses that it hasn't gone on from: how many came before, and the `seq` then.
+    firm_losses: tuple[int, int] | None = None
+    _turns: Turns | None = None
 
     def __init__(self, services: Services, node: Node, definition: Definition) -> None:
         self.is_cancelled = False
@@ -60,6 +61,7 @@ class Attempt(Job):
         self.services = services
         self.node = node
         self.definition = definition
+        self._began_seq = services.writer.seq
         # The code may change its fields or arguments, so the node must read them afresh.
         self._value, node.value = node.value, None
 
@@ -132,10 +134,12 @@ class Attempt(Job):
             error = DefinitionError(_OWN_DEADLINE.format(node.record.id))
         if self._is_blocked(error):
             return
-        if error is not None and self.firm_losses is not None:
+        if error is not None and self.firm_losses is not None and not self.is_cancelled:
             # It was the error that cancelled the other waits, and it may not come again.
-            lost = node.record.lost[: self.firm_losses]
+            count, seq = self.firm_losses
+            lost = node.record.lost[:count]
             self.services.table.save(node, transitions.lose_waits(node.record, lost))
+            self.services.mail.undo_put_backs(node, seq)
         self.settle(result, error)
 
     def _is_blocked(self, error: BaseException | None) -> bool:
@@ -256,31 +260,21 @@ class Attempt(Job):
         """End a wait that `begin_wait` began."""
         self.services.supervisor.end_wait(self.node, self, id)
 
-    async def take_turn(self, end_seq: int) -> None:
+    async def take_turn(self, end_seq: int, at_hand: bool) -> None:
         """Let the concurrent waits of a rerun end in the order in which their work did."""
-        loop = self.services.loop
-        if self._turns is None:
-            self._turns = []
-            loop.start(self._give_turns)
-        self._turns.append((end_seq, flag := loop.flag()))
-        await flag.wait()
-
-    async def _give_turns(self) -> None:
-        try:
-            for _ in range(_PASSES_TO_GATHER):
-                await self.services.loop.pause()
-        finally:
-            turns, self._turns = self._turns or [], None
-            for _, flag in sorted(turns, key=lambda turn: turn[0]):
-                self.services.loop.wake(flag)
+        self._turns = self._turns or Turns(self.services.loop)
+        if at_hand and not self._began_seq < end_seq <= self.services.writer.seq:
+            await self._turns.replay(end_seq)
+        elif at_hand or self._turns.are_given:
+            await self._turns.follow(end_seq)
 
     def wait_ended(self) -> None:
         """Note a wait that has given its result, and so may have won a race."""
         self.waits_ended += 1
-        if self.services.loop.current_task() is self.home or self.is_cancelled or self.over:
-            return
-        if self.reruns and not (record := self.node.record).concurrent:
-            self.services.table.save(self.node, transitions.wait_concurrently(record))
+        if self.services.loop.current_task() is self.home:
+            self.firm_losses = None  # On asyncio, it may have gone on before a loser was told.
+        elif self.reruns and not (self.node.record.concurrent or self.is_cancelled or self.over):
+            self.services.table.save(self.node, transitions.wait_concurrently(self.node.record))
 
     def wait_was_cancelled(self, id: str, ended_before: int) -> None:
         """Store the loser of a race, or note a deadline that has struck unseen."""
@@ -293,7 +287,7 @@ class Attempt(Job):
         outrun = self.waits_ended > ended_before or task in (self._latecomers or ())
         if outrun or (task is not self.home and node.record.concurrent):
             lost = node.record.lost
-            self.firm_losses = len(lost) if self.firm_losses is None else self.firm_losses
+            self.firm_losses = self.firm_losses or (len(lost), self.services.writer.seq)
             lost += ((id, failed),)
             self.services.table.save(node, transitions.lose_waits(node.record, lost))
         elif not self.services.loop.sees_deadlines:

@@ -121,6 +121,12 @@ class Mail:
         """Queue a signal again that was consumed, and that no code has seen."""
         self.queue(node, name, value, f"{_PUT_BACK}{self._writer.seq}")
 
+    def undo_put_backs(self, node: Node, since_seq: int) -> None:
+        """Use up those that were put back after this, since their waits will have them again."""
+        for queued in [*self.since(node.record.id, since_seq)]:
+            if (queued.key or "").startswith(_PUT_BACK):
+                self.consume(node, queued)
+
     def keep(self, ended: Record, name: str, value: Raw, key: str | None) -> None:
         """Store a signal for the retry of work that has failed."""
         # Outside its history, whose last event says where its end stands among the others.
@@ -198,7 +204,7 @@ class Mail:
     def consume(self, node: Node, queued: Queued) -> None:
         """Use up the signal that `peek` gave."""
         queues = self._queues[queued.task]
-        queues[queued.name].popleft()
+        queues[queued.name].remove(queued)
         if not queues[queued.name]:
             del queues[queued.name]
         if not queues:
