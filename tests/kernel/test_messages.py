@@ -278,3 +278,14 @@ async def test_many_receives_in_one_body_are_served_in_order(opened, ext):
             for n in range(50):
                 group.start_soon(h.send, handle, Paid(n))
         assert sorted((await handle.result()).values()) == list(range(50))
+
+
+@pytest.mark.parametrize("id", ["half\ud83d", "", 7], ids=["surrogate", "empty", "number"])
+async def test_running_code_is_refused_a_send_to_what_is_no_id(opened, ext, id):
+    @ext.tool(replay="safe")
+    async def tell(ctx: Context) -> None:
+        await ctx.send(id, Cancel())
+
+    async with opened(ext) as h:
+        outcome = await (await h.start(tell())).outcome()
+    assert outcome.exception == "BadValue"

@@ -114,6 +114,9 @@ class WaitingContext(Keyed):
     ) -> Delivery:
         services = self.services
         message = message_of(signal, None, services.bounds, services.handles)
+        if not isinstance(id, Handle):
+            keys.checked(id, "an id", services.bounds.value_bytes_max)
+            services.pack(id)  # It is stored as it was given, so it must be valid text.
         target = {"to": id.id if isinstance(id, Handle) else id, "signal": message.value}
         order = Order("send", message.name, Raw(msgspec.json.encode(target)))
 
