@@ -176,10 +176,12 @@ def answer(journal: str, id: str, value: str, wait: float | None) -> None:
 
 @click.command()
 @_on_work
-def abort(journal: str, id: str, wait: float | None) -> None:
+@click.option("--force", is_flag=True, help="Give up the abort handlers that can't run.")
+def abort(journal: str, id: str, wait: float | None, force: bool) -> None:
     """Abort work and all that it owns. Its abort handlers run."""
     with asking(journal, id, wait) as (client, wait):
-        _confirm(client.abort(id), wait, "aborted", f"{id}: closed: {_REFUSALS['closed']}")
+        receipt = client.abort(id, force=force)
+        _confirm(receipt, wait, "aborted", f"{id}: closed: {_REFUSALS['closed']}")
 
 
 @click.command()

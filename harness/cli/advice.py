@@ -83,10 +83,11 @@ def for_doubt(reader: Reader, record: Record) -> list[Step]:
 def for_block(reader: Reader, record: Record, blocker: Blocker) -> list[Step]:
     """How to let blocked work go on."""
     journal, id = reader.name, record.id
-    when = "or give it up"
-    if record.handler:
-        when = "or give up its abort handler" if record.stopping else f"{when}, but not its handler"
-    give_up = Step(when, command("abort", journal, id))
+    if record.handler and record.stopping:
+        give_up = Step("or give up its abort handler", command("abort", journal, id, "--force"))
+    else:
+        when = "or give it up, but not its handler" if record.handler else "or give it up"
+        give_up = Step(when, command("abort", journal, id))
     match blocker:
         case "code":
             check = command("inspect", journal, id, "--app", "MODULE")

@@ -243,10 +243,13 @@ class AsyncClient(Scheduling):
         """Drop the signal that blocks some work, or those that it ended without."""
         return await self._put(commands.Discard(**self._pack.about(id)))
 
-    async def abort(self, id: Target, *, reason: Reason = "requested") -> AsyncReceipt[bool]:
-        """Abort work and all that it owns."""
+    async def abort(
+        self, id: Target, *, reason: Reason = "requested", force: bool = False
+    ) -> AsyncReceipt[bool]:
+        """Abort work and all that it owns. `force` gives up the abort handlers that can't run."""
         commands.check_reason(reason)
-        return await self._put(commands.Abort(**self._pack.about(id), reason=reason))
+        about = self._pack.about(id)
+        return await self._put(commands.Abort(**about, reason=reason, force=bool(force)))
 
     async def hold(self, id: Target) -> AsyncReceipt[bool]:
         """Keep work from beginning until `release`."""

@@ -97,6 +97,7 @@ class Abort(About, frozen=True):
     """Abort work."""
 
     reason: Reason = "requested"
+    force: bool = False
 
 
 class Hold(About, frozen=True):

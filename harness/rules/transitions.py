@@ -187,15 +187,14 @@ def conclude(record: Record, ending: Ending, effect: Effect | None = None) -> Re
     )
 
 
-def mark(record: Record, reason: Reason, *, swept: bool = False) -> Record:
+def mark(record: Record, reason: Reason, *, swept: bool = False, force: bool = False) -> Record:
     """Store an abort. An earlier reason stands, and so does a stored result.
 
-    A request gives up on a handler only once that is blocked, or a rollback would lose refunds.
+    Only `force` gives up on a handler that can't run, or a rollback would lose refunds.
     """
-    gives_up = not record.handler or (record.stopping and record.blocked is not None)
     if not record.stopping:
         record = replace(unblock(record), abort_reason=reason, swept=swept, crashes=0)
-    if reason == "requested" and gives_up and not record.forced:
+    if (force or (reason == "requested" and not record.handler)) and not record.forced:
         record = replace(unblock(record) if record.blocked_by == "rerun" else record, forced=True)
     return record
 

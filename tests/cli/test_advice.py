@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Signal
+from harness import Context, Extension, Signal
 from harness.blocking import open_harness
 from tests.cli import billing as app
 from tests.cli.billing import billing, charges, faults
@@ -174,6 +174,27 @@ def test_a_rerun_that_asks_for_other_work_can_be_given_up(cli):
         assert cli.json()["attention"][0]["work"]["blocked_by"] == "rerun"
         cli(*advised(cli, "give it up"))
         assert (h.handle("o").outcome().status, charges) == ("aborted", [1])
+
+
+def test_a_handler_whose_code_is_gone_can_be_given_up(cli):
+    old = Extension("old")
+
+    @old.tool(replay="safe")
+    async def book(ctx: Context) -> None:
+        await ctx.sleep(3600)
+
+    @book.on_abort
+    async def cancel(ctx, call, reason): ...
+
+    with open_harness("shop.db", old) as h:
+        h.start(book(), id="o")
+        h.idle()
+    with open_harness("shop.db", billing) as h:
+        for advice, need in [("but not its", "blocked"), ("give up its", "cleanup_failed")]:
+            h.idle()
+            cli(*advised(cli, advice))
+            h.idle()
+            assert needs(cli) == [(need, "o")]
 
 
 def test_a_signal_that_cannot_be_read_can_be_discarded(cli, h):

@@ -75,8 +75,9 @@ async def test_a_handler_waits_out_a_rollback(opened, log, autojump_clock, lacks
     assert (outcome.status, outcome.cleanup_error, log) == ("aborted", None, [100])
 
 
+@pytest.mark.parametrize("polite_tries", [0, 3])
 @pytest.mark.parametrize("lacks", ["task", "result", "handler"])
-async def test_a_second_abort_gives_up_a_blocked_handler_and_that_is_listed(opened, log, lacks):
+async def test_only_force_gives_up_a_handler_and_that_is_listed(opened, log, lacks, polite_tries):
     owner = Extension("owner")
 
     @owner.tool(replay="safe")
@@ -87,12 +88,20 @@ async def test_a_second_abort_gives_up_a_blocked_handler_and_that_is_listed(open
         await h.start(checkout(), id="c")
         await h.idle()
     async with opened(shop(log, lacks), owner) as h:
-        for status in ("ending", "aborted"):
-            await h.abort("c")
+        for force, status in [(False, "ending")] * polite_tries + [(True, "aborted")]:
+            await h.abort("c", force=force)
             await h.idle()
             assert h.record("c").status == status
         (item,) = overview(h.journal, 20).attention
     assert (item.need, item.work.id, log) == ("cleanup_failed", "c/o", [])
+
+
+async def test_force_skips_no_handler_that_can_run(opened, log):
+    await place_order(opened, shop(log))
+    async with opened(shop(log)) as h:
+        await h.abort("o", force=True)
+        assert (await (await h.handle("o")).outcome()).cleanup_error is None
+    assert log == [100]
 
 
 @pytest.mark.parametrize("by", ["request", "timeout"])

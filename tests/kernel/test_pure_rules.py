@@ -112,8 +112,8 @@ def test_an_abort_never_overwrites_a_result_or_an_earlier_reason(records, reason
         for reason in reasons:
             marked = transitions.mark(marked, reason)
         ended = transitions.finish(marked, now_ms=5)
-        may_give_up = not record.handler or (record.stopping and record.blocked is not None)
-        assert ended.forced == ("requested" in reasons and may_give_up)
+        assert ended.forced == ("requested" in reasons and not record.handler)
+        assert transitions.mark(marked, reasons[0], force=True).forced
         if record.ending:
             assert (ended.ending, ended.abort_reason) == (record.ending, None)
         else:

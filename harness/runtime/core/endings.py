@@ -43,22 +43,27 @@ class Endings:
         if node.children:
             self.abort_all([*node.children], transitions.reason_below(record) or "leftover", True)
 
-    def request_abort(self, record: Record | None, reason: Reason = "requested") -> bool:
+    def request_abort(
+        self, record: Record | None, reason: Reason = "requested", force: bool = False
+    ) -> bool:
         """Abort by a record. False if there is no such unfinished work."""
         if record is None or record.ended_ms is not None:
             return False
-        self.abort(self._table.node_of(record), reason)
+        self.abort(self._table.node_of(record), reason, force)
         return True
 
-    def abort(self, node: Node, reason: Reason) -> None:
+    def abort(self, node: Node, reason: Reason, force: bool = False) -> None:
         """Mark some work and all that it owns."""
-        self._writer.in_one_commit(self._abort([node], self._mark(node, reason), reason, True))
+        below = self._mark(node, reason, False, force)
+        self._writer.in_one_commit(self._abort([node], below, reason, True, force))
 
     def abort_all(self, ids: list[str], reason: Reason, swept: bool) -> None:
         """As `abort`, for those of some ids that are unfinished."""
-        self._writer.in_one_commit(self._abort([], ids, reason, swept))
+        self._writer.in_one_commit(self._abort([], ids, reason, swept, False))
 
-    def _abort(self, marked: list[Node], ids: list[str], reason: Reason, swept: bool) -> Sliced:
+    def _abort(
+        self, marked: list[Node], ids: list[str], reason: Reason, swept: bool, force: bool
+    ) -> Sliced:
         """All are marked before any goes on, so that none begins in a slot that another frees."""
         count = slices.Count()
         while ids:
@@ -68,20 +73,20 @@ class Endings:
                     yield
                 for node in self._table.all_live(page):
                     marked.append(node)
-                    below += self._mark(node, reason, swept)
+                    below += self._mark(node, reason, swept, force)
             ids, swept = below, True
         for node in marked:
             if count.is_full():
                 yield
             self._agenda.advance(node)
 
-    def _mark(self, node: Node, reason: Reason, swept: bool = False) -> list[str]:
+    def _mark(self, node: Node, reason: Reason, swept: bool, force: bool) -> list[str]:
         """Mark one piece of work, and give the ids that the abort goes on to."""
         if node.attempt is not None and not node.record.stopping:
             node.attempt.call_off()
-        record = transitions.mark(node.record, reason, swept=swept)
-        if record is node.record:  # A second request may give up on a handler further down.
-            return [*(node.children or ())] if reason == "requested" else []
+        record = transitions.mark(node.record, reason, swept=swept, force=force)
+        if record is node.record:  # A request may give up on code further down.
+            return [*(node.children or ())] if force or reason == "requested" else []
         self._table.save(node, record, "abort", reason)
         node.gathering, node.unfit = None, False
         if node.attempt is not None and node.attempt.space in ("body", "hook"):

@@ -274,9 +274,12 @@ class Harness(Locals, Scheduling):
         """Drop the signal that blocks some work, or those that it ended without. False if none."""
         return await self._on(self._do.discard, id)
 
-    async def abort(self, id: Target, *, reason: Reason = "requested") -> bool:
-        """Abort work and all that it owns. False if there is no such unfinished work."""
-        return await self._on(self._do.abort, id, reason, deep=True)
+    async def abort(self, id: Target, *, reason: Reason = "requested", force: bool = False) -> bool:
+        """Abort work and all that it owns. False if there is no such unfinished work.
+
+        With `force`, it gives up the abort handlers that the installed code can't run.
+        """
+        return await self._on(self._do.abort, id, reason, force, deep=True)
 
     async def hold(self, id: Target) -> bool:
         """Keep work from beginning until `release`. False if it has begun already."""

@@ -267,7 +267,7 @@ class Listener:
                 value = msgspec.json.decode(command.value)
                 return do.answer(command.id, value, stored=True, sent_ms=self._sent_ms(command))
             case commands.Abort():
-                return do.abort(self._target(command), command.reason)
+                return do.abort(self._target(command), command.reason, command.force)
             case commands.Hold():
                 return do.hold(self._target(command), command.held)
             case commands.Settle():

@@ -149,10 +149,10 @@ class Operations:
         record = self._table.resolve(target)
         return self._runner.questions.answer(record, value, stored=stored, sent_ms=sent_ms)
 
-    def abort(self, target: Target, reason: Reason) -> bool:
+    def abort(self, target: Target, reason: Reason, force: bool) -> bool:
         """Abort work and all that it owns."""
         check_reason(reason)
-        return self._runner.endings.request_abort(self._table.resolve(target), reason)
+        return self._runner.endings.request_abort(self._table.resolve(target), reason, bool(force))
 
     def hold(self, target: Target, held: bool) -> bool:
         """Keep work from beginning, or let it."""
