@@ -10,6 +10,7 @@ unless its journal has real threads, which `threads`, `client` and `restores` br
 
 import argparse
 import asyncio
+import faulthandler
 import functools
 import itertools
 import logging
@@ -17,6 +18,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -165,8 +167,13 @@ def watchdog():
     """A close can't be cancelled, so only a signal gets the process out of one that hangs."""
 
     def ring(*_):
+        if not rung:  # One with real threads may never hang again.
+            rung.append(True)
+            faulthandler.dump_traceback()
+            print(*ledger.notes[-20:], sep="\n", file=sys.stderr)
         raise Broken(f"nothing hangs: no end after {PATIENCE_SECONDS} real seconds")
 
+    rung = []
     signal.signal(signal.SIGALRM, ring)
     signal.setitimer(signal.ITIMER_REAL, PATIENCE_SECONDS, 1)
     try:

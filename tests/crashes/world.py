@@ -220,7 +220,9 @@ class World:
                 times = range(state.next_ms, self._now_ms() + 1, PERIOD_MS)
                 kept = len(times) if life == ledger.life else max(1, state.settings.catch_up)
                 for at_ms in times[-kept:]:
-                    if at_ms < self._now_ms():
+                    # With the clock set back, it can be from before the schedule began or resumed.
+                    passed = any(at_ms <= look <= self._now_ms() for look in state.looks)
+                    if at_ms < self._now_ms() and not passed:
                         note("", "firing due", state.name, at_ms)
 
     async def drain_and_close(self, seconds):
