@@ -165,16 +165,15 @@ class Writer(Job):
                     fn()
                 del due[: slices.ITEMS_MAX]
                 await self._loop.pause()
+            self.committing, self.committing_batch, self._after_this = False, None, []
+            if self.dirty:
+                self._loop.submit_last(self)
+            for fn in due:
+                fn()
         except BaseException:
-            # Its outcome is unknown. `committing` stays set, so nothing more is called durable.
-            self.failed = True
+            # Its outcome is unknown, or callbacks are lost, so nothing more is called durable.
+            self.failed = self.committing = True
             raise
-        self.committing, self.committing_batch = False, None
-        if self.dirty:
-            self._loop.submit_last(self)
-        due, self._after_this = self._after_this, []
-        for fn in due:
-            fn()
         for observer in self.on_commit:
             try:
                 observer(self._seconds)
