@@ -186,9 +186,9 @@ async def test_an_abandoned_task_waits_for_its_code_and_then_cleans_up(trial):
 
 
 @swept
-async def test_an_abort_orphans_an_abandoned_task_whose_code_is_missing(trial):
+async def test_force_orphans_an_abandoned_task_whose_code_is_missing(trial):
     async def give_up(h):
-        await h.abort("c1")
+        await h.abort("c1", force=True)
         return await outcome_of_outer(h)
 
     await first_act(trial, unsafe_outer, call_a_tool_that_waits_for_a_job)

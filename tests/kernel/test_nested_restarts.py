@@ -161,7 +161,7 @@ async def test_an_abandoned_task_waits_for_its_code_to_run_its_handler(
     assert log == ["phase", "handler: restart"]
 
 
-async def test_an_abort_from_above_orphans_an_abandoned_task_whose_code_is_missing(
+async def test_only_force_from_above_orphans_an_abandoned_task_whose_code_is_missing(
     ending, opened, ext, c1, jobs, log, job_two_levels_down
 ):
     async with ending(ext, jobs) as h:
@@ -170,6 +170,9 @@ async def test_an_abort_from_above_orphans_an_abandoned_task_whose_code_is_missi
 
     async with opened(ext) as h:
         await h.abort(c1.root)
+        await h.idle()
+        assert h.record(f"{c1.id}/1/1").status == "blocked"
+        await h.abort(c1.root, force=True)
         assert (await c1.outcome(h, answered=False)).code == "interrupted"
         job = await outcome_of(h, f"{c1.id}/1/1")
         assert (job.status, job.code) == ("orphaned", "missing_task")
