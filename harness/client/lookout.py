@@ -31,6 +31,7 @@ _SECONDS_FOR_EACH_WAITER = 0.00005
 _RIPE_SHARE, _WAITS_KEPT = 0.8, 16
 _RIPE_SECONDS_MAX = 0.01, 0.05  # For a lone waiter, and for many. Each adds a millisecond.
 _DOUBT_SECONDS = 1
+_HASTE_SECONDS_MIN = 0.5
 _ERASURE_SECONDS_MAX = 3600
 GONE = Reply(
     "the command is no longer queued, and its reply has been pruned",
@@ -58,6 +59,7 @@ class Waiter:
     """`found` gets what it waits for, or None after the first look past its deadline."""
 
     deadline: float
+    made_at: float = attrs.field(factory=time.monotonic)
     found: Future[Any] = attrs.field(factory=Future)
     looked_at: object = None  # The journal's revision when it was last looked for.
     command: Sent | None = None  # The one whose reply it has yet to see.
@@ -233,7 +235,9 @@ def _look(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Any]:
         ids = [id for waiter in waiters if isinstance(waiter, ForEnd) for id in waiter.ids]
         seen = waiters[0].looked_at
         seen = seen if all(waiter.looked_at == seen for waiter in waiters) else None
-        last, replies, found = reader.glance(streams, ids, seen, look)
+        # A pooled connection may have died in silence, so leave time to ask on another.
+        haste = max(_HASTE_SECONDS_MIN, min(each.deadline - each.made_at for each in waiters) / 2)
+        last, replies, found = reader.glance(streams, ids, seen, look, haste)
     for waiter in waiters:
         waiter.looked_at = last
     for waiter in replies:

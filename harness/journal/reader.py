@@ -158,10 +158,12 @@ class Reader(abc.ABC):
         ids: Sequence[str],
         seen: object,
         query: Callable[["Reader"], T],
+        haste: float,
     ) -> T:
         """`read`, for a query that asks only for these replies and the ends of this work.
 
         It asks for neither while the `revision` is `seen`. So a store can fetch all that at once.
+        If it hears nothing for `haste` seconds, it asks again on another connection.
         """
         return self.read(lambda: query(self))
 

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.fleet import wait_for
 from harness import Context, Extension, JournalError, connect
+from harness.blocking import open_harness
 from harness.journal import Batch, Queued, open_inbox, open_reader, open_store
 from harness_ext.postgres import commits, delete_journal, journals
 from tests.journal_stores.test_conformance import commit, entry, ids, record
@@ -59,6 +60,20 @@ def test_a_client_waits_for_the_shorter_of_its_timeout_and_patience(
         relay.stalls_on = b"harness.events"
         with pytest.raises(error, match="no answer"):
             started.result(timeout)
+
+
+@pytest.mark.parametrize("does", ["call", "result", "result of a stranger's work"])
+def test_a_timeout_leaves_time_to_replace_a_dead_connection(url, relay, does):
+    with open_harness(url, shop) as h, connect(relay.through(f"{url}&lease=60")) as client:
+        expected = h.call(whose(), id="w")
+        assert client.result("w") == expected
+        if "stranger" not in does:
+            assert client.call(whose(), id="w") == expected
+        relay.forget_connections()
+        if does == "call":
+            assert client.call(whose(), timeout=4) == expected
+        else:
+            assert client.result("w", timeout=3) == expected
 
 
 def test_a_read_that_is_cut_off_in_its_snapshot_starts_again(url, relay):

@@ -141,19 +141,24 @@ class Database:
         """How long a first try waits for an answer."""
         return max(_SILENCE_SECONDS_MIN, min(self.server.lease_seconds, _SILENCE_SECONDS_AT_FIRST))
 
-    def persist(self, attempt: Callable[[float], T], seconds: float | None = None) -> T:
+    def persist(
+        self, attempt: Callable[[float], T], seconds: float | None = None, haste: float = math.inf
+    ) -> T:
         """Call `attempt(silence_seconds)` until it gets through, so it must be safe to repeat.
 
         This raises after `patience`, or `TimeoutError` after `seconds` if that comes first.
+        The first try gets no more than `haste` seconds, and leaves time for a second.
         """
         patience, silence = self.server.patience_seconds, self.first_silence_seconds
         limit = patience if seconds is None else min(seconds, patience)
+        if seconds is not None and seconds > _SILENCE_SECONDS_MIN:
+            haste = min(haste, seconds / 2)  # A pooled connection may have died in silence.
         began, waited = time.monotonic(), 0.0
         while True:
             try:
-                return attempt(max(_SILENCE_SECONDS_MIN, min(silence, limit - waited)))
+                return attempt(min(haste, max(_SILENCE_SECONDS_MIN, min(silence, limit - waited))))
             except Unreachable as error:
-                before, waited = waited, time.monotonic() - began
+                before, waited, haste = waited, time.monotonic() - began, math.inf
                 if self.server.conninfo not in self._reached:
                     raise
                 if waited >= limit:
@@ -168,7 +173,12 @@ class Database:
                 time.sleep(RETRY_SECONDS)
 
     def run(
-        self, work: Callable[[Connection], T], seconds: float | None = None, *, writes: bool = True
+        self,
+        work: Callable[[Connection], T],
+        seconds: float | None = None,
+        *,
+        writes: bool = True,
+        haste: float = math.inf,
     ) -> T:
         """`persist` with a connection for each try."""
 
@@ -176,7 +186,7 @@ class Database:
             with self.connection(silence_seconds, writes=writes) as connection:
                 return work(connection)
 
-        return self.persist(attempt, seconds)
+        return self.persist(attempt, seconds, haste)
 
     def read(self, sql: str, *values: Any) -> Rows:
         """`run` one query on the primary."""

@@ -79,13 +79,18 @@ class WholeReader(PostgresReader):
         return self._seen().revision
 
     def glance(
-        self, streams: Sequence[str], ids: Sequence[str], seen: object, query: Callable[[Reader], T]
+        self,
+        streams: Sequence[str],
+        ids: Sequence[str],
+        seen: object,
+        query: Callable[[Reader], T],
+        haste: float,
     ) -> T:
         database, slots = self._database, {each: partitions.slot_in(each) for each in streams}
         if self._unchecked or database.format != FORMAT or None in slots.values():
-            return super().glance(streams, ids, seen, query)
+            return super().glance(streams, ids, seen, query, haste)
         given = self.journal, seen, _json(slots), _json({id: _slot_of(id) for id in ids})
-        if not (rows := database.run(lambda it: it.call(GLANCE, given), writes=False)):
+        if not (rows := database.run(lambda it: it.call(GLANCE, given), writes=False, haste=haste)):
             raise NoJournal(f"there is no journal at {self.name}")
         return query(Glance(self.name, rows))
 
