@@ -31,7 +31,6 @@ _SECONDS_FOR_EACH_WAITER = 0.00005
 _RIPE_SHARE, _WAITS_KEPT = 0.8, 16
 _RIPE_SECONDS_MAX = 0.01, 0.05  # For a lone waiter, and for many. Each adds a millisecond.
 _DOUBT_SECONDS = 1
-_HASTE_SECONDS_MIN = 0.5
 _ERASURE_SECONDS_MAX = 3600
 GONE = Reply(
     "the command is no longer queued, and its reply has been pruned",
@@ -235,9 +234,8 @@ def _look(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Any]:
         ids = [id for waiter in waiters if isinstance(waiter, ForEnd) for id in waiter.ids]
         seen = waiters[0].looked_at
         seen = seen if all(waiter.looked_at == seen for waiter in waiters) else None
-        # A pooled connection may have died in silence, so leave time to ask on another.
-        haste = max(_HASTE_SECONDS_MIN, min(each.deadline - each.made_at for each in waiters) / 2)
-        last, replies, found = reader.glance(streams, ids, seen, look, haste)
+        wanted = min(each.deadline - each.made_at for each in waiters)
+        last, replies, found = reader.glance(streams, ids, seen, look, wanted)
     for waiter in waiters:
         waiter.looked_at = last
     for waiter in replies:

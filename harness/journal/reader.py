@@ -158,12 +158,12 @@ class Reader(abc.ABC):
         ids: Sequence[str],
         seen: object,
         query: Callable[["Reader"], T],
-        haste: float,
+        wanted: float,
     ) -> T:
         """`read`, for a query that asks only for these replies and the ends of this work.
 
         It asks for neither while the `revision` is `seen`. So a store can fetch all that at once.
-        If it hears nothing for `haste` seconds, it asks again on another connection.
+        The answer is `wanted` in that many seconds, though a later one is no error.
         """
         return self.read(lambda: query(self))
 

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import psycopg
@@ -142,23 +142,27 @@ class Database:
         return max(_SILENCE_SECONDS_MIN, min(self.server.lease_seconds, _SILENCE_SECONDS_AT_FIRST))
 
     def persist(
-        self, attempt: Callable[[float], T], seconds: float | None = None, haste: float = math.inf
+        self, attempt: Callable[[float], T], seconds: float | None = None, wanted: float = math.inf
     ) -> T:
         """Call `attempt(silence_seconds)` until it gets through, so it must be safe to repeat.
 
         This raises after `patience`, or `TimeoutError` after `seconds` if that comes first.
-        The first try gets no more than `haste` seconds, and leaves time for a second.
+        A pooled connection may have died in silence. So the first try gets half of `seconds`, or
+        of the time in which an answer is `wanted`, and a second is sure to follow it.
         """
         patience, silence = self.server.patience_seconds, self.first_silence_seconds
         limit = patience if seconds is None else min(seconds, patience)
-        if seconds is not None and seconds > _SILENCE_SECONDS_MIN:
-            haste = min(haste, seconds / 2)  # A pooled connection may have died in silence.
-        began, waited = time.monotonic(), 0.0
+        half = max(_SILENCE_SECONDS_MIN, wanted if seconds is None else seconds) / 2
+        began = time.monotonic()
+        if self._idle and half < min(silence, max(_SILENCE_SECONDS_MIN, limit)):
+            with suppress(Unreachable):
+                return attempt(half)
+        waited = time.monotonic() - began
         while True:
             try:
-                return attempt(min(haste, max(_SILENCE_SECONDS_MIN, min(silence, limit - waited))))
+                return attempt(max(_SILENCE_SECONDS_MIN, min(silence, limit - waited)))
             except Unreachable as error:
-                before, waited, haste = waited, time.monotonic() - began, math.inf
+                before, waited = waited, time.monotonic() - began
                 if self.server.conninfo not in self._reached:
                     raise
                 if waited >= limit:
@@ -178,7 +182,7 @@ class Database:
         seconds: float | None = None,
         *,
         writes: bool = True,
-        haste: float = math.inf,
+        wanted: float = math.inf,
     ) -> T:
         """`persist` with a connection for each try."""
 
@@ -186,7 +190,7 @@ class Database:
             with self.connection(silence_seconds, writes=writes) as connection:
                 return work(connection)
 
-        return self.persist(attempt, seconds, haste)
+        return self.persist(attempt, seconds, wanted)
 
     def read(self, sql: str, *values: Any) -> Rows:
         """`run` one query on the primary."""

@@ -84,13 +84,14 @@ class WholeReader(PostgresReader):
         ids: Sequence[str],
         seen: object,
         query: Callable[[Reader], T],
-        haste: float,
+        wanted: float,
     ) -> T:
         database, slots = self._database, {each: partitions.slot_in(each) for each in streams}
         if self._unchecked or database.format != FORMAT or None in slots.values():
-            return super().glance(streams, ids, seen, query, haste)
+            return super().glance(streams, ids, seen, query, wanted)
         given = self.journal, seen, _json(slots), _json({id: _slot_of(id) for id in ids})
-        if not (rows := database.run(lambda it: it.call(GLANCE, given), writes=False, haste=haste)):
+        rows = database.run(lambda it: it.call(GLANCE, given), writes=False, wanted=wanted)
+        if not rows:
             raise NoJournal(f"there is no journal at {self.name}")
         return query(Glance(self.name, rows))
 
