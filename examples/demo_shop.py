@@ -51,7 +51,8 @@ async def charge(ctx: Context, customer: str, cents: int) -> str:
     return await ctx.deps.take_money(customer, cents, ctx.idempotency_key)
 
 
-@charge.reconcile  # This runs when nobody knows whether a charge went through.
+# This runs when nobody knows whether a charge went through. This bank never takes a request late.
+@charge.reconcile(after=0)
 async def find_charge(ctx: Context, call: Call[str]) -> str:
     for id, customer, _, key in ctx.deps.charges():
         if key == ctx.idempotency_key:

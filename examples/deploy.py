@@ -70,7 +70,7 @@ def announce(site: Path, text: str) -> None:
         print(text, file=file)
 
 
-@announce.reconcile
+@announce.reconcile(after=0)  # A write to a file can't arrive late, so one look is enough.
 async def find_announcement(ctx: Context, call: Call[None]) -> None:
     file = call.args["site"] / "announcements.txt"
     if not (file.exists() and call.args["text"] in file.read_text().splitlines()):

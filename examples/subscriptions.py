@@ -103,7 +103,7 @@ async def charge(ctx: Context, customer: str, cents: int) -> None:
     ctx.deps.charge(Charge(key=key, customer=customer, cents=cents, day=day))
 
 
-@charge.reconcile
+@charge.reconcile(after=0)  # This bank is a file, so no charge can still be on its way.
 async def find_charge(ctx: Context, call: Call[None]) -> None:
     """After a crash in mid-charge, ask the bank. If it has none, the call is made again."""
     if all(each.key != ctx.idempotency_key for each in ctx.deps.charges()):

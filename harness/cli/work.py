@@ -150,6 +150,8 @@ def _reason(record: Record) -> str:
         return "; ".join(filter(None, (settled, record.ending.message, cleanup)))
     if (doubt := record.doubt) is not None:
         tries = doubt.problem and f"; try {doubt.tries} failed with {doubt.problem}"
+        if doubt.absent and not tries:
+            tries = "; no effect so far, but its request may be on its way, so it looks again"
         return f"in doubt, and being reconciled ({doubt.ending.message}){tries}"
     if record.abort_reason is not None:
         return f"being aborted, with the reason {record.abort_reason}"

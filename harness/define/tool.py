@@ -49,7 +49,7 @@ class Reconciler:
     """What `@tool.reconcile` declared."""
 
     fn: Callable[[Context, Call[Any]], Any]
-    after_seconds: float
+    after_seconds: float | None
     retry: Retry
     timeout: float | None
 
@@ -163,27 +163,30 @@ class Tool(Definition, Generic[P, T_co]):
     def reconcile(self, find: Find, /) -> Find: ...
     @overload
     def reconcile(
-        self, /, *, after: Duration = ..., retry: Retry = ..., timeout: Duration | None = ...
+        self, /, *, after: Duration | None = ..., retry: Retry = ..., timeout: Duration | None = ...
     ) -> Callable[[Find], Find]: ...
     def reconcile(
         self,
         find: Any = None,
         /,
         *,
-        after: Duration = 0,
+        after: Duration | None = None,
         retry: Retry = _RECONCILE_RETRY,
         timeout: Duration | None = 60,
     ) -> Any:
         """Add `async def find(ctx, call)`, which settles a call that is in doubt.
 
-        It returns the call's result, or raises `NoEffect`. It first runs `after` the doubt arose,
-        and follows `retry` if it raises anything else or takes longer than `timeout`.
+        It returns the call's result, or raises `NoEffect`, and follows `retry` if it raises
+        anything else or takes longer than `timeout`. It runs at once, and if it finds no effect,
+        again 30 seconds later, as the request may have been on its way. With `after`, it first
+        runs that long after the doubt arose, and its first answer counts.
         """
         subject = f"`reconcile` of {self.name}"
         self._require_unsafe("`reconcile`")
         if not isinstance(retry, Retry):
             raise DefinitionError(f"`retry` of {subject} must be a Retry(attempts)")
-        options = seconds_of(after, f"`after` of {subject}"), retry, timeout_of(timeout, subject)
+        after_seconds = None if after is None else seconds_of(after, f"`after` of {subject}")
+        options = after_seconds, retry, timeout_of(timeout, subject)
 
         def declare(find: Any) -> Any:
             check_async(find, subject, "ctx, call", or_plain=self.in_thread)

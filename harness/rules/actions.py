@@ -148,7 +148,7 @@ def _winding_up(record: Record, facts: Facts) -> Action:
 
 def _in_doubt(record: Record, pending: Doubt, tool: Tool[..., object]) -> Action:
     reconciler = tool.reconciler
-    if reconciler and pending.tries < reconciler.retry.attempts and not pending.by_hand:
+    if reconciler and pending.failures < reconciler.retry.attempts and not pending.by_hand:
         if not pending.delayed or record.blocked is not None:
             return "delay"
         return "reconcile" if record.wait is None else "wait"

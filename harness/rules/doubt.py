@@ -8,7 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from harness.define.definition import Definition
-from harness.define.policies import Retry
+from harness.define.policies import Retry, until_ms_of
 from harness.rules import transitions
 from harness.rules.failures import failure
 from harness.rules.records import NULL, Doubt, Ending, Record, Wait
@@ -28,6 +28,7 @@ _RETRIED = failure(
 )
 _POSITION = re.compile(r"[/.]\d+$")
 _TIMEOUTS_MAX = 3
+IN_FLIGHT_SECONDS = 30  # How long a request may still be on its way, if its tool doesn't say.
 RECONCILE_FAILED = "(and `reconcile` failed with"
 _NO_MORE_TRIES = 2**30
 Sequel = Literal["fail", "retry", "repeat"]
@@ -111,10 +112,21 @@ def arise(record: Record, ending: Ending) -> Record:
     return replace(record, doubt=Doubt(ending), effect="possible", replay=None, crashes=0)
 
 
-def delay(record: Record, doubt: Doubt, until_ms: int | None) -> Record:
-    """Set the pause before the first `reconcile`, if there is one."""
-    wait = None if until_ms is None else Wait(until_ms)
+def delay(record: Record, doubt: Doubt, after_seconds: float | None, now_ms: int) -> Record:
+    """Set the pause before `reconcile` looks, if there is one."""
+    seconds = IN_FLIGHT_SECONDS if after_seconds is None and doubt.absent else after_seconds
+    wait = Wait(until_ms_of(seconds, now_ms)) if seconds else None
     return replace(transitions.unblock(record), doubt=replace(doubt, delayed=True), wait=wait)
+
+
+def is_too_soon(doubt: Doubt, after_seconds: float | None) -> bool:
+    """Whether a look that has found no effect may have overtaken the call's request."""
+    return after_seconds is None and not doubt.absent
+
+
+def look_later(record: Record, doubt: Doubt) -> Record:
+    """Have `reconcile` look once more, after a pause. That doesn't use up one of its tries."""
+    return tried(record, replace(doubt, absent=True, delayed=False))
 
 
 def tried(
@@ -129,7 +141,7 @@ def tried(
 
 def look_again(record: Record, doubt: Doubt) -> Record:
     """Give the `reconcile` of a held call all its tries again."""
-    doubt = replace(doubt, tries=0, problem="")
+    doubt = replace(doubt, tries=int(doubt.absent), problem="")
     return replace(transitions.unblock(record), doubt=doubt, round=record.round + 1)
 
 

@@ -97,9 +97,15 @@ class Doubt(Struct, frozen=True, omit_defaults=True, gc=False):
 
     ending: Ending  # How the call fails if that is never known.
     delayed: bool = False  # Whether the pause before the first `reconcile` has been set.
+    absent: bool = False  # A first look has found no effect, and a second is to confirm that.
     tries: int = 0
     problem: str = ""  # What went wrong with the last try.
     by_hand: bool = False  # Only a person can tell, so it is held whatever its tool says.
+
+    @property
+    def failures(self) -> int:
+        """The tries of `reconcile` that have given no answer."""
+        return self.tries - self.absent
 
 
 class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc=False):

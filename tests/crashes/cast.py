@@ -442,7 +442,7 @@ def declare(kind):
             describe.on_abort(tool_handler)
         if "find" in options:
             find = look_up if describe.in_thread else reconcile
-            describe.reconcile(after=SECONDS[0] * (len(options) % 2))(find)
+            describe.reconcile(after=(0, SECONDS[0], None)[len(options) % 3])(find)
     if "lifespan" in options:
 
         @extension.lifespan

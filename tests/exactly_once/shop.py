@@ -44,7 +44,7 @@ def payments(find_charges=True, pause=0.0, reply_pause=None, **options):
         raise NoEffect("the bank has no such charge")
 
     if find_charges:
-        charge.reconcile(retry=Retry(3, delay=0.001))(find)
+        charge.reconcile(after=0, retry=Retry(3, delay=0.001))(find)
 
     @ext.tool(replay="safe")
     async def pay_for(ctx: Context, order: str, items: list[str]) -> Receipts:

@@ -119,7 +119,7 @@ async def test_an_abort_leaves_doubt_only_once_the_body_has_begun(opened, ext, l
 
 @pytest.mark.parametrize(("how", "beginnings"), [("hangs", 1), ("hangs before", 2)])
 async def test_after_a_restart_a_call_is_found_or_made_again_with_its_key(
-    ending, opened, ext, log, how, beginnings
+    ending, opened, ext, log, autojump_clock, how, beginnings
 ):
     bank = Bank(ext, log)
     bank.plan = [how]
@@ -151,6 +151,50 @@ async def test_a_body_that_raised_with_no_effect_fails_or_follows_its_retry(
         outcome = await (await h.start(bank.work)).outcome()
     expected = ("ch_1", None) if retry else (None, "TimeoutError")
     assert (outcome.value, outcome.exception, outcome.in_doubt) == (*expected, False)
+
+
+@pytest.mark.parametrize("how", ["raises", "hangs", "is aborted", "is cut off"])
+@pytest.mark.parametrize("tries", [1, 10])
+async def test_a_request_that_arrives_after_the_first_look_is_found_by_the_second(
+    ending, opened, ext, log, autojump_clock, how, tries
+):
+    bank = Bank(ext, log, timeout=10, reconcile={"retry": Retry(tries)})
+    bank.plan = ["raises before" if how == "raises" else "hangs before"]
+    async with ending(ext) as h:
+        await h.start(bank.work, id="c")
+        await anyio.sleep(1)
+        if how == "is aborted":
+            await h.abort("c")
+        await anyio.sleep(0 if how == "is cut off" else 10)
+    async with opened(ext) as h:
+        await anyio.sleep(10)
+        assert len(asked(log)) == 1
+        bank.charges[bank.keys[0]] = "ch_late"
+        assert await h.call(bank.work, id="c") == "ch_late"
+    first, second = asked(log)
+    assert (second - first, len(bank.keys)) == (30, 1)
+
+
+@pytest.mark.parametrize(("after", "looks"), [(None, [10, 40]), (0, [10]), (5, [15])])
+async def test_one_look_is_enough_once_the_tool_has_said_how_long_to_wait(
+    opened, ext, log, autojump_clock, after, looks
+):
+    bank = Bank(ext, log, timeout=10, reconcile={"after": after})
+    bank.plan = ["hangs before"]
+    async with opened(ext) as h:
+        assert await h.call(bank.work) == "ch_1"
+    assert (asked(log), len(bank.keys)) == (looks, 2)
+
+
+async def test_a_second_look_that_never_works_leaves_the_doubt(opened, ext, log, autojump_clock):
+    bank = Bank(ext, log, reconcile={"retry": Retry(2)})
+    bank.plan = ["raises before"]
+    async with opened(ext) as h:
+        handle = await h.start(bank.work)
+        await anyio.sleep(1)
+        bank.down = 99
+        assert (await handle.outcome()).in_doubt
+    assert asked(log) == [0, 30, 31]
 
 
 async def test_repeats_are_bounded(opened, ext, log, autojump_clock):
@@ -185,7 +229,9 @@ async def test_a_reconcile_that_never_works_leaves_the_doubt(opened, ext, log, a
 
 @pytest.mark.parametrize("has_handler", [False, True])
 @pytest.mark.parametrize("how", ["hangs", "hangs before"])
-async def test_after_an_abort_it_only_records_what_happened(opened, ext, log, how, has_handler):
+async def test_after_an_abort_it_only_records_what_happened(
+    opened, ext, log, autojump_clock, how, has_handler
+):
     bank, seen = Bank(ext, log), []
     bank.plan = [how]
     if has_handler:
@@ -235,7 +281,7 @@ async def test_a_call_that_begins_again_keeps_what_it_had_done(ending, opened, e
         await ctx.call(quote())
         await ctx.call(reserve())
 
-    @book.reconcile
+    @book.reconcile(after=0)
     async def find(ctx, call):
         raise NoEffect
 
@@ -558,7 +604,7 @@ async def test_a_def_tools_reconcile_and_handler_run_in_threads(opened, ext, log
     def write() -> str:
         raise ConnectionError
 
-    @write.reconcile
+    @write.reconcile(after=0)
     def find(ctx, call):
         row = ctx.call_blocking(note("looked"))
         if not found:

@@ -289,7 +289,7 @@ async def test_calls_in_doubt_begin_again_without_each_looking_at_all_the_others
             raise OSError
         return n
 
-    @pay.reconcile
+    @pay.reconcile(after=0)
     async def find(ctx, call):
         raise NoEffect
 

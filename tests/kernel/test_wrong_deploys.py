@@ -135,7 +135,7 @@ def test_work_on_the_wrong_event_loop_waits_for_the_right_one(location, ext, log
         await asyncio.sleep(0.001)
         log.append("charge")
 
-    @charge.reconcile
+    @charge.reconcile(after=0)
     async def find(ctx, call):
         raise NoEffect
 

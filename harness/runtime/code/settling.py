@@ -52,11 +52,16 @@ class Reconciliation(Body):
                     took_effect(services, node, ending.value, tool, self.entries)
                 return
         if self.said_no_effect(error):
-            if not self._hands_over(None):
+            if self._hands_over(None):
+                return
+            if doubt.is_too_soon(self._doubt, self._reconciler.after_seconds):
+                why = f"reconcile: no effect so far; it looks again in {doubt.IN_FLIGHT_SECONDS} s"
+                services.table.save(node, doubt.look_later(node.record, self._doubt), "retry", why)
+            else:
                 self._note()
                 had_no_effect(services, node, tool)
             return
-        retry, tries = self._reconciler.retry, self._doubt.tries + 1
+        retry, tries = self._reconciler.retry, self._doubt.failures + 1
         hopeful = not retry.on or error is None or failures.deserves_retry(error, retry)
         until_ms = until_ms_of(retry.pause_seconds(tries), services.now_ms())
         again = hopeful and tries < retry.attempts

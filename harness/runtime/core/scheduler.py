@@ -10,7 +10,6 @@ from msgspec import Raw
 from harness.define.definition import Definition
 from harness.define.errors import BadValue
 from harness.define.handle import Host
-from harness.define.policies import until_ms_of
 from harness.define.registry import Registry
 from harness.define.tool import Tool
 from harness.rules import doubt, loading, transitions
@@ -157,8 +156,7 @@ class Scheduler:
             case "delay":
                 reconciler = cast("Tool[..., Any]", node.definition).reconciler
                 seconds = reconciler.after_seconds if reconciler else 0
-                until_ms = until_ms_of(seconds, self.now_ms()) if seconds else None
-                self._table.save(node, doubt.delay(record, _doubt(record), until_ms))
+                self._table.save(node, doubt.delay(record, _doubt(record), seconds, self.now_ms()))
                 return True
             case "reconcile":
                 if self._admission.admit_lookup(node, _loaded(node)):
