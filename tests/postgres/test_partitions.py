@@ -1,9 +1,11 @@
 """A journal with partitions, as its clients and its running code see it."""
 
 import contextlib
+import threading
 import uuid
 
 import anyio
+import psycopg
 import pytest
 
 from harness import (
@@ -23,7 +25,7 @@ from harness import (
 )
 from harness.agent import conversation, list_conversations
 from harness.extend import escape
-from harness.journal import open_inbox, open_reader, partitions, withdraw_command
+from harness.journal import move_journal, open_inbox, open_reader, partitions, withdraw_command
 from harness_ext.postgres import Worker, delete_journal, journals
 from harness_ext.postgres.store import PostgresStore
 from harness_ext.postgres.tenure import Tenure
@@ -343,3 +345,23 @@ async def test_a_name_that_no_store_holds_finds_nothing_and_fails_no_other_wait(
         assert await client.call(place(), id=id_in(1)) == 1
         assert await client.list(name=odd) == []
         group.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("change", ["delete", "mark_moved"])
+def test_a_change_to_all_partitions_reaches_those_whose_leases_are_being_renewed(
+    database, monkeypatch, change
+):
+    url, unpatched = f"{database}?journal=j&partitions=4", getattr(PostgresStore, change)
+    with connect(url) as client:
+        client.start(Call("place"), id=THERE)
+
+    def beside_a_renewal(*given):
+        with psycopg.connect(database) as renewal:
+            renewal.execute("UPDATE harness.journals SET lease_until = lease_until")
+            (later := threading.Timer(0.2, renewal.commit)).start()
+            unpatched(*given)
+            later.join()
+
+    monkeypatch.setattr(PostgresStore, change, beside_a_renewal)
+    delete_journal(url) if change == "delete" else move_journal(url, f"{database}?journal=k")
+    assert execute(url, "SELECT id FROM harness.journals WHERE id <= 4 AND move IS NULL") == []

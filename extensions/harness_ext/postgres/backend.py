@@ -18,11 +18,11 @@ from harness_ext.postgres.store import PostgresStore
 from harness_ext.postgres.whole import WholeReader
 
 _ASK_FOR = """UPDATE harness.journals SET heir = {1}, heir_until = now() + {2} * interval '1 s'
-    WHERE id = ANY (ARRAY(SELECT id FROM harness.journals WHERE id IN (
+    WHERE id = ANY (ARRAY(SELECT id FROM harness.journals WHERE id = ANY (ARRAY(
         SELECT id FROM harness.parts_of((SELECT id FROM harness.journals WHERE name = {0}))
-    ) FOR UPDATE SKIP LOCKED))"""
+    )) FOR UPDATE SKIP LOCKED))"""
 _STILL_MINE = """SELECT count(*) FROM (SELECT FROM harness.journals WHERE owner = {1}
-    AND parts = {2} AND id IN (SELECT id FROM harness.parts_of({0})) FOR UPDATE) mine"""
+    AND parts = {2} AND id = ANY (ARRAY(SELECT id FROM harness.parts_of({0}))) FOR UPDATE) mine"""
 
 
 @contextmanager

@@ -32,11 +32,11 @@ _ASK_FOR = f"""{_UNSYNCED}
 UPDATE harness.journals SET due_at = least(due_at, now()), heir = {{0}},
     heir_until = now() + interval '1 s'
 WHERE owner IS NULL AND (heir IS NULL OR heir_until <= now()) AND id = ANY (ARRAY(
-    SELECT id FROM harness.journals WHERE id IN (
+    SELECT id FROM harness.journals WHERE id = ANY (ARRAY(
         SELECT id FROM harness.parts_of((SELECT id FROM harness.journals WHERE name = {{1}}))
         WHERE owner IS NULL
             AND part IN (SELECT harness.slot(key) % parts FROM unnest({{2}}::text[]) key)
-    ) FOR UPDATE SKIP LOCKED))"""
+    )) FOR UPDATE SKIP LOCKED))"""
 _PROMISED = """SELECT id FROM harness.journals
     WHERE id = ANY ({1}::bigint[]) AND heir != {0} AND heir_until > now()"""
 

@@ -15,7 +15,8 @@ _BEGIN = f"""
 INSERT INTO harness.journals (name) VALUES ({{0}}) ON CONFLICT DO NOTHING;
 SELECT harness.close_inbox(id) FROM harness.journals WHERE name = {{0}};
 UPDATE harness.journals j SET epoch = epoch + 1, commits = 0, owner = NULL, format = {FORMAT}
-WHERE id IN (SELECT id FROM harness.parts_of((SELECT id FROM harness.journals WHERE name = {{0}})))
+WHERE id = ANY (ARRAY(
+        SELECT id FROM harness.parts_of((SELECT id FROM harness.journals WHERE name = {{0}}))))
     AND move IS NULL AND (owner IS NULL OR lease_until <= now())
     AND NOT EXISTS (SELECT FROM harness.events WHERE journal = j.id)
     AND NOT EXISTS (SELECT FROM harness.tasks WHERE journal = j.id)

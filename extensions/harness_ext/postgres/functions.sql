@@ -2,6 +2,8 @@
 -- Those that are called with no setting ahead of them have a `lock_timeout`, since a session that
 -- waits for a lock doesn't notice that its client has given up.
 
+-- To change or lock these rows, collect their ids in an ARRAY first. Joined with a UNION, a row that
+-- another transaction has just changed, as by renewing its lease, can fail its recheck and be skipped.
 CREATE OR REPLACE FUNCTION harness.parts_of(bigint) RETURNS SETOF harness.journals STABLE
 LANGUAGE sql AS $$
     SELECT * FROM harness.journals WHERE id = $1 UNION ALL

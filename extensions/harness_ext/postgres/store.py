@@ -31,7 +31,7 @@ SELECT number, command FROM harness.journals j LEFT JOIN LATERAL (
 ) oldest ON ahead < {Store.COMMAND_BYTES_AT_ONCE} WHERE {_MINE} ORDER BY number
 """
 # These two are for the first partition's store, while this process has them all.
-_ALL_MINE = f"""id IN (SELECT id FROM harness.parts_of({{0}}))
+_ALL_MINE = f"""id = ANY (ARRAY(SELECT id FROM harness.parts_of({{0}})))
     AND EXISTS (SELECT FROM harness.journals WHERE {_MINE})"""
 _MOVE = f"""SELECT harness.close_inbox({{0}});
     UPDATE harness.journals SET move = {{2}} WHERE {_ALL_MINE} RETURNING true"""
