@@ -72,12 +72,12 @@ class Schedule:
         except (BadValue, DefinitionError) as error:
             raise DefinitionError(f"the schedule {name!r}: {error}") from None
 
-    def work_at(self, at_ms: int) -> Work[Any]:
-        """The work of the firing at this time."""
+    def work_at(self, at_ms: int, zone: str | None = None) -> Work[Any]:
+        """The work of the firing at this time, which was due in `zone` if not in its own."""
         work = self.work
         if isinstance(work, Call | Task):
             return work
-        at = self.settings.timetable.moment(at_ms)
+        at = Timetable(zone=zone or self.settings.timetable.zone).moment(at_ms)
         # A time in a named zone can't be stored, so it couldn't be the work's argument.
         return work(at.astimezone(timezone(at.utcoffset() or timedelta())))
 

@@ -26,6 +26,16 @@ class Timetable(Struct, frozen=True, omit_defaults=True, gc=False):
         """A time, in this timetable's zone."""
         return (_EPOCH + timedelta(milliseconds=at_ms)).astimezone(_zone(self.zone))
 
+    def lag_behind(self, old: "Timetable", at_ms: int) -> int:
+        """How far its clock is behind that of one with the same fixed times of day, or else 0."""
+        if self.cron != old.cron or any(each[0] == "*" for each in self.cron.split()[:2]):
+            return 0
+        try:
+            then, now = (each.moment(at_ms).replace(tzinfo=None) for each in (old, self))
+        except DefinitionError:  # The change may be from a zone that this machine lacks.
+            return 0
+        return (then - now) // timedelta(milliseconds=1)
+
     def after(self, at_ms: int) -> Iterator[int]:
         """Its times that are later than this one, in order."""
         if self.every_ms:

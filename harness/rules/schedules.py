@@ -59,6 +59,7 @@ class ScheduleState(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=
     by_hand: bool = False  # Whether a host ordered that.
     owed: tuple[int, ...] = ()  # The times that wait for it to end...
     ordered: tuple[int, ...] = ()  # ...and after them, those of backfills.
+    zones: dict[int, str] = {}  # Of those that have waited since before a change of the zone.
     skipped: int = 0
     triggers: int = 0
     looks: tuple[int, ...] = ()
@@ -136,7 +137,15 @@ def change(
         until_now = replace(changed, settings=replace(settings, timetable=state.settings.timetable))
         with suppress(DefinitionError):  # The change may be from a zone that this machine lacks.
             changed = replace(changed, owed=look(until_now, False, now_ms).owed)
-    return _from(changed, now_ms)
+    old, new = state.settings.timetable, settings.timetable
+    waiting = (*changed.owed, *changed.ordered) if old.zone != new.zone or state.zones else ()
+    changed = replace(changed, zones={at: state.zones.get(at, old.zone) for at in waiting})
+    # If only the zone has changed, each local time fires once, as when the clocks change.
+    lag_ms = 0 if state.paused else new.lag_behind(old, now_ms)
+    for at_ms in new.between(now_ms, now_ms + lag_ms):
+        if not _stretch_of(changed, at_ms):
+            changed = replace(changed, fired=_with_fired(changed, at_ms, now_ms))
+    return _from(changed, now_ms + min(0, lag_ms))
 
 
 def undeclare(state: ScheduleState) -> ScheduleState:
@@ -223,6 +232,7 @@ def fire(state: ScheduleState, at_ms: int, now_ms: int) -> ScheduleState:
         by_hand=at_ms not in state.owed,
         owed=tuple(each for each in state.owed if each != at_ms),
         ordered=tuple(each for each in state.ordered if each != at_ms),
+        zones={each: zone for each, zone in state.zones.items() if each != at_ms},
         fired=state.fired if _stretch_of(state, at_ms) else _with_fired(state, at_ms, now_ms),
     )
 
@@ -268,8 +278,8 @@ def backfill(state: ScheduleState, times: list[int], repeat_pruned: bool) -> Sch
     if pruned:
         raise BadValue(
             f"{state.name!r} may have fired for {len(pruned):,} of these times, from "
-            f"{stamp(pruned[0])} to {stamp(pruned[-1])}, whose records have been pruned: leave "
-            "those out, or order them again with `repeat_pruned`"
+            f"{stamp(pruned[0])} to {stamp(pruned[-1])}, whose records have been pruned or are "
+            "from an earlier timetable: leave those out, or order them again with `repeat_pruned`"
         )
     return replace(state, ordered=tuple(sorted({*state.ordered, *times})))
 

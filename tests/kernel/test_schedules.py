@@ -327,6 +327,37 @@ async def test_changed_times_lose_no_firing_that_was_queued_or_missed(
     assert log == ["01-01T06:00", "01-01T06:00", "01-02T06:00", "01-03T06:00", "01-04T02:00"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "down"),
+    [
+        ("UTC", "America/New_York", ("01-31T23:55", "02-01T00:05")),
+        ("UTC", "America/New_York", ("01-31T12:00", "01-31T12:05")),
+        ("America/New_York", "UTC", ("02-01T02:00", "02-01T02:05")),
+        ("UTC", "Asia/Tokyo", ("01-31T12:00", "03-01T00:05")),
+    ],
+)
+async def test_a_change_of_zone_bills_each_month_once(
+    opened, log, wall, autojump_clock, old, new, down
+):
+    def release(zone):
+        ext = Extension("app")
+
+        @ext.tool
+        async def bill(day: str) -> None:
+            log.append(day)
+
+        options = {"cron": "0 0 1 * *", "zone": zone, "overlap": "queue", "catch_up": 12}
+        ext.add(Schedule("job", lambda at: bill(f"{at:%m-%d}"), **options))
+        return ext
+
+    wall.set(f"2030-{down[0]}")
+    async with opened(release(old), clock=wall):
+        wall.set(f"2030-{down[1]}")
+    async with opened(release(new), clock=wall):
+        await anyio.sleep(utc("2030-04-02T00:00").timestamp() - wall())
+    assert log == ["02-01", "03-01", "04-01"]
+
+
 async def test_the_time_of_a_firing_can_be_its_argument(opened, ext, log, wall, autojump_clock):
     @ext.tool
     async def bill(at: datetime) -> None:

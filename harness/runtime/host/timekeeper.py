@@ -245,8 +245,8 @@ class Timekeeper:
                 self._await_end(state.name, str(state.last))
                 break
             vouched = 0 if schedules.is_suspect(state, at_ms) else self._runner.restoration.seq
-            state = schedules.fire(state, at_ms, now_ms)
-            self._start(state, str(state.last), at_ms, vouched)
+            before, state = state, schedules.fire(state, at_ms, now_ms)
+            self._start(before, str(state.last), at_ms, vouched)
         return state
 
     def _is_held_up(self, state: ScheduleState) -> bool:
@@ -282,7 +282,8 @@ class Timekeeper:
         if (work := state.work) is not None:
             return orders.as_stored(work.name, work.input, work.version, registry.definitions)
         try:
-            return self._runner.services.describe(registry.schedules[state.name].work_at(at_ms))
+            work_now = registry.schedules[state.name].work_at(at_ms, state.zones.get(at_ms))
+            return self._runner.services.describe(work_now)
         except JournalError:
             raise
         except Exception as error:
