@@ -16,7 +16,7 @@ from harness.cli.work import SCAN_RECORDS_MAX
 from harness.define.errors import HarnessError
 from harness.journal import Reader, Record
 from harness.rules import keys
-from harness.rules.doubt import RECONCILE_FAILED, is_of_restore
+from harness.rules.doubt import KEY_IN_DOUBT, RECONCILE_FAILED, is_of_restore
 from harness.rules.failures import WRONG_LOOP
 from harness.rules.records import Asked, Blocker
 from harness.rules.retries import Consent, plan_retry
@@ -94,6 +94,10 @@ def for_block(reader: Reader, record: Record, blocker: Blocker) -> list[Step]:
             return [Step("deploy the code that it needs, and check that first", check), give_up]
         case "rerun" if (record.blocked or "").startswith(WRONG_LOOP):
             return [Step("start the runner again on its earlier event loop"), give_up]
+        case "rerun" if KEY_IN_DOUBT in (record.blocked or ""):
+            when = "only if the original did the same work in each position, or none"
+            go_on = command("retry", journal, record.root, "--ignore-unaccounted")
+            return [Step(when, go_on), give_up]
         case "rerun":
             calls = command("inspect", journal, id)
             return [Step("deploy code that makes the calls that are stored", calls), give_up]

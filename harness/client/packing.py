@@ -18,6 +18,7 @@ from harness.define.task import Task, definition_of
 from harness.define.tool import Call, Work
 from harness.define.values import codec_of
 from harness.rules import commands, keys, orders, partitions
+from harness.runtime.code.origins import origin_of
 
 Target = str | Handle[Any]
 _NO_TERMS = orders.Terms()
@@ -90,7 +91,9 @@ class Packing:
         meta = orders.pack_metadata(metadata, bytes_max)
         when = terms.timeout_ms, sent_ms, terms.priority, terms.at_ms
         uid = partitions.tagged(new_uid(), keys.escape(id)) if self._on_server else new_uid()
-        return commands.Start(uid, id, name, input, meta, version, *when)
+        return commands.Start(
+            uid, id, name, input, meta, version, *when, *origin_of(id, name, input)
+        )
 
     def _new_id(self, work: object) -> str:
         """On a server, whose journals can be divided, a run has its conversation's key."""

@@ -46,8 +46,7 @@ class Start(_Command, frozen=True):
     sent_ms: int = 0
     priority: int | None = None
     at_ms: int | None = None
-    # From code in another partition: what makes its idempotency keys, and whether that code's work
-    # is from a backup.
+    # From running code: what makes its idempotency keys, and whether that code is from a backup.
     seed: str | None = None
     suspect: bool = False
 

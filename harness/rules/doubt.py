@@ -1,7 +1,7 @@
 """What becomes of an unsafe call that began and didn't complete."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from msgspec import Raw
@@ -25,6 +25,10 @@ _RESTORED = failure(
 _RETRIED = failure(
     "interrupted",
     "its run is a retry that Harness 0.1 began, and the run before it may have made this call",
+)
+KEY_IN_DOUBT = (
+    "this journal is a restored backup, and the work has no `key=` all the way up, so the original "
+    "may have done other work under its idempotency key"
 )
 _POSITION = re.compile(r"[/.]\d+$")
 _TIMEOUTS_MAX = 3
@@ -85,6 +89,21 @@ def is_known_by_key(line: Iterable[Record], restored_seq: int) -> bool:
     """
     return not any(
         each.seq > restored_seq and each.parent and _POSITION.search(each.id) for each in line
+    )
+
+
+def may_use_key(line: Collection[Record], restored_seq: int) -> bool:
+    """Whether safe code may have its idempotency key, given its record and those above."""
+    trusted = any(each.replay == "safe" and each.suspected == restored_seq for each in line)
+    return trusted or is_known_by_key(line, restored_seq)
+
+
+def trust_keys(record: Record, restored_seq: int) -> Record:
+    """An operator says that the original did no other work under the keys of this safe code."""
+    return (
+        replace(record, suspected=restored_seq)
+        if record.replay == "safe"
+        else transitions.note(record)
     )
 
 

@@ -144,18 +144,25 @@ def is_open_matter(record: Record) -> bool:
     return awaits_person or record.unaccounted or record.redo is not None
 
 
-def holds_back(record: Record, root: Record) -> bool:
+def is_failed_run(record: Record) -> bool:
+    """Whether some work has failed with no owner to handle that: a root, or background work."""
+    return record.owner is None and record.status != "completed"
+
+
+def holds_back(record: Record, failed_runs: Collection[str]) -> bool:
     """Whether a record keeps its finished tree, as the only trace of what a failure may have done.
 
     Without it, whoever saw the run fail could start it again, and so repeat the call unawares.
     And what a handler has failed to undo, such as a charge, is still owed.
     """
-    return record.cleanup_error is not None or (record.in_doubt and root.status != "completed")
+    if record.in_doubt and any(id in failed_runs for id in (record.id, *keys.above(record.id))):
+        return True
+    return record.cleanup_error is not None
 
 
 def loss_of(record: Record) -> Forgot:
     """What its owner must remember of a record that goes, so that a retry stays as careful."""
-    if record.effect != "none" or record.forgot in ("effects", "needed"):
+    if record.effect != "none" or record.used_key or record.forgot in ("effects", "needed"):
         return "effects"
     return "work"
 

@@ -13,6 +13,7 @@ from harness.define.steps import JoinPolicy
 
 NULL = Raw(b"null")
 NEVER_MS = 2**62
+SEVERAL = "*"
 
 # Only the first two have code of their own. Being records gives the rest keys, replay and abort.
 Kind = Literal["task", "tool", "sleep", "receive", "question", "memo", "send", "request"]
@@ -164,10 +165,12 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
     streams: tuple[str, ...] = ()  # The streams that are pruned with it.
     # For the first streams with live entries: the code's key space, the name, the `seq` before.
     published: tuple[tuple[str, str, int], ...] = ()
+    heard: str = ""  # The child of this visit whose failure some code has read, or `SEVERAL`.
     mapped: int = 0  # How many works of `ctx.map` its latest code has seen end.
 
     # What is known of its effect.
     effect: Effect = "none"
+    used_key: bool = False  # Safe code has read its idempotency key, and may have acted under it.
     settles: bool = False  # Whether it began as a tool that reconciles or holds.
     doubt: Doubt | None = None
     repeats: int = 0  # How often it has begun again because no effect was found.

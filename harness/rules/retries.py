@@ -73,7 +73,7 @@ class _Tree:
 
     def acted(self, record: Record) -> bool:
         """Whether it has had an effect, or may have, or may yet as background work."""
-        if record.ended_ms is None or record.forgot in ("effects", "needed"):
+        if record.ended_ms is None or record.used_key or record.forgot in ("effects", "needed"):
             return True
         return self.effect_of(record) in ("possible", "certain")
 
@@ -150,7 +150,8 @@ class _Tree:
                 marked += planned if planned[0] != child else planned[1:]
         # A failure that doesn't come again won't cancel the same waits.
         lost = tuple(each for each in record.lost if each[1] not in again)
-        return [replace(record, reopens=tuple(reopens), lost=lost), *marked]
+        heard = "" if record.heard in again else record.heard
+        return [replace(record, reopens=tuple(reopens), lost=lost, heard=heard), *marked]
 
     def _acted_in(self, child: Record, marked: Record) -> bool:
         below = (each for each in self.within(child) if each is not child)
@@ -181,6 +182,7 @@ class _Tree:
         if causes & joined:
             causes |= {c.id for c in children if c.id in joined and not _was_called_off(c)}
         last_start = max((child.seq for child in children if child.kind != "request"), default=0)
+        went_on = bool(record.lost) or record.heard not in ("", *causes)
 
         def is_redone(child: Record) -> bool:
             current = child.owner_visit == record.visit
@@ -189,7 +191,8 @@ class _Tree:
             if child.redo is not None:  # An earlier retry went on without it.
                 return False
             seen = child.has_code and (current or child.id in joined) and not _was_called_off(child)
-            return child.swept or (seen and child.end_seq > last_start)
+            unheard = current and not went_on and child.effect != "unrecorded"
+            return child.swept or (seen and (unheard or child.end_seq > last_start))
 
         return {
             child.id
@@ -296,7 +299,7 @@ def reopen(record: Record, now_ms: int) -> Record:
 _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
     *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
-    *("suspected", "concurrent"),
+    *("suspected", "concurrent", "heard", "used_key"),
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
     *("background", "accounting", "published", "retry_of", "place", "forgot", "apart"),
 )
@@ -307,7 +310,8 @@ _CHECKPOINT = (
 
 
 def _start_over(opened: Record, old: Record) -> Record:
-    return replace(opened, wait=None, state=NULL, lost=(), visit=old.visit + 1, era=old.visit + 1)
+    opened = replace(opened, wait=None, state=NULL, lost=(), heard="", used_key=False)
+    return replace(opened, visit=old.visit + 1, era=old.visit + 1)
 
 
 def supersede(old: Record, new: Record) -> Record:
@@ -344,7 +348,7 @@ def nested_effects(top: Record, below: list[Record]) -> dict[Twin, str]:
     """
     known, found = {each.id: each for each in (top, *below)}, dict[Twin, str]()
     for call in below if not top.repeats else ():  # A repeat has the code that it had.
-        if call.effect != "certain" or call.space != "body":
+        if not (call.effect == "certain" or call.used_key) or call.space != "body":
             continue
         for outer in filter(None, map(known.get, keys.above(call.id))):
             owner = known.get(outer.parent or "")

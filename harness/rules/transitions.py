@@ -10,7 +10,7 @@ from harness.define.definition import Definition
 from harness.define.large import Large
 from harness.define.outcome import Code, Reason
 from harness.define.task import TaskDefinition
-from harness.rules.records import NULL, Blocker, Effect, Ending, Record, Wait
+from harness.rules.records import NULL, SEVERAL, Blocker, Effect, Ending, Record, Wait
 
 _ABORT_MESSAGES: dict[Reason, str] = {
     "requested": "an abort was requested",
@@ -121,6 +121,17 @@ def count_mapped(record: Record, done: int) -> Record:
     return replace(record, mapped=done)
 
 
+def hear(record: Record, id: str) -> Record:
+    """Code may go on from the failure of this child, so a retry can't simply run them all again."""
+    heard = SEVERAL if record.heard not in ("", id) else id
+    return record if heard == record.heard else replace(record, heard=heard)
+
+
+def use_key(record: Record, used: bool) -> Record:
+    """Set whether safe code may have had an effect that only its idempotency key keeps single."""
+    return replace(record, used_key=used)
+
+
 def wait_concurrently(record: Record) -> Record:
     """Its code waits in several tasks, so a rerun must see their ends in the same order."""
     return replace(record, concurrent=True)
@@ -151,8 +162,9 @@ def checkpoint(
         or record.concurrent
         or record.published
         or record.mapped
+        or record.heard
     ):
-        record = replace(record, lost=(), concurrent=False, published=(), mapped=0)
+        record = replace(record, lost=(), concurrent=False, published=(), mapped=0, heard="")
         record = replace(record, delivery=NULL, delivered=None, delivered_key=None, joined=None)
     if record.attempt > 1 or record.crashes or record.rerun:
         record = replace(record, attempt=1, crashes=0, rerun=False)

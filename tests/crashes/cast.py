@@ -64,7 +64,10 @@ def saw(outcome, child):
 @contextmanager
 def running(node, ctx, index):
     """Note the beginning and the end of a body or a phase."""
-    note(node.label, "began", index, ctx.attempt, ctx.idempotency_key, ctx.restarted)
+    # Safe code that asks for its key is treated as having an effect, so only some of it does.
+    asks = sum(node.label.encode()) % 2
+    key = ctx.idempotency_key if asks else ctx.node.record.idempotency_key(ctx.node.root)
+    note(node.label, "began", index, ctx.attempt, key, ctx.restarted)
     try:
         yield
     except Flaky:

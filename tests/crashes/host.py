@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 import anyio
 
 from harness import Call, Extension, Failed, HarnessError, connect
+from harness.rules.doubt import KEY_IN_DOUBT
 from tests.crashes import cast
 from tests.crashes.cast import Ping
 from tests.crashes.history import label_of
@@ -235,6 +236,8 @@ class Host:
                 await self.tell_the_truth(record)
             elif record.blocked_by == "effect" and record.accounting and which > 20:
                 await self.h.retry(record.id, ignore_unaccounted=True)  # The code hasn't changed.
+            elif KEY_IN_DOUBT in (record.blocked or ""):
+                await self.h.retry(record.id, ignore_unaccounted=True)
             elif (record.kind == "receive" or parked) and waiter not in queued:
                 await self.ping(waiter)
         for _ in self.h.questions():

@@ -296,6 +296,24 @@ async def test_a_failed_run_with_a_call_in_doubt_stays_until_that_is_settled(ope
         assert await h.prune(0) == 1
 
 
+@pytest.mark.parametrize("nested", [False, True])
+async def test_so_does_background_work_whose_starter_has_completed(opened, app, nested):
+    @app.tool(replay="safe")
+    async def invoice(ctx: Context) -> None:
+        await ctx.call(app.charge("doubtful"))
+
+    @app.tool(replay="safe")
+    async def month(ctx: Context) -> None:
+        ctx.start(invoice() if nested else app.charge("doubtful"), background=True)
+
+    async with opened(app) as h:
+        await h.call(month(), id="m")
+        await h.idle()
+        assert await h.prune(0) == 0
+        await h.settle("m/1/1" if nested else "m/1", no_effect=True)
+        assert await h.prune(0) == 2 + nested
+
+
 async def test_a_retry_after_a_prune_repeats_nothing(opened, app, log):
     async with opened(app) as h:
         handle = await h.start(app.Rounds(), id="t")

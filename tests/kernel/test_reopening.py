@@ -651,3 +651,143 @@ async def test_safe_calls_that_a_handler_may_have_undone_run_again(opened, ext, 
         shop.calls(shop.Part("reserve"))
         assert (await retried(h, repeat_compensated=True)).status == "completed"
     assert log == ["reserve", "refund", "reserve"]
+
+
+class Rows:
+    """Every third row fails until the code is mended."""
+
+    def __init__(self, ext):
+        self.mended, self.ran = False, []
+
+        @ext.tool
+        async def row(number: int) -> int:
+            self.ran.append(number)
+            if number % 3 == 2 and not self.mended:
+                raise NoEffect(f"a bug at {number}")
+            return number
+
+        self.works = [row(number) for number in range(12)]
+
+
+async def by_map(ctx, shop, works):
+    return await ctx.map(works, window=7)
+
+
+async def by_hand(ctx, shop, works):
+    results = []
+    for handle in [ctx.start(work) for work in works]:
+        results.append(await handle.result())
+        await ctx.call(shop.charge(f"row {results[-1]}"))
+    return results
+
+
+@pytest.mark.parametrize("fan_out", [by_map, by_hand])
+async def test_one_retry_reopens_the_failures_that_the_code_had_not_come_to(
+    opened, ext, shop, fan_out
+):
+    rows = Rows(ext)
+    shop.order = lambda ctx: fan_out(ctx, shop, rows.works)
+    async with opened(ext) as h:
+        assert "a bug at 2" in (await (await h.start(shop.Order(), id="o")).outcome()).message
+    rows.mended = True
+    async with opened(ext) as h:
+        assert (await retried(h)).value == [*range(12)]
+    assert all(rows.ran.count(number) == 1 for number in range(12) if number % 3 != 2)
+
+
+@pytest.mark.parametrize("reader", ["itself", "a step", "a race"])
+async def test_unread_failures_stand_once_the_code_has_gone_on_from_one(
+    ending, opened, ext, shop, log, reader
+):
+    rows = Rows(ext)
+
+    async def order(ctx):
+        handles = [ctx.start(work) for work in rows.works]
+
+        async def look() -> str:
+            return (await handles[2].outcome()).status
+
+        if reader == "a race":
+            await ctx.first(handles)
+        else:
+            await (look() if reader == "itself" else ctx.step("look", look, replay="safe"))
+        await ctx.call(shop.charge("another way"))
+        await log.stall_once("went on")
+        assert rows.mended
+
+    shop.order = order
+    async with ending(ext) as h:
+        await h.start(shop.Order(), id="o")
+        await log.reaches("went on")
+    async with opened(ext) as h:
+        await h.idle()
+        rows.mended = True
+        assert (await retried(h)).status == "completed"
+    assert sorted(rows.ran) == [*range(12)]
+
+
+class Books:
+    """A safe tool that writes once for each idempotency key."""
+
+    def __init__(self, ext, in_thread=False, **options):
+        self.rows, self.error = {}, None
+
+        def write(ctx: Context, row: str) -> None:
+            key = ctx.idempotency_key
+            if not isinstance(self.error, NoEffect):
+                self.rows.setdefault(key, row)
+            if self.error:
+                raise self.error
+
+        async def write_async(ctx: Context, row: str) -> None:
+            write(ctx, row)
+
+        tool = ext.tool(name="write", replay="safe", **options)
+        self.write = tool(write if in_thread else write_async)
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("change", ["its arguments", "its owner's arguments", "its key"])
+async def test_a_safe_write_gets_no_new_idempotency_key_unasked(
+    opened, ext, shop, change, in_thread
+):
+    books = Books(ext, in_thread)
+    shop.part = lambda ctx, label: ctx.call(books.write("a"))
+    old, new = {
+        "its arguments": (books.write("a"), books.write("b")),
+        "its owner's arguments": (shop.Part("x"), shop.Part("y")),
+        "its key": ((books.write("a"), "old"), (books.write("a"), "new")),
+    }[change]
+    async with opened(ext) as h:
+        books.error = TimeoutError("the commit's reply was lost")
+        await shop.fail(h, old)
+        books.error = None
+        shop.calls(new)
+        assert await blocked(h)
+    shop.calls(old)
+    async with opened(ext) as h:
+        await (await h.handle("o")).result()
+    assert [*books.rows.values()] == ["a"]
+
+
+async def test_a_safe_write_moves_to_a_new_key_on_an_operators_word(opened, ext, shop):
+    books = Books(ext)
+    async with opened(ext) as h:
+        await shop.fail(h, (books.write("a"), "old"))
+        shop.calls((books.write("b"), "new"))
+        assert "ignore_unaccounted" in await blocked(h)
+        assert (await retried(h, ignore_unaccounted=True)).status == "completed"
+    assert [*books.rows.values()] == ["a", "b"]
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_other_work_takes_the_place_of_a_safe_call_that_wrote_nothing(
+    opened, ext, shop, read_only
+):
+    books = Books(ext, read_only=read_only)
+    async with opened(ext) as h:
+        books.error = ValueError("a bug") if read_only else NoEffect("no such account")
+        await shop.fail(h, books.write("a"))
+        books.error = None
+        shop.calls(books.write("b"))
+        assert (await retried(h)).status == "completed"

@@ -5,7 +5,18 @@ from contextlib import closing
 import anyio
 import pytest
 
-from harness import Context, Done, Failed, NoEffect, Receive, Signal, Sleep, Task, phase
+from harness import (
+    Context,
+    Done,
+    Failed,
+    NoEffect,
+    Receive,
+    Signal,
+    Sleep,
+    Task,
+    connect_async,
+    phase,
+)
 from harness.journal import open_inbox
 from tests.kernel.conftest import open_harness
 
@@ -152,3 +163,73 @@ async def test_a_command_that_cannot_be_read_keeps_no_backup_from_running(
         await h.backup(backup)
     async with open_harness(await restored(backup), ext) as h:
         assert await h.call(bank.charge(100)) == 100
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("named", [False, True])
+async def test_a_safe_write_never_takes_the_key_of_another_row(
+    opened, ext, backup, named, in_thread
+):
+    files, rows, bank = ["b", "c"], {}, Bank(ext, reconciles=False)
+
+    def load(ctx: Context, file: str) -> None:
+        rows.setdefault(ctx.idempotency_key, file)
+
+    async def load_async(ctx: Context, file: str) -> None:
+        load(ctx, file)
+
+    tool = ext.tool(name="load", replay="safe")(load if in_thread else load_async)
+
+    @ext.tool(replay="safe")
+    async def night(ctx: Context) -> None:
+        await ctx.receive(Bill)
+        key = (lambda call: call.args["file"]) if named else None
+        await ctx.map(map(tool, files), key=key, window=2)
+        await ctx.call(bank.charge(100), key="bill")
+
+    async with opened(ext) as h:
+        run = await h.start(night(), id="n")
+        await h.backup(backup)
+        await h.send(run, Bill(0))
+        await run.result()
+    files.insert(0, "a")
+    async with open_harness(await restored(backup), ext) as h:
+        await h.send("n", Bill(0))
+        await h.idle()
+        assert sorted(rows.values()) == (["a", "b", "c"] if named else ["b", "c"])
+        if not named:
+            assert "restored backup" in h.record("n/2").blocked
+            await h.retry("n", ignore_unaccounted=True)
+        await h.idle()
+        assert [each.name for each in h.live() if each.blocked] == ["charge"]
+    assert bank.amounts() == [100]
+
+
+@pytest.mark.parametrize("way", ["start", "start_all", "a client"])
+async def test_a_root_that_restored_work_starts_is_suspect_too(opened, ext, backup, location, way):
+    bank, where = Bank(ext), [location]
+
+    @ext.tool(replay="safe")
+    async def month(ctx: Context) -> None:
+        await ctx.receive(Bill)
+        if way == "start":
+            await ctx.harness.start(bank.charge(100), id="invoice")
+        elif way == "start_all":
+            await ctx.harness.start_all({"invoice": bank.charge(100)})
+        else:
+            async with connect_async(where[-1]) as client:
+                await (await client.start(bank.charge(100), id="invoice")).reply()
+
+    async def finish(h):
+        await h.send("m", Bill(0))
+        await (await h.handle("m")).result()
+        assert await (await h.handle("invoice")).result() == 100
+
+    async with opened(ext) as h:
+        await h.start(month(), id="m")
+        await h.backup(backup)
+        await finish(h)
+    where.append(backup)
+    async with open_harness(await restored(backup), ext) as h:
+        await finish(h)
+    assert bank.amounts() == [100]

@@ -38,7 +38,7 @@ class Attempt(Job):
     on_thread = False  # Then it is there that it must `confirm`.
     reruns = True
     blocks = True  # Whether it can be left blocked, to run again on other code.
-    entered = over = timed_out = idle = False
+    entered = over = timed_out = idle = read_key = False
     home: object = None  # The task or thread that runs the code itself.
     relays: list[Job] | None = None  # What its thread is waiting for on the event loop.
     entries: list[tuple[str, str]] | None = None
@@ -112,6 +112,9 @@ class Attempt(Job):
             services.supervisor.set_timeout(node, None)
         if node.output is not None or node.details is not None or node.mapped is not None:
             services.supervisor.store_report(node)
+        if self.read_key:  # Its thread's word of that may not have come yet.
+            void = error is not None and not self.is_rerun and failures.says_no_effect(error)
+            services.table.save(node, transitions.use_key(node.record, not void))
         try:
             if error is not None or self.wait_was_cut or self.conflict is not None:
                 self._store_trouble(result, error)

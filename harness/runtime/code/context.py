@@ -14,13 +14,13 @@ import msgspec
 
 from harness.define.closures import StepTool
 from harness.define.context import Caller
-from harness.define.errors import DefinitionError, HarnessError
+from harness.define.errors import DefinitionError, HarnessError, KeyConflict
 from harness.define.handle import Handle
 from harness.define.outcome import Outcome
 from harness.define.policies import Duration
 from harness.define.tool import Tool
 from harness.define.values import Packed
-from harness.rules import keys, transitions
+from harness.rules import doubt, keys, transitions
 from harness.rules.orders import Order, Terms, terms_of
 from harness.runtime.code.publishing import Published
 from harness.runtime.code.waiting import WaitingContext
@@ -74,7 +74,28 @@ class RunningContext(WaitingContext):
 
     @property
     def idempotency_key(self) -> str:
-        return self.node.record.idempotency_key(self.node.root)
+        record, loop = self.node.record, self.services.loop
+        if record.replay == "safe" and self.space == "body" and not self.definition.read_only:
+            if 0 <= record.vouched < self.services.restored_seq():
+                self.on_loop(self._check_key)
+            if not (record.used_key or self.read_key):
+                self.read_key = True
+                if threading.get_ident() == loop.thread:
+                    self._store_key_use()
+                else:
+                    loop.from_thread(self._store_key_use)
+        return record.idempotency_key(self.node.root)
+
+    def _check_key(self) -> None:
+        """In a restored backup, refuse a key under which the original may have done other work."""
+        id, services = self.node.record.id, self.services
+        line = services.table.records([id, *keys.above(id)]).values()
+        if not doubt.may_use_key(line, services.restored_seq()):
+            raise self.mismatch(KeyConflict(doubt.KEY_IN_DOUBT), False)
+
+    def _store_key_use(self) -> None:
+        if not self.over:
+            self.services.table.save(self.node, transitions.use_key(self.node.record, True))
 
     @property
     def caller(self) -> Caller | None:

@@ -87,7 +87,9 @@ class Handles:
         if (reads := self.elsewhere.reads).remote:
             await reads.fetch(Wanted(below=[id]))
             self._life.check_open()
-        aborted = self._endings.request_abort(self._table.record(id))
+        aborted = self._endings.request_abort(record := self._table.record(id))
+        if record is not None and not aborted and record.status != "completed":
+            self.hear(record)
         await self._barrier.durable()
         return aborted
 
@@ -117,6 +119,7 @@ class Handles:
                 return loading.outcome_of(record, ending, codec, self)
             if ending.code is not None:
                 code.last_failure = code.waits_ended, record.id
+                self.hear(record)
             whole = record.seq <= self._writer.deploy_seq
             whole = whole or not self.elsewhere.partition.has(record.id)  # Another worker's code.
             return loading.outcome_of(
@@ -125,6 +128,16 @@ class Handles:
         except BadValue as error:
             unfit = loading.unfit_result(record, error)
             raise (unfit if code is None else code.mismatch(unfit, record.by_model)) from None
+
+    def hear(self, child: Record) -> None:
+        """Note on its owner that code has learnt of the failure of some work."""
+        owner = self._table.nodes.get(child.owner or "")
+        if owner is None or owner.record.stopping or not child.has_code or child.space != "body":
+            return
+        if child.owner_visit == owner.record.visit and not self._life.is_over:
+            heard = transitions.hear(owner.record, child.id)
+            if heard is not owner.record:
+                self._table.save(owner, heard)
 
     async def end_of(self, handle: Handle[Any], checked: Waiting | None = None) -> Record:
         """The last record of some work, once that is durable. `checked` has passed `check_wait`."""

@@ -17,11 +17,11 @@ from harness.define.schema import schema_of
 from harness.define.signals import Family, Signal, awaited_classes, family_of, reply_codec
 from harness.define.values import Codec, codec_of, storable
 from harness.journal import Wanted
-from harness.rules import keys, loading, waits
+from harness.rules import keys, loading, transitions, waits
 from harness.rules.commands import Send, Start
 from harness.rules.failures import failure
 from harness.rules.orders import Order, Terms, check_startable
-from harness.rules.records import NULL, Asked, Ending, Record, Wait
+from harness.rules.records import NULL, SEVERAL, Asked, Ending, Record, Wait
 from harness.runtime.code.keyed import Keyed
 from harness.runtime.core.sending import Message, Recipient, message_of
 from harness.runtime.io.loop import protected
@@ -61,6 +61,9 @@ class WaitingContext(Keyed):
         # With the subclasses, so that a restart can tell that one came in time.
         wait = waits.timed(timeout, services.now_ms(), **fields | {"signals": tuple(family)})
         services.handles.elsewhere.partition.check_wait(self.node.record.id, wait.ids)
+        if wait.ids and self.space == "body" and self.node.record.heard != SEVERAL:
+            self.check_active()  # It will go on from the losers, however they end.
+            services.table.save(self.node, transitions.hear(self.node.record, SEVERAL))
         order = Order("receive", name, NULL, wait=wait)
         record, value = await self._wait(order, self.key(key), family)
         if record.delivered is not None:
@@ -139,13 +142,14 @@ class WaitingContext(Keyed):
         record, _ = await self._ended(self.attach(order, part, None, deliver))
         return await elsewhere.delivery(record)  # type: ignore[no-any-return]
 
-    def _seed(self) -> str:
+    def seed(self) -> str:
+        """The start of the seed of each root that this code starts."""
         return f"{self.node.record.idempotency_key(self.node.root)}/{self.node.record.visit}/"
 
     def _recipient(self, order: Order) -> Recipient:
         record, start = self.node.record, self.services.starter.root
         given = self.node.root.metadata, Terms(priority=record.priority), record.vouched
-        return Recipient(order.name, lambda id: start(id, order, *given, self._seed() + id))
+        return Recipient(order.name, lambda id: start(id, order, *given, self.seed() + id))
 
     def _command(self, to: str | Handle[Any], message: Message, work: Order | None) -> Send:
         """A send, as another partition is asked for it."""
@@ -153,7 +157,7 @@ class WaitingContext(Keyed):
             return Send("", to.id, message.name, message.value, checked=True, exact=True)
         record, start = self.node.record, None
         if work is not None:
-            seed = self._seed() + keys.checked(to, "an id", self.services.bounds.key_chars_max)
+            seed = self.seed() + keys.checked(to, "an id", self.services.bounds.key_chars_max)
             given = to, work.name, work.input, self.node.root.metadata, work.version
             suspect = record.vouched < self.services.restored_seq()
             start = Start("", *given, priority=record.priority, seed=seed, suspect=suspect)

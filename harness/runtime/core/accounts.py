@@ -19,12 +19,14 @@ class Account(Struct):
     # no longer want it, so nothing unsafe begins there until the next run asks for it too.
     unconfirmed: dict[str, None] = {}
     nested: dict[retries.Twin, str] = {}  # See `retries.nested_effects`.
+    keyed: set[str] = set()  # The names of the safe work that has used its idempotency key.
 
 
 def account_of(top: Record, below: list[Record]) -> Account:
     """The account of reopened work, from the records below it."""
     effects = dict.fromkeys(each.id for each in below if each.unaccounted)
-    return Account(effects, nested=retries.nested_effects(top, below))
+    keyed = {each.name for each in below if each.used_key}
+    return Account(effects, nested=retries.nested_effects(top, below), keyed=keyed)
 
 
 class Accounts:
@@ -58,9 +60,11 @@ class Accounts:
     def _above(self, id: str) -> list[tuple[str, Account]]:
         return [(top, self.open[top]) for top in keys.above(id) if top in self.open]
 
-    def allow(self, node: Node) -> bool:
-        """Whether an unsafe body may begin. If not, it is advanced again when that may change."""
-        id, above = node.record.id, node
+    def allow(self, node: Node, has_effect: bool) -> bool:
+        """Whether a body may begin. If not, it is advanced again when that may change."""
+        id, above, name = node.record.id, node, node.record.name
+        if not has_effect and not any(name in account.keyed for _, account in self._above(id)):
+            return True
         while above.record.space == "body" and above.owner is not None:
             above = above.owner
         # A hook's or a handler's calls have new keys each time, so they can't be earlier ones.

@@ -194,7 +194,7 @@ class Scheduler:
             self._table.unblock(node, "code")
 
     def _begin(self, node: Node, record: Record, definition: Definition) -> bool:
-        if self._accounts.open and definition.has_effect and not self._accounts.allow(node):
+        if self._accounts.open and not self._accounts.allow(node, definition.has_effect):
             self._admission.step_aside(node)
             return False
         if definition.gated and not self._admit(node, definition):

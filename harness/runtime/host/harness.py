@@ -30,6 +30,7 @@ from harness.journal import Event, Location, Reader, Record, Wanted, browsing, c
 from harness.rules import forgetting, keys, loading, orders, retries
 from harness.rules.commands import NOT_GIVEN, check_settlement
 from harness.rules.recovery import Recovery
+from harness.runtime.code.origins import origin_of
 from harness.runtime.core.questions import Answered
 from harness.runtime.core.sending import message_of
 from harness.runtime.host.assembly import Runner
@@ -192,7 +193,8 @@ class Harness(Locals, Scheduling):
         plain = timeout is None and priority is None and at is None
         terms = None if plain else orders.terms_of(runner.now_ms(), timeout, priority, at)
         for id, work in works:
-            yield NewWork(id, runner.services.describe(work), meta, terms)
+            order = runner.services.describe(work)
+            yield NewWork(id, order, meta, terms, None, *origin_of(id, order.name, order.input))
 
     async def handle(self, id: str) -> Handle[Any] | None:
         """The work with this id, or None."""

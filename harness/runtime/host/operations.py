@@ -280,6 +280,8 @@ class Operations:
             if told.ignores:
                 for each in (self._table.existing(record.id), *self._table.below(record.id)):
                     self._ignore(self._table.existing(each.id), told)
+                    if doubt.KEY_IN_DOUBT in (each.blocked or ""):
+                        self._trust_keys(record.id, each.id)
         finally:
             runner.agenda.release()
         return handle
@@ -331,6 +333,15 @@ class Operations:
             )
             if lifted:
                 self._settle_unfinished(changed, None)
+
+    def _trust_keys(self, top: str, blocked: str) -> None:
+        """Let safe code have its idempotency key after a restore, here and anywhere below `top`."""
+        table = self._table
+        for node in table.all_live([top, blocked]):
+            table.save(node, doubt.trust_keys(node.record, self._runner.restoration.seq))
+        for node in table.all_live([blocked]):
+            table.unblock(node, "rerun")
+            self._runner.agenda.advance(node)
 
     def existing(self, target: Target) -> Record:
         """The record of work that must be there."""

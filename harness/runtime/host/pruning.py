@@ -162,8 +162,12 @@ class _Prune:
         if later and not self._eraser.is_going(later) and self._table.record(later):
             return None
 
+        failed_runs = set[str]()
+
         def stays(record: Record) -> bool:
-            if forgetting.holds_back(record, root):
+            if forgetting.is_failed_run(record):
+                failed_runs.add(record.id)
+            if forgetting.holds_back(record, failed_runs):
                 needs.keep([root.id])
             return root.id in needs.roots or not needs.is_old(record)
 
