@@ -107,8 +107,7 @@ class _Sweep:
         if only := os.environ.get(ONLY):
             self._run_only(only)
             return self._tried
-        records = self._judged(None, []).records.values()
-        if not any(record.began_ms is not None or record.ending for record in records):
+        if not self._judged(None, []).ran_work:
             raise HarnessError(
                 "this test ran no work: call `trial.run` in it, or wait for work in `trial.drive`"
             )

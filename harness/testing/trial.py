@@ -71,6 +71,8 @@ class Trial:
         self.moments = 0
         self.records: dict[str, Record] = {}
         """All work, as the last process that wasn't stopped left it."""
+        self.ran_work = False
+        """Whether any work began or ended, even if it has been erased since."""
         self.raised = False
         """Whether `drive` raised `Failed`, which the test then had to catch."""
         self.covers_next_point = False
@@ -177,6 +179,7 @@ class Trial:
         if moment.side == "after" and not isinstance(moment.of, str):
             # Fields that the new code can't read show only when their work is next due.
             written = (moment.of.inserted | moment.of.updated).values()
+            self.ran_work |= any(each.began_ms is not None or each.ending for each in written)
             self._blocked = [
                 each
                 for each in written

@@ -148,6 +148,23 @@ def test_a_misuse_that_only_a_replay_shows_fails():
         sweep(forgetful())
 
 
+def test_work_that_the_test_has_deleted_did_run():
+    ext = Extension("notes")
+
+    @ext.tool(replay="safe")
+    async def note() -> None: ...
+
+    async def main(h):
+        await h.call(note(), id="gone")
+        await h.delete("gone")
+
+    @every_crash(ext, modes=["crash"])
+    async def test(trial):
+        await trial.drive(main)
+
+    test()
+
+
 def test_a_drive_that_starts_nothing_fails():
     @every_crash(app)
     async def test(trial):
