@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping
 from contextlib import aclosing
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import attrs
 from msgspec import UNSET, UnsetType
@@ -167,7 +167,7 @@ class Conversation(Generic[T]):
     async def configure(
         self,
         *,
-        agent: Agent[Any] | UnsetType | None = UNSET,
+        agent: Agent[Any] | str | UnsetType | None = UNSET,
         instructions: str | UnsetType | None = UNSET,
         tools: Iterable[Any] | UnsetType | None = UNSET,
         budget: Budget | UnsetType | None = UNSET,
@@ -179,7 +179,7 @@ class Conversation(Generic[T]):
         h, given = self._h, dict[str, Any]()
         if agent is not UNSET:
             if agent is not None:
-                _check_installed(h, agent)
+                agent = _installed_agent(h, agent)
                 agent.check_budget((await self._log()).budget if budget is UNSET else budget)
             given = {"agent": agent and agent.name, "instructions": None, "tools": None}
         if instructions is not UNSET:
@@ -276,16 +276,20 @@ class Conversation(Generic[T]):
         return items()
 
 
-def conversation(h: Harness, id: str, agent: Agent[T]) -> Awaitable[Conversation[T]]:
+@overload
+def conversation(h: Harness, id: str, agent: Agent[T]) -> Awaitable[Conversation[T]]: ...
+@overload
+def conversation(h: Harness, id: str, agent: str) -> Awaitable[Conversation[Any]]: ...
+def conversation(h: Harness, id: str, agent: Agent[T] | str) -> Awaitable[Conversation[T]]:
     """The conversation with this id, new or not. `agent` answers what is submitted through it."""
     return h.apply(_find, id, agent)
 
 
-async def _find(h: Harness, id: str, agent: Agent[T]) -> Conversation[T]:
+async def _find(h: Harness, id: str, agent: Agent[T] | str) -> Conversation[T]:
     keys.checked(id, "a conversation's id", h.bounds.key_chars_max)
     keys.check_stream(stream_of(id), h.bounds.key_chars_max)
     check_conversation_id(id)
-    _check_installed(h, agent)
+    agent = _installed_agent(h, agent)
     remedy = "use a client's `conversation`, or do this in work with an id `KEY#...`"
     if ctx := current_context():
         h.journal.partition.check_together(ctx.id, [keys.escape(id)], "open", remedy)
@@ -294,6 +298,9 @@ async def _find(h: Harness, id: str, agent: Agent[T]) -> Conversation[T]:
     return Conversation(h, id, agent)
 
 
-def _check_installed(h: Harness, agent: Agent[Any]) -> None:
-    if agent_of(h.registry.definitions.get(getattr(agent, "name", ""))) is None:
+def _installed_agent(h: Harness, agent: Agent[T] | str) -> Agent[T]:
+    name = agent if isinstance(agent, str) else getattr(agent, "name", "")
+    installed: Agent[T] | None = agent_of(h.registry.definitions.get(name))
+    if installed is None:
         raise DefinitionError(f"{agent!r} isn't installed: `ext.add` it, and open the extension")
+    return installed if isinstance(agent, str) else agent

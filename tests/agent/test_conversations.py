@@ -447,3 +447,14 @@ async def test_a_task_is_a_tool_whatever_its_fields_are_called(opened, ext):
     clerk = clerk_of(ext, Assign("ann"), echo, tools=[Assign])
     async with opened(ext) as h:
         assert await h.call(clerk("go")) == "heard ann"
+
+
+async def test_an_agent_can_be_given_by_its_name(opened, ext):
+    clerk, _ = clerk_of(ext, "Clerk."), clerk_of(ext, "", "Boss.", name="boss")
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", "clerk")
+        assert (chat.agent, await chat.ask("Who?")) == (clerk, "Clerk.")
+        await chat.configure(agent="boss")
+        assert await chat.ask("Who?") == "Boss."
+        with pytest.raises(DefinitionError, match="'nobody' isn't installed"):
+            await conversation(h, "c", "nobody")
