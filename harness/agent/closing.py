@@ -23,7 +23,7 @@ async def close_run(ctx: Context, log: Log, agent: Any, ended: Ended) -> None:
     if log.requesting:
         line = Line(ctx, log, agent)
         with suppress(DefinitionError):
-            line.agent = speaker_of(ctx.harness, log, agent)
+            line.agent = speaker_of(ctx.harness.registry, log, agent)
         line.close("cut_off", "the run ended")
     for key, call in log.unanswered().items():
         await _close_call(ctx, log, key, call, agent.result_chars_max)

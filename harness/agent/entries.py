@@ -39,13 +39,15 @@ class _Entry(Struct, frozen=True, omit_defaults=True, tag=str.lower):
 class Began(_Entry, frozen=True):
     """A run began. `above` is each conversation that pays for it, and the tool that one called.
 
-    With `records_first`, none of its requests is sent before its `Sent` entry is durable.
+    With `records_first`, none of its requests is sent before its `Sent` entry is durable. With
+    `resumes`, it is a retry that goes on from its earlier turns.
     """
 
     agent: str
     budget: Budget | None = None
     above: tuple[tuple[str, str], ...] = ()
     records_first: bool = False
+    resumes: bool = False
 
 
 class Ended(_Entry, frozen=True):
@@ -154,6 +156,12 @@ class Taken(_Entry, frozen=True):
     ids: tuple[str, ...]
 
 
+class Recalled(_Entry, frozen=True):
+    """The model sees again a call or a result of the run that is being retried."""
+
+    message: Message
+
+
 class State(_Entry, frozen=True):
     """The conversation's new state of the class with this name, as plain data."""
 
@@ -218,7 +226,7 @@ class Forked(_Entry, frozen=True):
 
 
 _OfRequests = Offer | Sent | Delta | Retracted | Spend | Setback
-_OfHistory = Summary | SetAside | Shortened | Added | Taken
+_OfHistory = Summary | SetAside | Shortened | Added | Taken | Recalled
 _OfRuns = Began | Ended | Steering | Lost | Asked | Answered
 Entry = Message | _OfRuns | _OfRequests | _OfHistory | State | Settings
 decode_entry = msgspec.json.Decoder(Entry | Forked).decode

@@ -19,6 +19,7 @@ from harness.agent.entries import (
     Forked,
     Lost,
     Offer,
+    Recalled,
     Retracted,
     Sent,
     SetAside,
@@ -128,6 +129,12 @@ class Log:
             if not refused:
                 self.apply(entry, "")
 
+    def read(self, reader: Reader, after: int = 0) -> None:
+        """Take in the stored entries."""
+        for item in items_of(reader, self.id):
+            if item.cursor > after:
+                self.apply(item.entry, item.task)
+
     def apply(self, entry: Entry | Forked, task: str) -> None:
         match entry:
             case Spend():
@@ -171,6 +178,8 @@ class Log:
                     self.history.show_from_host(self.added[id])
                     self.added[id] = ()
                 self.untaken = [id for id in self.untaken if self.added[id]]
+            case Recalled():
+                self.history.show(entry.message, self.run)
             case State():
                 self.states.apply(entry)
             case Settings():
@@ -318,10 +327,7 @@ class Logs:
         log = self.loaded.get(id)
         if log is None:
             log = Log(id, self, h.bounds.value_bytes_max)
-            erased = h.erased_up_to(log.stream)
-            for item in items_of(h.journal, id):
-                if item.cursor > erased:
-                    log.apply(item.entry, item.task)
+            log.read(h.journal, after=h.erased_up_to(log.stream))
             self.loaded[id] = log
         return log
 

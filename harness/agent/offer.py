@@ -12,15 +12,16 @@ from harness.agent.transcript import conversation_of
 from harness.define.context import Context
 from harness.define.errors import Blocked, DefinitionError
 from harness.define.handle import Handle
+from harness.define.registry import Registry
 from harness.define.values import storable
 from harness.rules.records import Record
 
 
-def speaker_of(h: Any, log: Log, agent: Any) -> Any:
+def speaker_of(registry: Registry, log: Log, agent: Any) -> Any:
     """The agent that answers: the one that was handed the conversation, or else the run's own."""
     if (name := log.settings.agent) is None:
         return agent
-    speaker = agent_of(h.registry.definitions.get(name))
+    speaker = agent_of(registry.definitions.get(name))
     # The host may have chosen that agent for what it can't do, so its choice isn't passed over.
     if speaker is None and not log.settings.by_model:
         raise DefinitionError(
@@ -30,12 +31,17 @@ def speaker_of(h: Any, log: Log, agent: Any) -> Any:
     return speaker or agent
 
 
-async def tool_names(ctx: Any, log: Log, speaker: Any) -> tuple[str, ...]:
-    """The names of the tools that are allowed now."""
+def listed_tools(log: Log, speaker: Any) -> tuple[str, ...] | None:
+    """The names of the tools that are allowed now, or None if a function gives them."""
     if log.settings.tools is not None:
         return log.settings.tools
-    if speaker.choose_tools is None:
-        return speaker.tools  # type: ignore[no-any-return]
+    return speaker.tools if speaker.choose_tools is None else None
+
+
+async def tool_names(ctx: Any, log: Log, speaker: Any) -> tuple[str, ...]:
+    """The names of the tools that are allowed now."""
+    if (listed := listed_tools(log, speaker)) is not None:
+        return listed
     chosen = await made if isawaitable(made := speaker.choose_tools(ctx)) else made
     # Sorted, since the same tools in another order would miss the provider's cache.
     return tuple(sorted(names_of(chosen, speaker.name)))
@@ -81,18 +87,20 @@ class _Parked:
         raise _NotRunning(name)
 
 
-async def withdraw_calls(h: Any, log: Log, *, reruns: bool) -> None:
-    """Abort the calls that have yet to begin, if their tools are no longer allowed.
+def can_be_withdrawn(call: Record, registry: Registry, *, reruns: bool) -> bool:
+    """Whether a call has yet to begin or, with `reruns`, would begin again.
 
-    With `reruns`, so are those that would begin again. A task that has begun only goes on.
+    A task that has begun only goes on. A call that has begun and lost its code is blocked like any
+    other work, since an abort would end it with nothing left to find out what it did.
     """
+    again = reruns and call.kind == "tool" and call.name in registry.definitions
+    return not call.stopping and (call.began_ms is None or again)
+
+
+async def withdraw_calls(h: Any, log: Log, *, reruns: bool) -> None:
+    """Abort the calls that can be withdrawn, if their tools are no longer allowed."""
     records = (h.journal.record(f"{log.run}/{key}") for key in log.unanswered())
-    calls = [
-        call
-        for call in records
-        if call is not None and not call.stopping
-        if call.began_ms is None or (reruns and call.kind == "tool")
-    ]
+    calls = [call for call in records if call and can_be_withdrawn(call, h.registry, reruns=reruns)]
     run = h.journal.record(log.run) if calls else None
     if run is not None and (allowed := await _allowed_while_parked(h, log, run)) is not None:
         for call in calls:
@@ -118,7 +126,7 @@ async def _allowed_while_parked(h: Any, log: Log, run: Record) -> tuple[str, ...
     if not (agent := agent_of(h.registry.definitions.get(run.name))):
         return None
     try:
-        return await tool_names(_Parked(h, run), log, speaker_of(h, log, agent))
+        return await tool_names(_Parked(h, run), log, speaker_of(h.registry, log, agent))
     except _NotRunning:  # The function does durable work, so its last choice stands.
         return None
     except Exception:

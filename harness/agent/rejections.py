@@ -12,6 +12,7 @@ from harness.agent.log import Log
 from harness.agent.model import (
     ContextOverflow,
     InputRejected,
+    Message,
     ModelError,
     ModelMessage,
     Request,
@@ -30,9 +31,18 @@ def give_up(line: Line, why: Why, message: str, *, only_input: bool = False) -> 
         positions = tuple(at for at, each, run in tail if run == log.run and is_input(each))
     else:
         new = log.history.new()
-        positions = tuple(at for at in new if not getattr(new[at], "note", False))
+        positions = tuple(at for at, each in new.items() if not _stays(each))
     log.add(line.ctx, SetAside(why, positions, ends=unanswered.ended))
     return unanswered
+
+
+def _stays(message: Message) -> bool:
+    return getattr(message, "note", False) or _has_calls(message)
+
+
+def _has_calls(message: Message) -> bool:
+    """A retried run's calls are new again, and without them its model would repeat them."""
+    return isinstance(message, ModelMessage) and bool(message.calls)
 
 
 async def ask_leaving_out(line: Line, request: Request) -> ModelMessage:
@@ -82,4 +92,5 @@ def _suspects(log: Log, rejected: bool) -> Iterator[SetAside]:
     if rejected:
         yield SetAside("rejected", tuple(at for at, m, _ in tail if isinstance(m, ToolResult)))
     if rejected or any(run == FROM_HOST for _, _, run in tail):
+        own |= {at for at, each, run in tail if run == log.run and _has_calls(each)}
         yield SetAside("rejected", tuple(at for at, _, _ in tail if at not in own))

@@ -1,5 +1,6 @@
 """What a restart means for conversations, beyond what it means for their tasks."""
 
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -7,11 +8,14 @@ import msgspec
 
 from harness.agent.calls import clip
 from harness.agent.entries import Lost, item_of, stream_of
-from harness.agent.log import logs_of
+from harness.agent.log import Log, Logs, logs_of
 from harness.agent.model import ModelMessage
-from harness.agent.offer import withdraw_calls
+from harness.agent.offer import can_be_withdrawn, listed_tools, speaker_of, withdraw_calls
+from harness.agent.toolbox import agent_of
 from harness.agent.transcript import conversation_of, runs_above
+from harness.define.errors import DefinitionError
 from harness.define.handle import Handle
+from harness.define.registry import Registry
 from harness.journal import Reader
 from harness.rules.records import Record
 from harness.rules.transitions import reason_below
@@ -41,6 +45,25 @@ async def follow_up(h: Any, agent: Any) -> None:
             if log.run == run.id:
                 await h.handle(run.id)  # A remote store then has its calls at hand.
                 await withdraw_calls(h, log, reruns=True)
+
+
+def foresee_withdrawals(
+    reader: Reader, recovered: Mapping[str, Record], code: Registry
+) -> Iterator[tuple[str, bool]]:
+    """Each call that `follow_up` may abort, and whether it will, or a function is to decide."""
+    for run in recovered.values():
+        agent = agent_of(code.definitions.get(run.name))
+        if agent and run.began_ms is not None and not run.stopping and (id := conversation_of(run)):
+            (log := Log(id, Logs(), 0)).read(reader)
+            try:
+                listed = listed_tools(log, speaker_of(code, log, agent))
+            except DefinitionError:
+                listed = ()
+            for key in log.unanswered() if log.run == run.id else ():
+                call = recovered.get(f"{run.id}/{key}")
+                at_risk = call and call.name not in (listed or ())
+                if call and at_risk and can_be_withdrawn(call, code, reruns=True):
+                    yield call.id, listed is not None
 
 
 async def _hold_or_retire(h: Any, record: Record) -> None:

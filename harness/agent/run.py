@@ -99,14 +99,15 @@ class Run(Task[Any], tag_field="kind", tag=RUN_TAG, omit_defaults=True):
         payers = [(await logs_of(ctx.harness).fetch(ctx.harness, id)).budget for id in above]
         # A request that can be kept waiting or refused must not be charged for after a crash.
         held = any((self.agent.budget, self.agent.limited, log.settings.budget, *payers))
-        log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items()), held))
+        resumes = self.action == "ask" and self.prompt is None
+        log.add(ctx, Began(self.agent.name, self.agent.budget, tuple(above.items()), held, resumes))
         take_news(ctx, log, losses=self.action == "ask")  # Or a reset would drop that note.
         if self.prompt is not None:
             message = user_message(self.prompt)
             inputs = (each for each in reversed(log.history.messages) if is_input(each))
             if not again or next(inputs, None) != message:
                 log.add(ctx, message)
-        elif self.action == "ask" and not again:  # Other runs have come between.
+        elif resumes and not again:  # Other runs have come between.
             asked = input_of(ctx.harness.journal.record(ctx.id)).text
             log.add(
                 ctx, note(f"[Go on from where you stopped with this earlier request:]\n{asked}")

@@ -22,6 +22,7 @@ from harness.agent.model import (
     ToolCall,
     ToolResult,
 )
+from harness.agent.recalling import recall
 from harness.agent.rejections import ask_leaving_out, give_up
 from harness.agent.toolbox import Toolbox, handoff_to, work_of
 from harness.define.context import Context
@@ -106,7 +107,7 @@ class Turn:
         if run.action == "reset":
             log.add(self.ctx, Summary("", len(messages)))
         elif not log.summaries and (cut := compaction.cut_keeping(log.history, run.keep)):
-            self.line.agent = offer.speaker_of(self.h, log, self.agent)
+            self.line.agent = offer.speaker_of(self.h.registry, log, self.agent)
             self._note_lost_request(Request("", messages[:cut], turn=None))
             try:
                 if not await compaction.compact(self.line, cut):
@@ -236,7 +237,7 @@ class Turn:
 
     async def _toolbox(self, speaker: Any = None) -> Toolbox:
         """The tools that are allowed now, of the agent whose turn it is now."""
-        speaker = speaker or offer.speaker_of(self.h, self.log, self.agent)
+        speaker = speaker or offer.speaker_of(self.h.registry, self.log, self.agent)
         names = await offer.tool_names(self.ctx, self.log, speaker)
         return speaker.toolbox(names, self.h.registry, self.agent.answer_codec)  # type: ignore[no-any-return]
 
@@ -245,7 +246,7 @@ class Turn:
         settings = None
         while settings is not log.settings:  # They can change while a function is awaited.
             settings = log.settings
-            line.agent = offer.speaker_of(self.h, log, self.agent)
+            line.agent = offer.speaker_of(self.h.registry, log, self.agent)
             line.toolbox = toolbox = await self._toolbox(line.agent)
             instructions = await offer.instructions_of(ctx, log, line.agent)
         request = Request(instructions, log.history.messages, toolbox.specs, turn=log.replies)
@@ -263,6 +264,8 @@ class Turn:
         overflow = log.overflow
         if not await compaction.make_room(line):
             raise give_up(line, "overflow", f"the request can't be made short enough: {overflow}")
+        if log.began and log.began.resumes and not log.turns:
+            await recall(ctx, log)  # After making room, which may have hidden its calls too.
         request.messages = log.history.messages
         reply, arguments = calls.mend(
             await ask_leaving_out(line, request), line.model.name, log.call_ids

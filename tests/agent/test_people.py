@@ -4,7 +4,16 @@ import pydantic
 import pytest
 import trio
 
-from harness import Approval, Context, Extension, HarnessError, Limit, NoEffect, connect_async
+from harness import (
+    Approval,
+    Blocked,
+    Context,
+    Extension,
+    HarnessError,
+    Limit,
+    NoEffect,
+    connect_async,
+)
 from harness.agent import (
     Answered,
     Asked,
@@ -12,7 +21,9 @@ from harness.agent import (
     ModelError,
     Setback,
     ToolCall,
+    ToolResult,
     Unanswered,
+    around_request,
     conversation,
     list_conversations,
     open_questions,
@@ -21,6 +32,7 @@ from harness.agent import (
 from harness.testing import every_crash
 from tests.agent.cast import answer_to, clerk_of, echo, last_seen, texts, watched
 
+GO_ON = "[Go on from where you stopped with this earlier request:]\n"
 desk, paid = Extension("desk"), []
 
 
@@ -195,6 +207,77 @@ async def test_a_run_that_is_retried_after_others_says_what_it_is_about(opened, 
         assert (await submission.wait()).reason == "aborted"
     assert last_seen(clerk)[-1].endswith("earlier request:]\nBuy tea.")
     assert log == ["step", "asked"]
+
+
+@pytest.fixture
+def refunder(ext, log):
+    """It refunds unless it can see that it has, and its first request after that fails."""
+
+    @ext.tool
+    async def refund() -> str:
+        log.append("refund")
+        return "PAID"
+
+    def careful(request):
+        if "Refund" in request.messages[-1].text and not any(
+            isinstance(each, ToolResult) for each in request.messages
+        ):
+            return refund()
+        return errors.pop() if errors else "Done."
+
+    errors = [ModelError("quota")]
+    return clerk_of(ext, careful, tools=[refund])
+
+
+@pytest.mark.parametrize("hidden_by", ["reset", "compact", "its own compaction"])
+async def test_a_retried_run_sees_its_calls_whatever_has_hidden_them(
+    opened, log, ext, refunder, hidden_by
+):
+    async with opened(ext) as h:
+        chat = await conversation(h, "c", refunder)
+        await answer_to(chat, "Refund it.", id="q")
+        if hidden_by == "its own compaction":
+            await chat.ask("Hello.")
+            refunder.compact_at_tokens = 1
+        else:
+            await getattr(chat, hidden_by)()
+        assert await (await h.retry("c#q")).result() == "Done."
+        assert last_seen(refunder)[-3:] == [GO_ON + "Refund it.", "", "PAID"]
+        assert (log, texts(chat.transcript()).count("PAID")) == (["refund"], 1)
+        await (await chat.fork("d")).ask("Thanks.")
+        assert hidden_by == "its own compaction" or "PAID" in last_seen(refunder)
+
+
+@pytest.mark.parametrize("blocked", ["before the reset", "in the retry"])
+async def test_a_retry_shows_the_call_but_not_a_result_that_a_guard_blocked(
+    opened, log, ext, refunder, blocked
+):
+    @around_request(ext)
+    async def guard(ctx, exchange, send):
+        if strict and "PAID" in texts(exchange.new):
+            raise Blocked("no")
+        return await send()
+
+    async with opened(ext) as h:
+        chat, strict = await conversation(h, "c", refunder), blocked == "before the reset"
+        await answer_to(chat, "Refund it.", id="q")
+        await chat.reset()
+        strict = True
+        await (await h.retry("c#q")).outcome()
+        assert await (await h.retry("c#q")).result() == "Done."
+    assert log == ["refund"] and "The call completed" in last_seen(refunder)[-1]
+
+
+async def test_a_run_is_not_retried_once_its_history_is_erased(opened, log, ext, refunder):
+    @ext.tool(replay="safe")
+    async def delegate(ctx: Context) -> str:
+        return await ctx.call(refunder("Refund it.", conversation="c"))
+
+    async with opened(ext) as h:
+        await (await h.start(delegate(), id="top")).outcome()
+        await (await conversation(h, "c", refunder)).delete()
+        assert "has been deleted" in (await (await h.retry("top")).outcome()).message
+    assert log == ["refund"]
 
 
 async def test_a_limit_is_on_requests_and_not_on_calls(opened, autojump_clock, ext, log):
