@@ -7,9 +7,10 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from harness.agent import conversation_of
 from harness.cli import advice
 from harness.cli.advice import Step
-from harness.cli.work import SCAN_RECORDS_MAX, Work, work_of
+from harness.cli.work import SCAN_RECORDS_MAX, Work, plain, work_of
 from harness.journal import Queued, Reader, Record
 from harness.rules import keys
 from harness.rules.loading import asked_by
@@ -32,7 +33,7 @@ class Attention(Struct):
 class Survey:
     """The needs of some records. `handled` counts the calls in doubt that it leaves out.
 
-    The work that was `asked_for` is never left out.
+    The work that was `asked_for` is never among those.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class Survey:
             self.handled += 1
         elif record.in_doubt:
             yield "in_doubt"
-        elif _failed_unseen(record):
+        elif _failed_unseen(record) and not _was_turned_away(record):
             yield "failed"
 
     def _is_echo(self, record: Record) -> bool:
@@ -153,6 +154,15 @@ def _failed_unseen(ended: Record) -> bool:
     unwanted = ended.abort_reason in (None, "timeout", "budget")
     succeeded = ended.status == "completed" or ended.effect == "certain"
     return ended.owner is None and unwanted and not succeeded
+
+
+def _was_turned_away(ended: Record) -> bool:
+    """Whether it is a submission that a guard blocked, or that `when_busy` rejected, as meant."""
+    if ended.ending is None or conversation_of(ended) is None:
+        return False
+    details = plain(ended.details)
+    guarded = isinstance(details, dict) and details.get("reason") == "blocked"
+    return guarded or ended.ending.code == "blocked"
 
 
 def is_unexpected(reader: Reader, signal: Queued) -> bool:

@@ -14,6 +14,7 @@ from harness.agent.entries import stream_of
 from harness.cli import terminal, views
 from harness.cli.arguments import seconds
 from harness.cli.loading import load_extensions
+from harness.cli.withdrawals import WITHDRAW
 from harness.cli.work import Subject, find, stored
 from harness.define.errors import HarnessError
 from harness.define.registry import Registry
@@ -154,6 +155,8 @@ def _preview(
     blocked = sum(fate.blocked_by == "code" for fate in view.decisions)
     if blocked and code is not None:
         raise HarnessError(f"this code would leave {blocked:,} blocked: see the reasons above")
+    if withdrawn := view.counts.get(WITHDRAW):
+        raise HarnessError(f"this code would abort {withdrawn:,} of models' calls: see above")
 
 
 def _follow(reader: Reader, subject: Subject, limit: int | None, as_json: bool) -> None:

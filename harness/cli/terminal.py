@@ -53,7 +53,8 @@ _COLOURS = {
     **dict.fromkeys(("completed", "start", "reattach", "user"), "green"),
     **dict.fromkeys(("running", "rerun", "clean_up", "model"), "cyan"),
     **dict.fromkeys(
-        ("waiting", "held", "ending", "question", "signal", "aborted", "abandon"), "yellow"
+        ("waiting", "held", "ending", "question", "signal", "aborted", "abandon", "withdraw"),
+        "yellow",
     ),
     **dict.fromkeys(("failed", "orphaned", "cleanup_failed", "retire", "expire", "problem"), "red"),
     **dict.fromkeys(("blocked", "block", "in_doubt", "interrupt", "settle"), "magenta"),
@@ -160,7 +161,9 @@ def _tree(rows: list[Work], now_ms: int) -> Lines:
         if work.ended_ms is None and work.last_output:
             yield line(inside, (f"| {work.last_output}", "dim"))
         if work.omitted:
-            yield line(inside, (f"({work.omitted:,} more below it)", "dim"))
+            counts = {"completed": work.folded, "more": work.omitted - work.folded}
+            tally = " and ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+            yield line(inside, (f"({tally} below it)", "dim"))
 
 
 def _steps(steps: Iterable[Step], indent: str = "    ") -> Lines:
@@ -347,7 +350,9 @@ def _value(value: Any) -> str:
 
 
 def _fate(fate: Fate, now_ms: int, limit: int | None) -> Lines:
-    blocked = f"; then blocked: {fate.blocked}" if fate.blocked not in (None, fate.why) else ""
+    blocked = (
+        f"; then blocked: {fate.blocked}" if not fate.why.startswith(fate.blocked or "") else ""
+    )
     doubt = f"; {_DOUBTS[fate.doubt]}" if fate.doubt in _DOUBTS and not fate.blocked else ""
     yield _row(fate.work, now_ms, fate.action, with_flags(fate.why + blocked) + doubt)
     yield from _steps(fate.next)

@@ -3,6 +3,7 @@
 Each is read inside one snapshot, and nothing here prints.
 """
 
+import functools
 import sys
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ from harness.cli.advice import Step
 from harness.cli.attention import Attention, Need, Survey, is_unexpected
 from harness.cli.chats import Chat, chat_of
 from harness.cli.schedule_rows import ScheduleFate, ScheduleRow, schedule_fates, schedule_rows
+from harness.cli.withdrawals import with_withdrawals
 from harness.cli.work import (
     DoubtStage,
     NoHost,
@@ -189,7 +191,7 @@ def overview(reader: Reader, limit: int | None) -> Overview:
         not limit or all(statuses[status] < UNSUCCESSFUL_SCANNED for status in _UNSUCCESSFUL),
         sum(each.effect == "possible" and cut_off(each, None) for each in unfinished),
         dict(Counter(record.status for record in unfinished)),
-        [work for root in live for work in tree(root, records, limit)],
+        [work for root in live for work in tree(root, records, limit, fold=limit is not None)],
         [work_of(root) for root in ended],
         [id for id in list_conversations(reader, limit or sys.maxsize) if not id.startswith("@")],
         len(reader.pending_commands()),
@@ -277,10 +279,16 @@ def restart(
     definitions, heading = code.definitions if code else None, _heading(reader)
     crashed = reader.left_open()
     host: Any = NoHost()
-    unfinished = reader.records(status="unfinished")
-    plan = plan_recovery(
-        unfinished, definitions, crashed=crashed, restart_limit=restart_limit, host=host
+    planned = functools.partial(
+        plan_recovery,
+        definitions=definitions,
+        crashed=crashed,
+        restart_limit=restart_limit,
+        host=host,
     )
+    plan = list(planned(reader.records(status="unfinished")))
+    if code is not None:
+        plan = with_withdrawals(reader, plan, code, planned)
     # Work that is older than this may have gone further in the journal that this is a backup of.
     restored_seq = max((entry.seq for entry in reader.latest(stream=RESTORED)), default=0)
     fates = [

@@ -19,11 +19,15 @@ from harness.rules.records import Blocker, Wait
 # A long-lived task may have a million finished children, and a view must not slow down with them.
 SCAN_RECORDS_MAX = 2000
 _PREVIEW_CHARS = 200
+_UNFOLDED_MAX = 3
 DoubtStage = Literal["reconciling", "held", "ended", "settled"]
 
 
 class Work(Struct):
-    """One task, call or wait. In a tree, `omitted` counts its children that are not listed."""
+    """One task, call or wait. In a tree, `omitted` counts its children that are not listed.
+
+    Of those, `folded` were left out for having completed.
+    """
 
     id: str
     parent: str | None
@@ -53,6 +57,7 @@ class Work(Struct):
     streams: list[str]
     depth: int = 0
     omitted: int = 0
+    folded: int = 0
 
 
 @attrs.frozen
@@ -215,10 +220,13 @@ def gather(
     return records, not partial
 
 
-def tree(top: Record, records: dict[str, Record], limit: int | None) -> Iterator[Work]:
+def tree(
+    top: Record, records: dict[str, Record], limit: int | None, *, fold: bool = False
+) -> Iterator[Work]:
     """`top` and the work below it, each after its parent, with at most `limit` children each.
 
-    Trouble is kept first, then what is under way, then the latest of the rest.
+    Trouble is kept first, then what is under way, then the latest of the rest. With `fold`,
+    more than a few completed siblings are only counted, unless there is more to see below them.
     """
     children: dict[str | None, list[Record]] = defaultdict(list)
     urgency: dict[str | None, int] = defaultdict(int)
@@ -231,8 +239,11 @@ def tree(top: Record, records: dict[str, Record], limit: int | None) -> Iterator
     stack = [(top, 0)]
     while stack:
         record, depth = stack.pop()
-        kept = sorted(children[record.id], key=lambda child: -urgency[child.id])[:limit]
-        work = work_of(record)
+        work, kept = work_of(record), children[record.id]
+        notable = [child for child in kept if urgency[child.id]]
+        if fold and len(kept) - len(notable) > _UNFOLDED_MAX:
+            work.folded, kept = len(kept) - len(notable), notable
+        kept = sorted(kept, key=lambda child: -urgency[child.id])[:limit]
         work.depth, work.omitted = depth, len(children[record.id]) - len(kept)
         yield work
         stack += [(child, depth + 1) for child in sorted(kept, key=lambda child: -child.seq)]

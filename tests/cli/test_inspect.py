@@ -251,3 +251,22 @@ def test_the_manual_names_every_field_of_the_json():
     fields = {field for shape in own for field in getattr(shape, "__struct_fields__", ())}
     assert len(fields) > 50
     assert [field for field in sorted(fields) if f"`{field}`" not in manual] == []
+
+
+def test_the_overview_folds_completed_siblings(cli):
+    ext = Extension("batches")
+
+    @ext.tool(replay="safe")
+    async def batch(ctx: Context, size: int, asks: bool = False) -> None:
+        for _ in range(size):
+            await ctx.call(batch(size - 4))
+        if asks:
+            await ctx.ask(bool, "Go on?")
+
+    with open_harness("shop.db", ext) as h:
+        h.start(batch(6, asks=True), id="top")
+        h.idle()
+    rows = cli.json()["unfinished"]
+    assert [(row["kind"], row["omitted"]) for row in rows] == [("tool", 6), ("question", 0)]
+    assert "(6 completed below it)" in cli("inspect", "shop.db")
+    assert len(cli.json("--all")["unfinished"]) == len(cli.json("top")["tree"]) == 20
