@@ -8,6 +8,7 @@ from typing import Any, cast
 from harness.define.closures import StepOptions
 from harness.define.context import Caller, Context
 from harness.define.definition import Definition
+from harness.define.errors import KeyConflict
 from harness.define.policies import Duration, seconds_of
 from harness.define.questions import Approval
 from harness.define.redaction import REDACTED, URL_PASSWORD, looks_secret, redact
@@ -91,6 +92,10 @@ class Keys:
     def record(self, key: str) -> Record | None:
         """What is stored under this key, by this run of the code or an earlier one."""
         return self._ctx.services.table.record(self.id(key))
+
+    def misfit(self, why: str) -> KeyConflict:
+        """The error for code that doesn't fit what is stored. It blocks the work, caught or not."""
+        return self._ctx.cannot_read(KeyConflict(why))
 
 
 async def ask_approval(ctx: Context, tool: str, arguments: dict[str, Any], *, key: str) -> Approval:

@@ -54,7 +54,8 @@ class Pydantic(Driver):
     def tool(self, fn, options):
         options = dict(options)
         approval = options.pop("needs_approval", False)
-        return pydantic_ai.Tool(fn, metadata={"harness": options}, requires_approval=approval)
+        own = {"requires_approval": approval, "timeout": options.pop("own_timeout", None)}
+        return pydantic_ai.Tool(fn, metadata={"harness": options}, **own)
 
     def build(self, name, model, tools):
         model = model or FunctionModel(self.respond, stream_function=self.pieces, model_name="m")
@@ -132,7 +133,8 @@ class OpenAI(Driver):
             return fn
         options = dict(options)
         approval = options.pop("needs_approval", False)
-        tool = agents.function_tool(fn, needs_approval=approval, failure_error_function=None)
+        own = {"needs_approval": approval, "timeout": options.pop("own_timeout", None)}
+        tool = agents.function_tool(fn, failure_error_function=None, **own)
         return openai_agents.options(tool, **options)
 
     def build(self, name, model, tools):

@@ -6,6 +6,7 @@ import inspect
 from harness import Context, Extension
 from harness.agent import read_conversation
 from harness.testing import run_virtual, simulate
+from tests.frameworks.drivers import OpenAI
 
 CHARGE = [("charge", {"cents": 250})]
 UNKNOWN = "its effect is unknown"
@@ -72,6 +73,12 @@ async def crash_when(sim, condition, driver, app=None):
     await h.start(driver.support(), id="job")
     await sim.until(condition)
     await sim.stop("crash")
+
+
+async def run_with(driver, state):
+    if isinstance(driver, OpenAI):
+        return await driver.run("Go.", context=state)
+    return await driver.agent.run("Go.", deps=state)
 
 
 def chat(reader):

@@ -36,6 +36,7 @@ from tests.frameworks.stories import (
     crash_when,
     never,
     repeat,
+    run_with,
     story,
     twice,
 )
@@ -87,6 +88,50 @@ async def test_a_call_that_was_cut_off_is_reported_after_a_deploy_too(Driver, si
     assert UNKNOWN in await h.call(support("Help."), id="job") and shop.charges == [250]
     result = chat(h.journal).messages[2]
     assert result.error == "interrupted" and h.record(result.task).name == "charge"
+
+
+def with_a_new_parameter(shop):
+    async def charge(cents: int, currency: str) -> str:
+        return await shop.charge(cents)
+
+    return charge
+
+
+@story
+async def test_a_call_keeps_its_result_when_its_tool_gains_a_required_parameter(Driver, sim):
+    old = Driver([CHARGE, never], [(shop := Shop()).charge])
+    await crash_when(sim, lambda: len(old.requests) == 2, old)
+    new = Driver([CHARGE, repeat], [with_a_new_parameter(shop)])
+    h = await sim.open(new.app())
+    assert await h.call(new.support(), id="job") == "charged 250" and shop.charges == [250]
+
+
+@story
+async def test_an_unfinished_call_that_no_longer_fits_blocks_the_work(Driver, sim):
+    old = Driver([CHARGE, repeat], [((shop := Shop(stuck=True)).charge, {"replay": "safe"})])
+    await crash_when(sim, lambda: shop.charges, old)
+    shop.stuck = False
+    new = Driver([CHARGE, repeat], [(with_a_new_parameter(shop), {"replay": "safe"})])
+    h = await sim.open(new.app())
+    await sim.until(lambda: h.record("job").blocked or h.record("job").ended_ms)
+    assert "no longer fit charge" in h.record("job").blocked and not new.requests
+    await sim.stop("close")
+    assert await (await sim.open(old.app())).call(old.support(), id="job") == "charged 250"
+
+
+@pytest.mark.parametrize("reconciles", [True, False])
+@story
+async def test_the_frameworks_own_timeout_leaves_a_call_in_doubt(Driver, reconciles, sim):
+    shop = Shop(stuck=True)
+
+    async def find(ctx, call):
+        return "found"
+
+    options = {"own_timeout": 5, "reconcile": find if reconciles else None}
+    driver = Driver([CHARGE, repeat], [(shop.charge, options)])
+    first, again = await twice(sim, lambda: driver.run("Help."))
+    assert first == again and shop.charges == [250]
+    assert first == "found" if reconciles else UNKNOWN in first
 
 
 @story
@@ -483,12 +528,6 @@ class Basket:
     _cache: object = None
 
 
-async def run_with(driver, state):
-    if isinstance(driver, OpenAI):
-        return await driver.run("Go.", context=state)
-    return await driver.agent.run("Go.", deps=state)
-
-
 @story
 async def test_what_tools_did_to_the_deps_is_done_again_in_place(Driver, sim):
     baskets = []
@@ -502,8 +541,8 @@ async def test_what_tools_did_to_the_deps_is_done_again_in_place(Driver, sim):
             raise LookupError(item)
         return "added"
 
-    both = [("add", {"item": "a", "delay": 2}), ("add", {"item": "b", "delay": 1})]
-    driver = Driver([both, [("add", {"item": "bad", "delay": 0})]], [add])
+    calls = ("b", 1), ("a", 2), ("bad", 0)
+    driver = Driver([[("add", {"item": item, "delay": delay})] for item, delay in calls], [add])
 
     async def code():
         baskets.append(Basket(items := [], prices := {"old": 1}, Shop()))
@@ -526,7 +565,7 @@ async def test_a_change_to_the_deps_that_a_restart_would_lose_is_refused(Driver,
     driver = Driver([[("connect", {})], repeat], [connect])
 
     async def code():
-        with pytest.raises(Exception, match=r"connect put something in `deps\.shop`"):
+        with pytest.raises(Exception, match=r"`deps\.shop` .* during connect"):
             await run_with(driver, basket)
         return len(driver.requests)
 

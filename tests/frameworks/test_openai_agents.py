@@ -13,7 +13,7 @@ from agents import GuardrailFunctionOutput, RunContextWrapper, function_tool
 from agents.mcp import MCPServer
 from pydantic import BaseModel
 
-from harness import Approval, DefinitionError, Extension
+from harness import Approval, DefinitionError, Extension, NoEffect
 from harness.testing import every_crash
 from harness_ext.openai_agents import Runner, as_tool, options
 from tests.frameworks.drivers import OpenAI, Scripted
@@ -196,12 +196,31 @@ async def test_calls_to_an_mcp_server_are_stored_approved_and_safe_by_its_hints(
 
 
 @story
-async def test_a_tools_own_timeout_and_bad_arguments_are_handled_as_before(sim):
+async def test_a_safe_tools_own_timeout_and_bad_arguments_are_handled_as_before(sim):
     shop = Shop(stuck=True)
-    driver = OpenAI([[*CHARGE, ("charge", "{no")], repeat], [function_tool(shop.charge, timeout=5)])
+    tool = options(function_tool(shop.charge, timeout=5), replay="safe")
+    driver = OpenAI([[*CHARGE, ("charge", "{no")], repeat], [tool])
     bare = await driver.run("Go.")
     assert await twice(sim, lambda: driver.run("Go.")) == [bare] * 2
     assert "timed out" in bare and shop.charges == [250] * 2
+
+
+@pytest.mark.parametrize("found", [True, False])
+@story
+async def test_an_error_is_reconciled_before_the_sdk_words_it_for_the_model(found, sim):
+    async def charge(cents: int) -> str:
+        raise ConnectionError("the reply was lost")
+
+    async def find(ctx, call):
+        if found:
+            return "found"
+        raise NoEffect("there is no such charge")
+
+    tool = function_tool(charge, failure_error_function=lambda _, error: type(error).__name__)
+    driver = OpenAI([[*CHARGE, ("charge", {})], repeat], [options(tool, reconcile=find)])
+    told = f"{'found' if found else 'ConnectionError'} | ModelBehaviorError"
+    h = await sim.open(driver.app())
+    assert await h.call(driver.support()) == told
 
 
 @story

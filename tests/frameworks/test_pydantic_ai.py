@@ -26,7 +26,7 @@ from pydantic_ai.models.function import FunctionModel
 from harness import Approval
 from harness_ext.pydantic_ai import Durable
 from tests.frameworks.drivers import Pydantic
-from tests.frameworks.stories import CHARGE, Shop, repeat, story, twice
+from tests.frameworks.stories import CHARGE, Shop, crash_when, never, repeat, story, twice
 from tests.frameworks.till import till
 
 
@@ -241,3 +241,28 @@ async def test_a_tool_that_asks_for_approval_itself_is_asked_about_once(sim):
     assert await h.call(driver.support(), id="job") == "{'paid': 5}"
     stored = await h.handle("job/run0.1.1.c0-0.refund.2")
     assert await stored.result() == {"paid": 5}  # As hooks and `inspect` see it.
+
+
+@story
+async def test_a_call_that_was_refused_is_not_made_once_its_arguments_fit(sim):
+    shop = Shop()
+
+    async def charge(cents: int, currency: str) -> str:
+        return await shop.charge(cents)
+
+    def driver(tool, last):
+        calls = [("pay_charge", {"cents": 250})], [("pay_charge", {"cents": 250, "currency": "E"})]
+        made = Pydantic([*calls, last])
+        tools = FunctionToolset([Tool(tool, name="charge")]).prefixed("pay")
+        model = FunctionModel(made.respond)
+        made.agent = Agent(model, name="clerk", toolsets=[tools], capabilities=[Durable()])
+        return made
+
+    async def renamed(cents: int) -> str:
+        return await shop.charge(cents)
+
+    old, new = driver(charge, never), driver(renamed, repeat)
+    await crash_when(sim, lambda: len(old.requests) == 3, old)
+    h = await sim.open(new.app())
+    refused, made = (await h.call(new.support(), id="job")).split(" | ")
+    assert "Field required" in refused and made == "charged 250" and shop.charges == [250]

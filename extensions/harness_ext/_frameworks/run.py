@@ -15,14 +15,16 @@ import msgspec
 from harness import Context, DefinitionError, Failed, HarnessError, KeyConflict
 from harness.agent import Budget, Ended, Message, Model, ToolCall, ToolResult, result_of
 from harness.extend import Duration, Keys, Record, StepOptions, current_context
-from harness_ext._frameworks.changes import Changes
+from harness_ext._frameworks.changes import CHANGES, REFUSAL, Watch
+from harness_ext._frameworks.edits import replay
 from harness_ext._frameworks.errors import freeze_error, thaw_error
 from harness_ext._frameworks.ledger import Exchange, Ledger, describe, text
 from harness_ext._frameworks.places import Places
 
 REQUEST = "model_request"
 Body = Callable[[Context, dict[str, Any]], Awaitable[Any]]
-_CHANGES = "@changes"
+_RAISED = "@raised"
+_NOTES = CHANGES, REFUSAL, _RAISED
 _TOLD_CHARS_MAX = 10_000
 _KEY_CHARS_MAX = 100
 _UNFIT_FOR_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -33,6 +35,20 @@ class Options(StepOptions, total=False):
     """The options of `ctx.step`, for a tool's calls or a model's requests."""
 
     timeout: Duration | None
+
+
+class ToolTimeout(HarnessError):
+    """The framework's own timer cut an unsafe call off, which leaves it in doubt."""
+
+
+def is_unsafe(options: Mapping[str, Any]) -> bool:
+    """Whether a tool with these options is."""
+    return bool(options.get("replay", "unsafe") == "unsafe")
+
+
+def settles(options: Mapping[str, Any]) -> bool:
+    """Whether a call with these options may get its result from `reconcile` or from a person."""
+    return bool(options.get("reconcile")) or options.get("on_doubt") == "hold"
 
 
 def _name_of(parts: Sequence[object]) -> str:
@@ -77,7 +93,6 @@ class Run:
         self._uses: Counter[str] = Counter()
         self._calls: dict[str, tuple[str, str | None]] = {}  # Each one's step, and its error.
         self._unanswered = self._has_run_a_step = False
-        self.changes = Changes()  # Its subject is the run's `deps` or `context`.
         self.tokens = 0  # Of the last request and its reply.
 
     async def key(self, *parts: object) -> str:
@@ -132,9 +147,14 @@ class Run:
         body: Body,
         args: dict[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
+        *,
+        deps: Any = None,
     ) -> Any:
-        """Make a safe step, which in a rerun too makes its body's changes and raises its error."""
-        callers, raised, changes = copy_context(), list[Exception](), list[Any]()
+        """Make a safe step, which in a rerun too changes `deps` and raises as its body did."""
+        callers, raised, written = copy_context(), list[Exception](), list[dict[str, Any]]()
+        name = _UNFIT_FOR_A_NAME.sub("_", name)[:64]
+        terms: dict[str, Any] = {"replay": "safe", **(options or {}), "key": key, "result": Any}
+        watch = Watch(deps, self.owner.keys.id(key), settles=settles(terms))
 
         async def run(**given: Any) -> Any:
             step, self._has_run_a_step = cast(Context, current_context()), True
@@ -142,33 +162,31 @@ class Run:
                 if value is not self.ctx:
                     variable.set(value)
             _above.set(self)
-            self.changes.look()
             notes: dict[str, Any] = {}
             try:
                 return await body(step, given)
             except Exception as error:
-                if not isinstance(error, Failed):
+                if not isinstance(error, Failed | ToolTimeout):
                     raised.append(error)
-                    notes["raised"] = freeze_error(error)
+                    notes[_RAISED] = freeze_error(error)
                 raise
             finally:
-                changes.extend(self.changes.take())
-                if notes := notes | ({_CHANGES: changes} if changes else {}):
-                    await step.details(notes)
+                written.append(notes | watch.notes(name))
+                own, stale = self._details(key)
+                if written[-1] or stale:
+                    await step.details(own | written[-1] or None)
 
-        name = _UNFIT_FOR_A_NAME.sub("_", name)[:64]
-        terms: dict[str, Any] = {"replay": "safe", **(options or {}), "key": key, "result": Any}
         try:
-            with self.changes.step():
+            with watch.under_way():
                 result = await self._step(name, run, args, terms)
         except Failed as failed:
-            self._restore(name, details := failed.details)
-            if failed.code == "error" and isinstance(details, dict) and "raised" in details:
-                error = raised[-1] if raised else thaw_error(details["raised"])
+            notes = self._restore(key, deps, written)
+            if failed.code == "error" and _RAISED in notes:
+                error = raised[-1] if raised else thaw_error(notes[_RAISED])
                 raise error  # noqa: B904  It keeps its cause, and `failed` is its context.
             raise
-        if self.changes.subject is not None and (record := self.owner.keys.record(key)):
-            self._restore(name, msgspec.json.decode(record.details))
+        if deps is not None:
+            self._restore(key, deps, written)
         return result
 
     async def _step(
@@ -182,9 +200,43 @@ class Run:
             # Today's code fills the arguments in otherwise. It is still the same call.
             return await self.ctx.step(name, run, args=msgspec.json.decode(stored.input), **terms)
 
-    def _restore(self, name: str, details: Any) -> None:
-        if isinstance(details, dict):
-            self.changes.restore(name, details.get(_CHANGES, []))
+    def _details(self, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What a step has reported itself, and the notes that are stored beside that."""
+        record = self.owner.keys.record(key)
+        own = msgspec.json.decode(record.details) if record else None
+        if not isinstance(own, dict):
+            return {} if own is None else {"details": own}, {}
+        notes = {name: own.pop(name) for name in _NOTES if name in own}
+        return own, notes
+
+    def _restore(self, key: str, deps: Any, written: list[dict[str, Any]]) -> dict[str, Any]:
+        """The notes of a step that has ended. Unless it has just run, make its changes."""
+        id, (_, notes) = self.owner.keys.id(key), self._details(key)
+        latest = written[-1] if written else notes
+        if REFUSAL in latest:
+            raise DefinitionError(latest[REFUSAL])
+        if CHANGES in latest and CHANGES not in notes:
+            raise DefinitionError(
+                f"a hook replaced the `details` of {id}, which held its changes to `deps` (or "
+                "`context`): add to `outcome.details` instead"
+            )
+        if CHANGES in notes and not written:
+            try:
+                replay(deps, notes[CHANGES])
+            except (LookupError, AttributeError, TypeError) as error:
+                raise self.owner.keys.misfit(
+                    f"the changes that {id} made don't fit today's `deps` (or `context`): restore "
+                    f"its fields and classes ({describe(error)})"
+                ) from error
+        return notes
+
+    def check_ended(self, call: Record) -> None:
+        """Block the work if a stored call, whose arguments its tool now refuses, has yet to run."""
+        if call.ending is None or call.redo is not None:
+            raise self.owner.keys.misfit(
+                f"{call.id} is unfinished, and its arguments no longer fit {call.name}: restore "
+                "its parameters, and give new ones a default"
+            )
 
     async def request(
         self,
@@ -194,6 +246,7 @@ class Run:
         messages: int,
         send: Callable[[Exchange], Awaitable[Any]],
         options: Options | None,
+        deps: Any = None,
     ) -> Any:
         """Make a request. `news` gives its new messages, and `send` closes the exchange."""
         repeated, self._unanswered = self._unanswered, True
@@ -207,7 +260,7 @@ class Run:
                 exchange.fail(error if isinstance(error, Exception) else None)
                 raise
 
-        reply = await self.step(REQUEST, key, body, None, options)
+        reply = await self.step(REQUEST, key, body, None, options, deps=deps)
         self._unanswered = False
         return reply
 
@@ -219,11 +272,13 @@ class Run:
         body: Body,
         args: dict[str, Any],
         options: Mapping[str, Any],
+        deps: Any,
     ) -> tuple[Any, str | None]:
         """Call a tool, as unsafe by default. Gives its result, or else what to tell the model."""
         self._calls[id] = task, _ = self.owner.keys.id(key), None
+        options = {"replay": "unsafe", **options}
         try:
-            return await self.step(name, key, body, args, {"replay": "unsafe", **options}), None
+            return await self.step(name, key, body, args, options, deps=deps), None
         except Failed as failed:
             self._calls[id] = task, failed.code
             return None, result_of(ToolCall(id, name), failed.outcome, _TOLD_CHARS_MAX).text

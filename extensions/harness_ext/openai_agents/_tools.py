@@ -8,15 +8,20 @@ from typing import Any, TypeVar, Unpack
 import agents
 import msgspec
 from agents import FunctionTool, Tool, ToolOriginType
-from agents.tool import get_function_tool_origin, invoke_function_tool
+from agents.tool import (
+    get_function_tool_origin,
+    invoke_function_tool,
+    maybe_invoke_function_tool_failure_error_function,
+    set_function_tool_failure_error_function,
+)
 from agents.tool_context import ToolContext
 from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 
-from harness import Context, DefinitionError
-from harness_ext._frameworks.run import Options
+from harness import Context, DefinitionError, KeyConflict
+from harness_ext._frameworks.run import Options, ToolTimeout, is_unsafe, settles
 from harness_ext._frameworks.values import freeze, is_same, thaw
-from harness_ext.openai_agents._run import current_run
+from harness_ext.openai_agents._run import AgentRun, current_run
 
 Guardrail = TypeVar("Guardrail")
 _usage = TypeAdapter(agents.Usage)
@@ -86,6 +91,55 @@ async def _options_of(
     return found | ({"approval": True} if needed else {})
 
 
+def _fits(tool: FunctionTool, args: dict[str, Any]) -> bool:
+    """By its schema, which if strict requires every parameter and hides a default of None."""
+    schema = tool.params_json_schema
+    with suppress(Exception):  # The SDK takes any schema, and it is the tool that judges.
+        left_out = {name: schema["properties"][name].get("default") for name in schema["required"]}
+        return bool(Draft202012Validator(schema).is_valid(left_out | args))
+    return True
+
+
+async def _check_fit(run: AgentRun, tool: FunctionTool, id: str, args: dict[str, Any]) -> None:
+    """Block the work if an unfinished call has arguments that fitted only its earlier tool."""
+    if _origin_of(tool) is ToolOriginType.MCP or _fits(tool, args):
+        return
+    if (stored := run.ahead(run.turn, id, tool.name)) is None:
+        await run.ctx.memo(await run.key(run.turn, id, "@invalid"), tool.name)
+    elif not run.ahead(run.turn, id, "@invalid"):
+        run.check_ended(stored)
+
+
+async def _told_of(error: Exception, tool: FunctionTool, context: Any) -> str | None:
+    """What the tool's `failure_error_function` tells the model, or None if it is to be raised."""
+    return await maybe_invoke_function_tool_failure_error_function(
+        function_tool=tool, context=context, error=error
+    )
+
+
+async def _invoke(
+    tool: FunctionTool, context: ToolContext[Any], text: str, chosen: dict[str, Any]
+) -> Any:
+    """The SDK makes a result of a timeout or an error, which would hide that a call is in doubt."""
+
+    async def only_bad_arguments(context: Any, error: Exception) -> Any:
+        is_bad = isinstance(error, agents.ModelBehaviorError)
+        return await _told_of(error, tool, context) if is_bad else None
+
+    hides_timeout = bool(tool.timeout_seconds) and tool.timeout_behavior != "raise_exception"
+    if not (is_unsafe(chosen) and (hides_timeout or settles(chosen))):
+        return await invoke_function_tool(function_tool=tool, context=context, arguments=text)
+    (strict := copy.copy(tool)).timeout_behavior = "raise_exception"
+    if settles(chosen):
+        set_function_tool_failure_error_function(strict, only_bad_arguments)
+    try:
+        return await invoke_function_tool(function_tool=strict, context=context, arguments=text)
+    except agents.ToolTimeoutError as error:
+        if hides_timeout:
+            raise ToolTimeout(str(error)) from error
+        raise
+
+
 async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
     run, id, args = current_run(), context.tool_call_id, None
     assert run is not None
@@ -102,7 +156,7 @@ async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -
         total, used = context.usage, agents.Usage()
         context.usage = used if is_agent else total  # So that it can be stored with the result.
         try:
-            output = await invoke_function_tool(function_tool=tool, context=context, arguments=text)
+            output = await _invoke(tool, context, text, chosen)
         finally:
             context.usage = total
         # Hooks, `reconcile` and `inspect` deal in the bare value, if there is no more to store.
@@ -110,9 +164,17 @@ async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -
             return value
         return {_WHOLE: value, "usage": _usage.dump_python(used, mode="json")}
 
+    await _check_fit(run, tool, id, args or {})
     key, chosen = await run.key(run.turn, id, tool.name), await _options_of(tool, context, args)
-    run.changes.subject = context.context
-    data, failure = await run.call(tool.name, id, key, body, args or {}, chosen)
+    try:
+        data, failure = await run.call(
+            tool.name, id, key, body, args or {}, chosen, context.context
+        )
+    except Exception as error:
+        passes = isinstance(error, DefinitionError | KeyConflict | agents.ToolTimeoutError)
+        if passes or not settles(chosen) or (told := await _told_of(error, tool, context)) is None:
+            raise
+        return told
     if failure is not None:
         return failure
     if not _is_whole(data):
@@ -167,9 +229,8 @@ def _durable_guardrail(guardrail: Any) -> Any:
 
         call = None if rest else f"{run.turn}.{context.tool_call_id}"
         key = await run.key(type(guardrail).__name__, call, name)
-        run.changes.subject = context.context
         kind = agents.GuardrailFunctionOutput if rest else agents.ToolGuardrailFunctionOutput
-        return kind(**thaw(await run.step(name, key, body)))
+        return kind(**thaw(await run.step(name, key, body, deps=context.context)))
 
     stand_in = copy.copy(guardrail)
     stand_in.name, stand_in.guardrail_function = name, stored

@@ -1,6 +1,7 @@
 """Runs each of Pydantic AI's durable operations as a step."""
 
 import copy
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -14,7 +15,7 @@ from pydantic_ai.usage import RunUsage
 
 from harness import Context
 from harness_ext._frameworks.ledger import Exchange, Listed
-from harness_ext._frameworks.run import Options
+from harness_ext._frameworks.run import Options, ToolTimeout, is_unsafe
 from harness_ext._frameworks.values import plain
 from harness_ext.pydantic_ai import _asking, _transcript
 from harness_ext.pydantic_ai._run import AgentRun
@@ -23,8 +24,14 @@ Operation = DurableOperation[Any, Any, Any]
 exchanges = ContextVar[Exchange]("the request that is being made")
 _inside = ContextVar[str | None]("the run whose operation this is", default=None)
 _WHOLE = "@pydantic_ai"
+_TIMED_OUT = re.compile(r"Timed out after \S+ seconds\.")  # The only sign that a toolset gives.
 _NO_FILES: dict[str, Any] = {"content_file_digests": []}
 _results = TypeAdapter[Any](durable_exec.CallToolResult, config=ConfigDict(ser_json_bytes="base64"))
+
+
+def is_in_a_step_of(run: RunContext[Any]) -> bool:
+    """Whether a step of this run holds the result of the running code."""
+    return run.run_id == _inside.get()
 
 
 class Backend(durable_exec.DurableOperationBackend[Any]):
@@ -61,10 +68,9 @@ class _Bound:
 
     async def __call__(self, params: Any, *, config: Any = None) -> Any:
         about, operation = getattr(params, "ctx", None) or params.run_context, self.operation
-        if about.run_id == _inside.get():  # A step of this run holds its result.
+        if is_in_a_step_of(about):
             return await operation.handler(params)
         run, ran = self._backend.run_of(about), False
-        run.changes.subject = about.deps
 
         async def perform(params: Any) -> Any:
             nonlocal ran
@@ -87,7 +93,8 @@ class _Bound:
 
                 name, source = _name_of(id)
                 key = await run.key(about.run_step, about.tool_call_id, source, name)
-                result = operation.result_codec.load(await run.step(name, key, body))
+                data = await run.step(name, key, body, deps=about.deps)
+                result = operation.result_codec.load(data)
         durable_exec.record_durable_unit(executed=ran)
         return result
 
@@ -112,6 +119,7 @@ class _Bound:
             len(params.messages),
             send,
             self._backend.requests,
+            about.deps,
         )
         result = result if data == sent else codec.load(data)
         response = cast(ModelResponse, getattr(result, "response", result))
@@ -142,6 +150,9 @@ class _Bound:
                     if (verdict := await check[0].handler(again)).kind != "tool_return":
                         return {_WHOLE: codec.dump(verdict)}
             data = _dumped(await perform(call), codec)
+            asks_again = data["kind"] == "model_retry" and is_unsafe(options)
+            if asks_again and _TIMED_OUT.fullmatch(data["message"]):
+                raise ToolTimeout(data["message"])
             if usage != before:
                 return {_WHOLE: data, "usage": JSON_CODEC.dump(RunUsage, usage - before)}
             bare = _NO_FILES | data == _whole(data.get("result"))
@@ -149,10 +160,11 @@ class _Bound:
             return data["result"] if bare and not _is_whole(data["result"]) else {_WHOLE: data}
 
         id = about.tool_call_id or ""
-        if not run.ahead(about.run_step, id, params.name):
+        called = run.called.get(id, params.name)
+        if not run.ahead(about.run_step, id, called):
             _asking.defer_as_before(run, about.run_step, id)
-        key = await run.key(about.run_step, id, params.name)
-        data, failure = await run.call(params.name, id, key, body, shown, options)
+        key = await run.key(about.run_step, id, called)
+        data, failure = await run.call(params.name, id, key, body, shown, options, about.deps)
         if failure is not None:
             raise ToolFailed(failure)
         if not _is_whole(data):

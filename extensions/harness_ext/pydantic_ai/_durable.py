@@ -1,7 +1,7 @@
 """The capability that makes an agent of Pydantic AI durable."""
 
 import uuid
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any, TypeVar, cast
@@ -15,6 +15,8 @@ from pydantic_ai import (
     DeferredToolResults,
     ExternalToolset,
     RunContext,
+    ToolCallPart,
+    ToolDefinition,
     UserError,
     durable_exec,
 )
@@ -27,8 +29,8 @@ from harness import DefinitionError
 from harness.agent import Budget, Reasoning
 from harness.extend import current_context
 from harness_ext._frameworks.run import Options, Owner
-from harness_ext.pydantic_ai import _asking
-from harness_ext.pydantic_ai._backend import Backend, exchanges
+from harness_ext.pydantic_ai import _asking, _validating
+from harness_ext.pydantic_ai._backend import Backend, exchanges, is_in_a_step_of
 from harness_ext.pydantic_ai._run import AgentRun
 from harness_ext.pydantic_ai._stream import pieces_of
 
@@ -132,6 +134,20 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
         run.stamp(result.all_messages())
         await run.end()
         return result
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Deps],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: str | dict[str, Any],
+        handler: Callable[[str | dict[str, Any]], Awaitable[dict[str, Any]]],
+    ) -> dict[str, Any]:
+        if not self.in_durable_context or is_in_a_step_of(ctx):
+            return await handler(args)
+        run = self._run_of(ctx)
+        return await _validating.as_before(run, ctx.run_step, call, lambda: handler(args))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Deps], *, requests: DeferredToolRequests

@@ -17,6 +17,7 @@ class AgentRun(Run):
     def __init__(self, owner: Owner, agent: str, budget: Budget | None, given: Any) -> None:
         super().__init__(owner, agent, budget, given)
         self.checks: dict[str | None, tuple[Any, Any]] = {}
+        self.called: dict[str, str] = {}  # The model's names for tools, by the calls' ids.
         self.turn = 0  # The `run_step` of its last request.
         self.handlers: set[str] = set()  # The names of the waits that decide on deferred calls.
         self._made = datetime.now(UTC)
