@@ -119,6 +119,19 @@ async def test_an_unfinished_call_that_no_longer_fits_blocks_the_work(Driver, si
     assert await (await sim.open(old.app())).call(old.support(), id="job") == "charged 250"
 
 
+@story
+async def test_a_call_that_was_made_blocks_the_work_if_its_tool_is_gone(Driver, sim):
+    old = Driver([CHARGE, never], [(shop := Shop()).charge])
+    await crash_when(sim, lambda: len(old.requests) == 2, old)
+    config = {"tracing_disabled": True, "tool_not_found_behavior": "return_error_to_model"}
+    new = Driver(
+        [CHARGE, repeat], [shop.look], **{"run_config": config} if Driver is OpenAI else {}
+    )
+    h = await sim.open(new.app())
+    await sim.until(lambda: h.record("job").blocked or h.record("job").ended_ms)
+    assert "no longer offers charge" in h.record("job").blocked and not new.requests
+
+
 @pytest.mark.parametrize("reconciles", [True, False])
 @story
 async def test_the_frameworks_own_timeout_leaves_a_call_in_doubt(Driver, reconciles, sim):

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
+import agents
 import pytest
 from pydantic import BaseModel
 
@@ -55,6 +56,38 @@ async def test_parallel_calls_may_not_change_it(Driver, sim):
 
     refusal = await refusals(sim, Driver([ACT * 2, repeat], [(act, {"replay": "safe"})]), trips)
     assert "`deps.legs.2`" in refusal and "one at a time" in refusal
+
+
+@both
+@pytest.mark.parametrize("in_turn", [False, True])
+@story
+async def test_delegates_may_change_it_only_one_at_a_time(Driver, in_turn, sim):
+    trips = []
+
+    async def act() -> str:
+        trips[-1].legs.append(len(trips[-1].legs))
+        return "added"
+
+    async def delegate() -> str:
+        await run_with(Driver([ACT, repeat], [act], name="helper"), trips[-1])
+        return "done"
+
+    driver = Driver([[("delegate", {})] * 2, repeat], [(delegate, {"replay": "safe"})])
+    if not in_turn:
+        assert "one at a time" in await refusals(sim, driver, trips)
+        return
+    if Driver is OpenAI:
+        one = agents.ToolExecutionConfig(max_function_tool_concurrency=1)
+        driver.options["run_config"] = {"tracing_disabled": True, "tool_execution": one}
+    else:
+        driver.agent.toolsets[0].tools["delegate"].sequential = True
+
+    async def code():
+        trips.append(trip := Trip([]))
+        await run_with(driver, trip)
+        return trip.legs
+
+    assert await twice(sim, code) == [[0, 1]] * 2
 
 
 @both

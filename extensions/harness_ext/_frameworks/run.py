@@ -92,6 +92,7 @@ class Run:
         self._stem, self._beginning = "", anyio.Lock(fast_acquire=True)
         self._uses: Counter[str] = Counter()
         self._calls: dict[str, tuple[str, str | None]] = {}  # Each one's step, and its error.
+        self.awaited: dict[str, tuple[int, Record]] = {}  # Stored calls, with their turns, by id.
         self._unanswered = self._has_run_a_step = False
         self.tokens = 0  # Of the last request and its reply.
 
@@ -230,6 +231,21 @@ class Run:
                 ) from error
         return notes
 
+    def expect(self, turn: int, calls: Mapping[str, str]) -> None:
+        """Note which calls of a reply, given as names by their ids, may have had an effect."""
+        for id, name in calls.items():
+            if (call := self.ahead(turn, id, name)) and call.effect != "none":
+                self.awaited[id] = turn, call
+
+    def check_reached(self, turn: int) -> None:
+        """Block the work if the model is about to be told that such a call was never made."""
+        for earlier, call in self.awaited.values():
+            if earlier < turn:
+                raise self.owner.keys.misfit(
+                    f"{call.id} was made, and the agent no longer offers {call.name} there, so the "
+                    "model might repeat its effect: restore the tool, under that name"
+                )
+
     def check_ended(self, call: Record) -> None:
         """Block the work if a stored call, whose arguments its tool now refuses, has yet to run."""
         if call.ending is None or call.redo is not None:
@@ -275,6 +291,7 @@ class Run:
         deps: Any,
     ) -> tuple[Any, str | None]:
         """Call a tool, as unsafe by default. Gives its result, or else what to tell the model."""
+        self.awaited.pop(id, None)
         self._calls[id] = task, _ = self.owner.keys.id(key), None
         options = {"replay": "unsafe", **options}
         try:

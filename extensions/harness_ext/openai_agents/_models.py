@@ -75,12 +75,14 @@ async def _request(
     name = getattr(model, "model", None)
     listed = Listed(name, "openai") if isinstance(name, str) else Listed(type(model).__name__, None)
     key, run.turn = await run.key("request"), run.turn + 1
+    run.check_reached(run.turn)
     data = await run.request(
         key, listed, lambda: _transcript.news(run, items), len(items), send, run.requests
     )
     reply = data.get("response", data)
     run.tokens = (reply.get("usage") or {}).get("total_tokens", 0)
     run.names = {item.get("call_id"): item.get("name") for item in reply.get("output", ())}
+    run.expect(run.turn, run.names)
     return data
 
 

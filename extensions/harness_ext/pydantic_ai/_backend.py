@@ -104,6 +104,7 @@ class _Bound:
         codec, about = self.operation.result_codec, params.run_context
         result = sent = None
         run.turn = about.run_step
+        run.check_reached(run.turn)
 
         async def send(exchange: Exchange) -> Any:
             nonlocal result, sent
@@ -123,6 +124,8 @@ class _Bound:
         )
         result = result if data == sent else codec.load(data)
         response = cast(ModelResponse, getattr(result, "response", result))
+        calls = {call.tool_call_id: call.tool_name for call in response.tool_calls}
+        run.expect(about.run_step, calls)
         run.tokens = response.usage.total_tokens
         run.stamp(about.messages, response.timestamp)
         return result

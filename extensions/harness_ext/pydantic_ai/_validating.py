@@ -17,6 +17,7 @@ async def as_before(
     """The arguments to go on with. Another verdict would have the call made twice."""
     id = call.tool_call_id
     run.called[id] = call.tool_name  # A wrapper may rename it on the way to its step.
+    run.awaited.pop(id, None)  # A call in the background may begin turns later.
     was_asked = any(run.ahead(turn, id, each) for each in ("approve", "ask"))
     stored = run.ahead(turn, id, call.tool_name)
     try:
