@@ -100,11 +100,7 @@ def may_use_key(line: Collection[Record], restored_seq: int) -> bool:
 
 def trust_keys(record: Record, restored_seq: int) -> Record:
     """An operator says that the original did no other work under the keys of this safe code."""
-    return (
-        replace(record, suspected=restored_seq)
-        if record.replay == "safe"
-        else transitions.note(record)
-    )
+    return replace(record, suspected=restored_seq if record.replay == "safe" else record.suspected)
 
 
 def hand_over(record: Record, found: str | None) -> Record:
