@@ -237,7 +237,8 @@ class Host:
             elif record.blocked_by == "effect" and record.accounting and which > 20:
                 await self.h.retry(record.id, ignore_unaccounted=True)  # The code hasn't changed.
             elif KEY_IN_DOUBT in (record.blocked or ""):
-                await self.h.retry(record.id, ignore_unaccounted=True)
+                if self.h.record(record.id).blocked:  # An earlier step may have ended it.
+                    await self.h.retry(record.id, ignore_unaccounted=True)
             elif (record.kind == "receive" or parked) and waiter not in queued:
                 await self.ping(waiter)
         for _ in self.h.questions():
