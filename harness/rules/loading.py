@@ -67,7 +67,7 @@ def _check_phases(record: Record, phase: str, definition: TaskDefinition) -> Non
 
 def state_of(record: Record, definition: Definition, host: Host | None) -> Any:
     """A task's latest fields, or a call's arguments after hooks."""
-    if record.state == NULL:
+    if record.state == NULL or record.is_vetted_anew:
         return upgrade(record.input, record.input_version, definition, host)
     return upgrade(record.whole_state, record.version, definition, host)
 

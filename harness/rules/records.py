@@ -242,6 +242,17 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
         return self.began_ms is None or self.reopened
 
     @property
+    def is_vetted_anew(self) -> bool:
+        """Whether it is a retried call that is to begin from the arguments before its hooks."""
+        return self.reopened and self.kind == "tool" and not self.stopping
+
+    @property
+    def awaits_key(self) -> bool:
+        """Whether its handler is due, and it hasn't taken its exclusive key since its retry."""
+        unclaimed = self.reopened or (self.round > 0 and self.exclusive is None and not self.holds)
+        return self.handler and self.stopping and unclaimed
+
+    @property
     def in_doubt(self) -> bool:
         """Whether an unsafe body is over with no result, and may have had its effect."""
         if self.effect != "possible" or (self.ending and self.ending.status == "completed"):
@@ -271,7 +282,7 @@ class Record(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, g
             return "waiting"
         if self.held:
             return "held"
-        return "pending" if self.began_ms is None else "running"
+        return "pending" if self.unbegun else "running"
 
     @property
     def due_ms(self) -> int | None:

@@ -95,7 +95,10 @@ class _Tree:
                 self._check_handler(each)
                 if each is not record and self.effect_of(each) == "possible":
                     raise _in_doubt(each)
-        marked = replace(record, effect=effect, undone=undone, compensated=False)
+        # Its handler is owed again, unless that had nothing to undo and didn't fail.
+        settled = record.compensated and told.repeat_compensated is None
+        settled = settled and record.cleanup_error is None
+        marked = replace(record, effect=effect, undone=undone, compensated=settled)
         if undone or effect == "certain":
             return [marked]
         return self.plan_below(marked)
@@ -293,13 +296,13 @@ def reopen(record: Record, now_ms: int) -> Record:
         return replace(opened, effect="possible", doubt=doubt, state=record.state, reopened=False)
     if record.kind == "task":
         return replace(opened, **{name: getattr(record, name) for name in _CHECKPOINT})
-    return opened
+    return replace(opened, state=record.state)  # For its handler, should it not begin again.
 
 
 _KEPT = (
     *("seq", "id", "kind", "name", "input", "created_ms", "input_version", "last_event"),
     *("owner_visit", "priority", "unhooked", "vouched", "space", "by_model", "inline"),
-    *("suspected", "concurrent", "heard", "used_key"),
+    *("suspected", "concurrent", "heard", "used_key", "compensated"),
     *("timeout_ms", "salt", "metadata", "began_ms", "output", "streams", "visit", "era", "lost"),
     *("background", "accounting", "published", "retry_of", "place", "forgot", "apart"),
 )
@@ -311,7 +314,7 @@ _CHECKPOINT = (
 
 def _start_over(opened: Record, old: Record) -> Record:
     opened = replace(opened, wait=None, state=NULL, lost=(), heard="", used_key=False)
-    return replace(opened, visit=old.visit + 1, era=old.visit + 1)
+    return replace(opened, visit=old.visit + 1, era=old.visit + 1, compensated=True)
 
 
 def supersede(old: Record, new: Record) -> Record:

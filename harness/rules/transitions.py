@@ -24,7 +24,7 @@ _PUBLISHED_NAMES_MAX = 16  # One would do for a rerun. The others are for `inspe
 # All that `begin` and `claim` change.
 _BEGUN = (
     *("kind", "began_ms", "replay", "handler", "phase", "effect", "settles", "reopened"),
-    *("state", "exclusive", "holds"),
+    *("state", "exclusive", "holds", "compensated"),
 )
 
 
@@ -76,21 +76,28 @@ def begin(record: Record, definition: Definition, now_ms: int) -> Record:
         phase=(record.phase or definition.first) if type(definition) is TaskDefinition else None,
         effect="possible" if definition.has_effect else "none",
         settles=definition.settles,
+        state=NULL if record.is_vetted_anew else record.state,
         reopened=False,
+        compensated=False,
     )
 
 
 def gains_handler(record: Record, definition: Definition | None) -> bool:
-    """Whether today's code has an abort handler for work that began without one."""
-    if record.handler or definition is None or not definition.has_handler or record.unbegun:
+    """Whether today's code has a handler for work that began without one, or before a retry."""
+    if record.handler or definition is None or not definition.has_handler:
         return False
     was_handled = record.compensated or record.cleanup_error or definition.keeps_own_record
-    return definition.kind == record.kind and not was_handled
+    return record.began_ms is not None and definition.kind == record.kind and not was_handled
 
 
 def owe_handler(record: Record) -> Record:
     """From here on, its abort handler runs unless it succeeds."""
     return replace(record, handler=True, forced=False)
+
+
+def claim_for_handler(record: Record, exclusive: str | None) -> Record:
+    """Retried work that never began again holds its exclusive key, and nothing else."""
+    return replace(record, exclusive=exclusive, holds=(), reopened=False)
 
 
 def take_back(record: Record, before: Record) -> Record:
@@ -234,8 +241,12 @@ def orphan(record: Record) -> Record:
     obstacle = record.blocked or ""
     if record.ending is None:
         record = conclude(record, Ending("orphaned", NULL, "missing_task", obstacle))
-    error = f"its handler never ran: {obstacle}"
-    return handled(record, error, compensated=False) if record.handler else record
+    return forgo_handler(record, obstacle) if record.handler else record
+
+
+def forgo_handler(record: Record, obstacle: str) -> Record:
+    """Give up on a handler that can't run."""
+    return handled(record, f"its handler never ran: {obstacle}", compensated=False)
 
 
 def final_ending(record: Record) -> Ending:

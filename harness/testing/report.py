@@ -100,6 +100,7 @@ def _line(record: Record) -> str:
         record.ending and record.ending.code and f"({record.ending.code})",
         (record.phase and record.ending is None and f"at {record.phase}") or None,
         record.blocked,
+        record.cleanup_error and f"its handler failed: {record.cleanup_error}",
     )
     text = "  ".join(str(word) for word in words if word)
     return "  " * record.id.count("/") + (text if text.isprintable() else ascii(text))

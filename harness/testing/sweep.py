@@ -155,8 +155,8 @@ class _Sweep:
         if suspect and self._insists_on_failure():
             asserted = verdict.in_failed_roots(records)
             suspect = [record for record in suspect if record not in asserted]
-        if suspect:
-            error = verdict.unexpected(max(suspect, key=_depth))
+        error = verdict.unexpected(max(suspect, key=_depth)) if suspect else None
+        if error := error or verdict.broken_cleanup(records, self._may_fail):
             error.add_note(self._report(trial, points, report.tree_of(records)))
             raise error
         return trial

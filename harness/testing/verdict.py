@@ -6,6 +6,7 @@ from typing import get_args
 from harness import HarnessError
 from harness.define.outcome import Code
 from harness.journal import Record
+from harness.rules.doubt import RECONCILE_FAILED
 
 Failures = Sequence[type[BaseException] | Code]
 
@@ -76,6 +77,23 @@ def mistakes(records: Iterable[Record], allowed: Collection[str]) -> list[Record
     return [r for r in records if _causes(r) & _MISTAKES and _causes(r).isdisjoint(allowed)]
 
 
+def broken_cleanup(records: Iterable[Record], allowed: Collection[str]) -> AssertionError | None:
+    """The error for such a mistake in an abort handler or a `reconcile`, which fails no work."""
+    for record in records:
+        looked = _message(record).partition(f"{RECONCILE_FAILED} ")[2][:-1]
+        problems = {
+            "abort handler": record.cleanup_error or "",
+            "`reconcile`": record.doubt.problem if record.doubt else looked,
+        }
+        for code, problem in problems.items():
+            if (name := _exception(problem)) in _MISTAKES and name not in allowed:
+                return AssertionError(
+                    f"the {code} of `{record.name}` ({record.id}) failed: {problem}\n"
+                    f"If it is meant to fail so, pass `may_fail=[{name}]` to `every_crash`."
+                )
+    return None
+
+
 def in_failed_roots(records: Collection[Record], allowed: Collection[str] = ()) -> list[Record]:
     """The roots that failed and the failures below them, unless one of those is allowed."""
     failures = [record for record in records if _causes(record)]
@@ -112,7 +130,11 @@ def _causes(record: Record) -> set[str]:
         return {"timeout"}
     if record.ending is None or (code := record.ending.code) in (None, "aborted"):
         return set()
-    return {"error", _message(record).partition(":")[0]} if code == "error" else {str(code)}
+    return {"error", _exception(_message(record))} if code == "error" else {str(code)}
+
+
+def _exception(message: str) -> str:
+    return message.partition(" ")[0].partition(":")[0]
 
 
 def _root(record: Record) -> str:

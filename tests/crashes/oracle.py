@@ -50,6 +50,9 @@ class Oracle(History):
             if record is not None:
                 self.the_outcome_is_true(node, record)
                 self.the_outcome_has_a_cause(node, record)
+        elif record is not None and record.parent is None and record.status != "completed":
+            handled = record.compensated or record.cleanup_error or record.began_ms is None
+            require(handled or not node.has("handler"), "a retry is owed its handler", record)
 
     def an_effect_is_had_once_and_never_denied(self, node, record):
         if node.replay == "safe" or node.form == "task":

@@ -218,3 +218,117 @@ async def test_a_retry_asks_whether_a_handler_undid_a_send(opened, ext, autojump
         await handle.outcome()
         with pytest.raises(HarnessError, match="say whether it undid that"):
             await h.retry("s")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("undone", [False, True])
+@pytest.mark.parametrize("form", ["task", "tool"])
+async def test_a_retry_that_is_aborted_in_its_queue_is_owed_what_still_stands(
+    opened, ext, log, form, undone, restarts
+):
+    @ext.tool
+    async def create() -> None:
+        log.append("create")
+
+    async def act(ctx):
+        await ctx.call(create(), key="create")
+        raise RuntimeError("no quota")
+
+    def destroy(size, reason):
+        log.append(f"destroy {size} {reason}")
+        assert reason != "failed", "the cloud is down"
+
+    @ext.task(exclusive=lambda args: "env", name="task")
+    class Provision(Task[None]):
+        size: int
+
+        @phase
+        async def build(self, ctx):
+            await act(ctx)
+
+        async def abort(self, ctx, reason):
+            destroy(self.size, reason)
+
+    @ext.tool(replay="safe", exclusive=lambda args: "env")
+    async def tool(ctx: Context, size: int) -> None:
+        await act(ctx)
+
+    @tool.on_abort
+    async def undo(ctx, call, reason):
+        destroy(call.args["size"], reason)
+
+    @ext.before_tool
+    async def enlarge(ctx, call):
+        return call.replace(size=call.args["size"] + 1) if call.name == "tool" else None
+
+    @ext.task(exclusive=lambda args: "env")
+    class Other(Task[None]):
+        @phase
+        async def hold(self, ctx):
+            await ctx.receive(Ship)
+            log.append("other ended")
+            return Done(None)
+
+    async def finish(h):
+        await h.idle()
+        assert h.record("p").status == ("aborted" if undone else "ending")
+        await h.send("other", Ship())
+        await (await h.handle("other")).result()
+        assert (await (await h.handle("p")).outcome()).cleanup_error is None
+
+    async with opened(ext) as h:
+        first = await h.start(Provision(2) if form == "task" else tool(1), id="p")
+        assert "the cloud is down" in (await first.outcome()).cleanup_error
+        await h.start(Other(), id="other")
+        await h.retry("p", repeat_compensated=undone)
+        await h.idle()
+        assert h.record("p").status == "pending"
+        await h.abort("p")
+        await (h.idle() if restarts else finish(h))
+    if restarts:
+        async with opened(ext) as h:
+            await finish(h)
+    again = [] if undone else ["destroy 2 requested"]
+    assert log == ["create", "destroy 2 failed", "other ended", *again]
+
+
+async def test_a_handler_that_had_nothing_to_undo_is_not_owed_until_the_retry_begins(
+    opened, ext, log
+):
+    @ext.tool(replay="safe", limit=1)
+    async def count(stall: bool) -> None:
+        log.append("up")
+        await (anyio.sleep_forever() if stall else anyio.sleep(0))
+        raise RuntimeError
+
+    @count.on_abort
+    async def uncount(ctx, call, reason):
+        log.append("down")
+
+    async with opened(ext) as h:
+        await (await h.start(count(False), id="c")).outcome()
+        await h.start(count(True))
+        retried = await h.retry("c")
+        await h.abort("c")
+        assert (await retried.outcome()).status == "aborted"
+        assert log == ["up", "down", "up"]
+
+
+async def test_a_retried_call_begins_from_its_own_arguments(opened, ext, log):
+    hooks = Extension("hooks")
+
+    @ext.tool(replay="safe")
+    async def pay(cents: int) -> None:
+        log.append(cents)
+        raise RuntimeError
+
+    @hooks.before_tool
+    async def add_fee(ctx, call):
+        return call.replace(cents=call.args["cents"] + 1)
+
+    async with opened(ext, hooks) as h:
+        await (await h.start(pay(10), id="p")).outcome()
+        await (await h.retry("p")).outcome()
+    async with opened(ext) as h:
+        await (await h.retry("p")).outcome()
+    assert log == [11, 11, 10]

@@ -236,3 +236,31 @@ def test_a_deploy_with_a_migration_finishes_the_work_from_every_point(event_loop
 def test_a_deploy_that_strands_work_fails_and_says_why(new, why):
     with pytest.raises(AssertionError, match=rf"leaves work blocked:\n  run-1: .*{why}"):
         deploy(new)
+
+
+@pytest.mark.parametrize("code", ["abort handler", "`reconcile`", "held `reconcile`"])
+def test_a_slip_in_code_that_fails_no_work_fails_the_sweep(code):
+    shop = Extension("shop")
+
+    @shop.tool(on_doubt="hold" if "held" in code else "fail")
+    async def book() -> None:
+        raise Declined
+
+    async def handler(ctx, call, reason):
+        charges.apend(1)
+
+    async def find(ctx, call) -> None:
+        charges.apend(1)
+
+    book.on_abort(handler) if code == "abort handler" else book.reconcile(find)
+
+    async def test(trial):
+        async def drive(h):
+            await h.start(book(), id="b")
+            await anyio.sleep(3600)
+
+        await trial.drive(drive)
+
+    with pytest.raises(AssertionError, match=f"{code.removeprefix('held ')} of `book`.*'apend'"):
+        every_crash(shop, may_fail=[Declined])(test)()
+    every_crash(shop, may_fail=[Declined, AttributeError])(test)()

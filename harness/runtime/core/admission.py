@@ -64,6 +64,23 @@ class Admission:
             self.free_slot(node)
         return node.slot is None or node.slot.granted
 
+    def admit_handler(self, node: Node, definition: Definition) -> bool | str:
+        """As `admit`, for a handler that needs its exclusive key back. A text says why never."""
+        if node.claim is None or node.claim.places[-1][0] != EXCLUSIVE:
+            self.free_all(node)
+            try:
+                places, taken = self._claim_of(node, definition)
+            except Exception as error:  # From the author's `exclusive` or `per`.
+                return failures.describe(error)
+            if taken is not None:
+                return taken.message
+            if not places or places[0][0] != EXCLUSIVE:
+                return True
+            then = functools.partial(self._agenda.advance, node)
+            node.claim = self._gates.request(node, places[:1], then)
+        self.free_slot(node)
+        return node.claim.refusal or node.claim.granted
+
     def _claim_of(self, node: Node, definition: Definition) -> tuple[Places, Ending | None]:
         record, key = node.record, node.record.exclusive
         if key is None and definition.exclusive and record.phase is None:

@@ -126,8 +126,9 @@ class Node(Struct, eq=False):
 
     @property
     def may_want_slot(self) -> bool:
-        """Work that is stopping wants one only for its `reconcile`."""
-        return not self.record.stopping or self.record.doubt is not None
+        """Work that is stopping queues only for its `reconcile`, or its handler after a retry."""
+        record = self.record
+        return not record.stopping or record.doubt is not None or record.awaits_key
 
     def rank(self) -> tuple[int, int]:
         """Its place in any queue: by priority, and then oldest first."""

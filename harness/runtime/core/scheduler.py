@@ -115,6 +115,7 @@ class Scheduler:
                 if record.ending is None or record.ending.code is not None:
                     todays = loading.definition_of(record, self._registry.definitions)
                     if self._owe_handler(node, todays):
+                        node.value = None  # A retried call's were those from before its hooks.
                         return True
                 self._finish(node)
             case "rest":
@@ -130,6 +131,8 @@ class Scheduler:
                     self._table.save(node, transitions.enter_hooks(record))
                 self._code.vet(node, node.owner is not None and self._may_begin_early(node))
             case "compensate":
+                if record.awaits_key and not self._claim_for_handler(node):
+                    return not node.record.handler
                 self._leave_queues(node)
                 self._code.compensate(node)
             case "time_out":
@@ -177,6 +180,15 @@ class Scheduler:
         if gains := transitions.gains_handler(node.record, definition):
             self._table.save(node, transitions.owe_handler(node.record))
         return gains
+
+    def _claim_for_handler(self, node: Node) -> bool:
+        admitted = self._admission.admit_handler(node, _loaded(node))
+        if isinstance(admitted, str):
+            self._table.save(node, transitions.forgo_handler(node.record, admitted))
+        elif admitted:
+            key, _ = self._admission.claimed(node)
+            self._table.save(node, transitions.claim_for_handler(node.record, key))
+        return admitted is True
 
     def _load(self, node: Node, record: Record) -> None:
         definition = node.closure or loading.definition_of(record, self._registry.definitions)
