@@ -5,6 +5,7 @@ import pytest
 from harness import Call, Extension, KeyConflict
 from harness.agent import Budget, Usage
 from harness.testing import ScriptedModel, every_crash
+from harness_ext.codemode import CodeMode
 from harness_ext.jobs import Item, Result, Worker, read_job
 from harness_ext.jobs.state import Resumed
 
@@ -206,3 +207,16 @@ async def test_an_id_that_was_pruned_starts_afresh(opened, ext):
             assert (goal in job.message, job.iterations) == (True, 1)
             await h.prune(0)
     assert [len(request.messages) for request in model.requests] == [2, 2]
+
+
+async def test_a_script_changes_its_jobs_checklist_and_cannot_end_the_job(opened, ext):
+    script = ext.add(CodeMode(["update_task", "finish"]))
+    code = "await update_task(1, done=True)\nawait update_task(title='load')"
+    model = ScriptedModel(script(code), script("await finish('Early.')"), FINISH)
+    mover = ext.add(Worker("mover", model=model, tools=[script]))
+    async with opened(ext) as h:
+        job = await h.call(mover("Move", checklist=["pack"]))
+        outside = await (await h.start(script(code))).outcome()
+    assert (job.checklist, job.message) == ([Item("pack", True), Item("load")], "All moved.")
+    assert "can't end the job" in model.requests[2].messages[-1].text
+    assert "update_task works only inside a job" in outside.message

@@ -64,10 +64,21 @@ def _conversation(ctx: Context) -> str:
     return f"job {ctx.idempotency_key}"
 
 
-async def _current(ctx: Context, levels: int) -> tuple[Job, Follower]:
-    """The job that is some levels above this code, with all that has been added to it so far."""
-    h, id = ctx.harness, ctx.id.rsplit("/", levels)[0]
-    fresh = await h.read(lambda journal: Follower(journal, id))
+def _job_above(ctx: Context, journal: Reader) -> str:
+    """The id of the nearest job, which is further up from a script's or a subagent's call."""
+    id = ctx.id
+    while id := id.rpartition("/")[0]:
+        record = journal.record(id)
+        definition = record and ctx.harness.registry.definitions.get(record.name)
+        if issubclass(getattr(definition, "cls", object), _JobTask):
+            return id
+    raise LookupError(f"{ctx.name} works only inside a job")
+
+
+async def _current(ctx: Context) -> tuple[Job, Follower]:
+    """The job that this code works for, with all that has been added to it so far."""
+    h = ctx.harness
+    fresh = await h.read(lambda journal: Follower(journal, _job_above(ctx, journal)))
     ctx.scratch[Follower] = follower = _followers.setdefault((h, fresh.seq), fresh)
     job = follower.take(await h.read(follower.news))
     if follower.is_behind:
@@ -87,7 +98,7 @@ async def _update_task(
 
     What you leave out stays as it is. The checklist outlives restarts.
     """
-    job, follower = await _current(ctx, 2)
+    job, follower = await _current(ctx)
     entry: Entry
     if index is None and title is not None and job.index_of(title) is None:
         entry = Item(title, bool(done), notes or "")
@@ -99,7 +110,7 @@ async def _update_task(
         entry = Updated(index, title, done, notes)
     # At once, to learn a new line's number. A rerun finds the line, and changes nothing.
     follower.add(ctx, entry)
-    job, _ = await _current(ctx, 2)
+    job, _ = await _current(ctx)
     index = index or job.index_of(title or "") or len(job.checklist)
     return briefing.line_of(index, job.checklist[index - 1])
 
@@ -111,7 +122,9 @@ async def _finish(
 
     `summary` is a sentence or two, and `report` is for a longer account.
     """
-    job, _ = await _current(ctx, 2)
+    job, _ = await _current(ctx)
+    if ctx.id.rsplit("/", 2)[0] != job.id:
+        raise ValueError("a script or a subagent can't end the job: its own model calls `finish`")
     last = next(entry for entry in reversed(job.history) if isinstance(entry, Iteration))
     if set(last.calls) != {"finish"}:
         raise ValueError("it came with other calls: read their results, and then call it alone")
@@ -287,7 +300,7 @@ class Worker:
         request = exchange.request
         if ctx.name != self.agent.name or request.turn is None:
             return await send()
-        job, follower = await _current(ctx, 1)
+        job, follower = await _current(ctx)
         for result in _new_results(follower, exchange.new):
             follower.add(ctx, result)
         if job.iterations >= job.iterations_max:
