@@ -1,6 +1,5 @@
 """Takes an agent through a case, in a harness of its own that the case can restart."""
 
-import json
 from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, suppress
@@ -10,7 +9,7 @@ import anyio
 import trio
 
 import harness.aio
-from harness import Call, Context, Extension, Failed, Harness, Outcome
+from harness import Call, Context, DefinitionError, Extension, Failed, Harness, Outcome
 from harness.agent import (
     Agent,
     Conversation,
@@ -20,7 +19,6 @@ from harness.agent import (
     Send,
     Setback,
     Spend,
-    ToolResult,
     Transcript,
     around_request,
     conversation,
@@ -28,13 +26,14 @@ from harness.agent import (
     read_conversation,
 )
 from harness.journal import open_reader
+from harness_ext.evals.calls import chosen_calls
 from harness_ext.evals.cases import REPLY, Candidate, Case, Steer
-from harness_ext.evals.results import Called, Outage, Spending, Trace
+from harness_ext.evals.results import Outage, Spending, Trace
 from harness_ext.evals.suite import Suite
+from harness_ext.evals.survivors import flagged
 
 CONVERSATION = "case"
 _ABORT_SECONDS = 10
-_ANSWER_TOOL = "final_answer"
 
 
 def opener() -> Callable[..., Any]:
@@ -50,6 +49,7 @@ class AgentPlayer:
     ) -> None:
         self._ctx, self._suite, self._case, self._trace = ctx, suite, case, trace
         self._agent, self._budget = cast("Agent[Any]", candidate.subject), candidate.budget
+        self._candidate = candidate
         self._turn = self._steers = 0
         self._due = deque(case.turns[0].interruptions)
         self._restarting = False
@@ -58,8 +58,11 @@ class AgentPlayer:
         self._chat: Conversation[Any]
         self._life: anyio.CancelScope
 
-    async def play(self) -> None:
-        """Go through the steps, with a new life of the harness after each restart."""
+    async def play(self) -> Suite:
+        """Go through the steps, with a new life of the harness after each restart.
+
+        It gives the suite with the tools that lifespans have installed.
+        """
         trace, hooks = self._trace, Extension("harness_ext.evals")
         hooks.after_tool(self._after_tool)
         around_request(hooks, guards=False)(self._around_request)
@@ -71,20 +74,28 @@ class AgentPlayer:
                 extensions = (*self._suite.extensions, hooks)
                 # An attempt that loses power begins afresh, so it needn't wait for the disk.
                 settings = {"deps": trace.deps, "sync": "normal", "paused": True}
-                async with opener()(trace.journal, *extensions, **settings) as h:
-                    await self._live(h, deadline)
+                with flagged(trace.journal):
+                    async with opener()(trace.journal, *extensions, **settings) as h:
+                        await self._live(h, deadline)
         finally:
             if trace.journal.exists():
                 self._read()
         if self._trouble:
             raise self._trouble
+        return self._suite
 
     async def _live(self, h: Harness, deadline: float) -> None:
         self._chat, self._life = (
             await conversation(h, CONVERSATION, self._agent),
             anyio.CancelScope(),
         )
-        await h.resume()
+        await h.resume()  # Lifespans begin here.
+        self._suite = self._suite.with_installed(h.registry.definitions)
+        try:
+            self._suite.check_names([self._case], [self._candidate])
+        except DefinitionError as error:  # Raised here, lifespans would wrap it in groups.
+            self._trouble = error
+            return
         if self._chat.read().budget is None:
             await self._chat.set_budget(self._budget)
         with anyio.CancelScope(deadline=deadline) as timer, self._life:
@@ -93,6 +104,7 @@ class AgentPlayer:
                 tasks.start_soon(self._guarded, self._answer_questions, h)
                 await self._guarded(self._take_turns, h)
                 tasks.cancel_scope.cancel()
+        self._suite = self._suite.with_installed(h.registry.definitions)
         if timer.cancel_called and self._turn < len(self._case.turns) and not self._trace.stop:
             self._stop("timeout", f"it took more than {self._case.timeout:g} s")
             for id in list_conversations(h.journal, 2**31):
@@ -207,16 +219,16 @@ class AgentPlayer:
                     return
 
     def _read(self) -> None:
-        calls: list[tuple[int, Called]] = []
+        transcripts = []
         with open_reader(self._trace.folder / "journal.db") as reader:
             for id in list_conversations(reader, 2**31):
                 if transcript := read_conversation(reader, id):
-                    calls += _calls(transcript)
+                    transcripts.append(transcript)
                     self._trace.usage_missing |= _lacks_usage(transcript)
                     self._trouble = self._trouble or _outage(transcript)
                     if id == CONVERSATION:
                         self._trace.spent = _spending(transcript)
-        self._trace.calls = [call for _, call in sorted(calls, key=lambda each: each[0])]
+            self._trace.calls = chosen_calls(reader, transcripts)
 
 
 def _outage(transcript: Transcript) -> Outage | None:
@@ -230,17 +242,6 @@ def _outage(transcript: Transcript) -> Outage | None:
 def _spending(transcript: Transcript) -> Spending:
     spent = transcript.spent
     return Spending(spent.tokens, None if spent.unpriced else spent.nanodollars)
-
-
-def _calls(transcript: Transcript) -> list[tuple[int, Called]]:
-    errors = {m.call_id: m.error for m in transcript.messages if isinstance(m, ToolResult)}
-    return [
-        (item.cursor, Called(c.name, json.loads(c.arguments), errors.get(c.id, "interrupted")))
-        for item in transcript.items
-        if isinstance(item.entry, ModelMessage)
-        for c in item.entry.calls
-        if c.name != _ANSWER_TOOL
-    ]
 
 
 def _lacks_usage(transcript: Transcript) -> bool:

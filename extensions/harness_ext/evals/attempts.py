@@ -70,7 +70,7 @@ async def _play_and_score(
     if isinstance(candidate.subject, Command):
         await CommandPlayer(ctx, case, candidate, trace).play()
     else:
-        await AgentPlayer(ctx, suite, case, candidate, trace).play()
+        suite = await AgentPlayer(ctx, suite, case, candidate, trace).play()
     cell.answers = [text_of(answer) for answer in trace.answers]
     cell.checks, cell.calls = await score(suite, case, candidate, trace)
     if trace.usage_missing and not case.allow_missing_usage:

@@ -18,6 +18,7 @@ from harness_ext.evals.agents import opener
 from harness_ext.evals.reports import explanation
 from harness_ext.evals.results import Cell, Report, Spending
 from harness_ext.evals.suite import Suite
+from harness_ext.evals.survivors import stop_survivors
 from harness_ext.process import supervise
 
 # A cell that kills the process itself would otherwise keep the run from ever ending.
@@ -115,6 +116,7 @@ async def run_suite(
     run = _Run(suite, path := Path(journal).expanduser(), on_cell)
     # The run's own code is never what crashes, and a cell counts its own interruptions.
     async with opener()(path, run.extension, paused=True, restart_limit=2**31) as h:
+        await stop_survivors(Path(f"{path}.cells").absolute(), opener())
         id, stale = _choose(h, suite.digest(), id, fresh)
         await h.resume()
         for each in stale:

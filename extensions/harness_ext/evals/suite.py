@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -15,6 +15,9 @@ from harness import DefinitionError, Extension, Retry, Tool
 from harness.agent import Agent, Handoff, agent_of, delegate_of, handoff_to
 from harness.extend import Definition
 from harness_ext.evals.cases import Candidate, Case, Command, listed
+
+# The modules whose lifespans install no tools, and so needn't put off the check of names.
+_INSTALL_NOTHING = ("harness.", "harness_ext.process.", "harness_ext.codemode.")
 
 
 def _candidates(given: Iterable[Candidate | Agent[Any]]) -> tuple[Candidate, ...]:
@@ -39,6 +42,10 @@ def _facts_of(agent: Agent[Any]) -> tuple[object, ...]:
     return agent.model.name, instructions, tools, *(model.name for model in agent.fallbacks)
 
 
+def _guess(name: str, tools: set[str]) -> str:
+    return "".join(f" Is it {near}?" for near in difflib.get_close_matches(name, tools, 1))
+
+
 @attrs.define(kw_only=True)
 class Suite:
     """Each case, by each candidate, `repetitions` times, and `concurrency` cells at once.
@@ -55,6 +62,8 @@ class Suite:
     retry: Retry = attrs.field(default=Retry(3))
     event_loop: Literal["trio", "asyncio"] = "trio"
     definitions: dict[str, Definition] = attrs.field(init=False, factory=dict, repr=False)
+    # The tools of its commands, which a case may name even in a copy without those candidates.
+    _tools: set[str] = attrs.field(init=False, factory=set, repr=False)
 
     def __attrs_post_init__(self) -> None:
         for kind in (Case, Candidate, Extension):
@@ -74,22 +83,46 @@ class Suite:
             if both := sorted(self.definitions.keys() & extension.definitions.keys()):
                 raise DefinitionError(f"two of the suite's extensions define {both[0]}: rename one")
             self.definitions.update(extension.definitions)
-        tools = set(self.definitions)
-        tools |= {Handoff(name).name for name in self.definitions if self.agent_named(name)}
         for candidate in self.candidates:
-            if isinstance(subject := candidate.subject, Command):
-                tools |= subject.tools
+            subject = candidate.subject
+            if isinstance(subject, Command):
+                self._tools |= subject.tools
             elif self.agent_named(subject.name) is not subject:
                 raise DefinitionError(f"add the extension that has {subject!r} to `extensions`")
             for agent in self._agents_of(candidate):
                 agent.check_budget(candidate.budget)
-        for case in self.cases:
-            self._check_tools(case, tools)
+        # A lifespan can install tools, as an MCP server's does. Each attempt checks after that.
+        homes = (getattr(f, "__module__", "") for ext in self.extensions for f in ext.lifespans)
+        late = any(not home.startswith(_INSTALL_NOTHING) for home in homes)
+        late &= any(isinstance(each.subject, Agent) for each in self.candidates)
+        self.check_names(self.cases, self.candidates, more_to_come=late)
 
-    def _check_tools(self, case: Case, tools: set[str]) -> None:
+    def with_installed(self, definitions: Mapping[str, Definition]) -> "Suite":
+        """A copy that also knows what an open harness has."""
+        whole = copy.copy(self)
+        whole.definitions = {**self.definitions, **definitions}
+        return whole
+
+    def check_names(
+        self, cases: Iterable[Case], candidates: Iterable[Candidate], *, more_to_come: bool = False
+    ) -> None:
+        """Refuse unknown arguments and, unless there are `more_to_come`, unknown tools."""
+        tools = self._tools | self.definitions.keys()
+        tools |= {Handoff(name).name for name in self.definitions if self.agent_named(name)}
+        for agent in (agent for each in candidates for agent in self._agents_of(each)):
+            for name in () if more_to_come else agent.tools:
+                if name not in self.definitions and not self.delegate_of(name):
+                    raise DefinitionError(
+                        f"{agent!r} lists {name}: add its extension to the suite."
+                        + _guess(name, tools)
+                    )
+        for case in cases:
+            self._check_tools(case, tools, more_to_come)
+
+    def _check_tools(self, case: Case, tools: set[str], more_to_come: bool) -> None:
         for name in sorted({*(call.name for call in case.calls), *case.allow, *case.moments}):
-            if name not in tools:
-                near = "".join(f" Is it {n}?" for n in difflib.get_close_matches(name, tools, 1))
+            if name not in tools and not more_to_come:
+                near = _guess(name, tools)
                 raise DefinitionError(f"{case!r} names {name!r}, which no candidate has.{near}")
             found = self.definitions.get(name)
             if name in case.moments and found and not isinstance(found, Tool):
@@ -115,9 +148,7 @@ class Suite:
         agents = [candidate.subject] if isinstance(candidate.subject, Agent) else []
         for agent in agents:
             for name in agent.tools:
-                if not (below := self.delegate_of(name)) and name not in self.definitions:
-                    raise DefinitionError(f"{agent!r} lists {name}: add its extension to the suite")
-                if below and below not in agents:
+                if (below := self.delegate_of(name)) and below not in agents:
                     agents.append(below)
         return agents
 
