@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import re
+from typing import Any
 
 import psutil
 import pytest
@@ -132,6 +134,43 @@ async def test_a_wrong_script_is_told_what_is_wrong(shop, code, complaint):
     with pytest.raises(Failed, match=f"(?s)ScriptError.*{complaint}"):
         await shop.run(code, calls_max=5)
     assert shop.sold == [] and workers() == []
+
+
+@dataclasses.dataclass
+class Parcel:
+    label: str
+    contents: list[bytes]
+
+
+async def test_bytes_go_only_where_a_tool_takes_bytes(shop):
+    @shop.ext.tool
+    async def ship(
+        seal: bytes | None = None,
+        parcels: dict[str, Parcel] | None = None,
+        pair: tuple[str, bytes] | None = None,
+        note: Any = None,
+    ) -> None:
+        shop.sold.append(seal or parcels or pair or note)
+
+    refused = {
+        "sell_one(b'tea')": "sku",
+        "ship(parcels={'a': {'label': b'x', 'contents': []}})": "parcels['a']['label']",
+        "ship(parcels={b'a': {'label': 'x', 'contents': []}})": "a key of parcels",
+        "ship(pair=(b'x', b'y'))": "pair[0]",
+        "ship(note={b'x'})": "note[0]",
+    }
+    code = "".join(
+        f"try:\n    await {call}\nexcept TypeError as error:\n    print(error)\n"
+        for call in refused
+    )
+    code += (
+        "await ship(b'\\xff')\n"
+        "await ship(parcels={'a': {'label': 'x', 'contents': [b'y']}})\n"
+        "await ship(pair=('x', b'y'))"
+    )
+    printed = (await shop.run(code, ship)).printed
+    assert re.findall("can't be sent: (.*) is bytes", printed) == [*refused.values()]
+    assert shop.sold == [b"\xff", {"a": Parcel("x", [b"y"])}, ("x", b"y")]
 
 
 async def test_a_script_cannot_read_the_hosts_files(shop, tmp_path):

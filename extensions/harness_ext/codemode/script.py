@@ -19,6 +19,7 @@ import msgspec
 from harness import BadValue, Call, Context, DefinitionError, Handle
 from harness.agent import Toolbox, ToolCall, result_of
 from harness.extend import codec_of, needs_extra, storable
+from harness_ext.codemode.binary import check_bytes
 from harness_ext.codemode.sandbox import open_sandbox
 from harness_ext.codemode.stubs import function_name
 from harness_ext.codemode.values import to_json
@@ -194,6 +195,7 @@ class Script:
             return {"exception": TypeError(f"{name}() got too many arguments, or one twice")}
         try:
             data = to_json(named, self._bytes_max)
+            check_bytes(named, spec.schema)  # Second, since the size bounds its walk.
         except BadValue as error:
             return {"exception": TypeError(f"an argument of {name}() can't be sent: {error}")}
         key = self._keys[pause.call_id] = self._key("call", "calls")
