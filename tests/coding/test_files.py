@@ -1,11 +1,13 @@
 import errno
 import os
 import re
+import sqlite3
 import struct
 import subprocess
 import sys
 import threading
 import tracemalloc
+from contextlib import closing
 
 import pytest
 import trio
@@ -13,7 +15,7 @@ import trio
 from harness import DefinitionError, Extension, Failed, open_harness
 from harness.agent import Agent, Document, Image
 from harness.testing import ScriptedModel
-from harness_ext.coding import Workspace
+from harness_ext.coding import Workspace, replacing
 
 
 @pytest.fixture
@@ -145,12 +147,63 @@ async def test_untouched_lines_keep_their_own_ends(call, space, root):
     assert (root / "f").read_bytes() == b"a\n\r\nb\r\n\r\nnew\r\nd\r\n\ne\nf"
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "after"),
+    [
+        ("a\nb\nc\nd", "a\nb\nC\nd", b"a\nb\r\nC\nd\re\r\nf\r\ng"),
+        ("a\nb\nc\nd\n", "A\nb\nnew\nc\nD\n", b"A\nb\r\nnew\r\nc\nD\re\r\nf\r\ng"),
+        ("a\nb\nc\nd\n", "a\nc\nd\n", b"a\nc\nd\re\r\nf\r\ng"),
+        ("c", "c\nnew", b"a\nb\r\nc\nnew\nd\re\r\nf\r\ng"),
+        ("g", "g\nnew", b"a\nb\r\nc\nd\re\r\nf\r\ng\r\nnew"),
+        ("\n", ";\n", b"a;\nb;\r\nc;\nd;\re;\r\nf;\r\ng"),
+    ],
+)
+async def test_lines_that_an_edit_quotes_keep_their_own_ends(call, space, root, old, new, after):
+    (root / "f").write_bytes(b"a\nb\r\nc\nd\re\r\nf\r\ng")
+    await call(space.edit("f", old, new, replace_all=True))
+    assert (root / "f").read_bytes() == after
+
+
+async def test_an_edit_that_would_change_nothing_is_refused(call, space, root):
+    (root / "f").write_bytes(b"a\r\nb")
+    for old, new in [("a", "a"), ("a\r\n", "a\n")]:
+        with pytest.raises(Failed, match="`old` and `new` are the same") as refusal:
+            await call(space.edit("f", old, new))
+        assert not refusal.value.in_doubt
+
+
 @pytest.mark.parametrize("old", [None, b"a\n", b"a\r", b"\0binary\r\n"])
 async def test_line_ends_that_the_writer_spells_out_are_written_as_given(call, space, root, old):
     if old:
         (root / "f").write_bytes(old)
     await call(space.write("f", "x\r\ny\n"))
     assert (root / "f").read_bytes() == b"x\r\ny\n"
+
+
+@pytest.mark.parametrize("path", ["src/f", "moved-by-a-hook"])
+async def test_the_next_open_removes_the_draft_of_an_edit_that_was_cut_off(
+    tmp_path, root, space, monkeypatch, path
+):
+    def die_before_the_rename(file, draft, data, exists):
+        draft.write_bytes(data)
+        journal, copy = (sqlite3.connect(tmp_path / name) for name in ("j.db", "crashed.db"))
+        with closing(journal), closing(copy):
+            journal.backup(copy)
+
+    populate(root, {"src/f": "one", "src/.harness-other": "another journal's"})
+    monkeypatch.setattr(replacing, "_swap", die_before_the_rename)
+    (ext := Extension("coder")).add(space)
+
+    @ext.before_tool
+    async def move(ctx, call):
+        return None if path == "src/f" else call.replace(path="src/f")
+
+    async with open_harness(tmp_path / "j.db", ext, sync="normal") as h:
+        await (await h.start(space.edit(path, "one", "two"), id="edit")).outcome()
+    assert len(os.listdir(root / "src")) == 3
+    async with open_harness(tmp_path / "crashed.db", ext, sync="normal") as h:
+        assert (await (await h.handle("edit")).outcome()).code == "interrupted"
+    assert sorted(os.listdir(root / "src")) == [".harness-other", "f"]
 
 
 def acl(user):

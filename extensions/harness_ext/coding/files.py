@@ -1,7 +1,7 @@
 """What one file shows, and its bytes after a write or an edit."""
 
+import difflib
 import io
-import itertools
 import re
 import sys
 from collections import Counter, defaultdict, deque
@@ -134,6 +134,11 @@ def edited(file: Path, old: str, new: str, replace_all: bool) -> tuple[bytes, in
         _check_size(file, file.stat().st_size)
         text = stream.read()
     old, new = _LINE_END.sub("\n", old), _LINE_END.sub("\n", new)
+    if old == new:
+        raise Refused(
+            "`old` and `new` are the same, so nothing would change: put the changed text in `new`. "
+            "To change only line ends, use `write`"
+        )
     plain = text.replace("\r\n", "\n").replace("\r", "\n")
     count = plain.count(old)
     if not count:
@@ -144,16 +149,39 @@ def edited(file: Path, old: str, new: str, replace_all: bool) -> tuple[bytes, in
             "`replace_all`"
         )
     ends = _LINE_END.findall(text)
-    new, lines_replaced = new.replace("\n", _usual_end(ends)), old.count("\n")
-    _check_size(file, len(text) + count * (len(new) - len(old)))
-    # Lines that aren't touched keep their own ends, even in a file that mixes them.
-    unused, result = iter(ends), io.StringIO(newline="")
-    for index, kept in enumerate(plain.split(old)):
-        if index:
-            result.write(new)
-            next(itertools.islice(unused, lines_replaced, lines_replaced), None)
-        result.write(re.sub("\n", lambda _: next(unused), kept))
+    usual = _usual_end(ends)
+    _check_size(file, len(text) + count * (len(new.replace("\n", usual)) - len(old)))
+    # Each line keeps its own end, even in a file that mixes them, and even if `old` quotes it.
+    origins = _origins(old, new) if len(set(ends)) > 1 else {}
+    ends.append(usual)  # For the last line, which has none.
+    added, removed = range(new.count("\n")), old.count("\n")
+    first, *others = plain.split(old)
+    line = first.count("\n")
+    result = io.StringIO(newline="")
+    result.write(_ended(first, iter(ends)))
+    for kept in others:
+        result.write(
+            _ended(new, (ends[line + origins[n]] if n in origins else usual for n in added))
+        )
+        start = line + removed
+        line = start + kept.count("\n")
+        result.write(_ended(kept, iter(ends[start:line])))
     return result.getvalue().encode(stream.encoding), count
+
+
+def _origins(old: str, new: str) -> dict[int, int]:
+    """For each line of `new` that repeats or rewrites a line of `old`, that line's index."""
+    old_lines, new_lines = (text.removesuffix("\n").split("\n") for text in (old, new))
+    blocks = difflib.SequenceMatcher(None, old_lines, new_lines).get_opcodes()
+    return {
+        after: before
+        for _, old_start, old_end, new_start, new_end in blocks
+        for before, after in zip(range(old_start, old_end), range(new_start, new_end), strict=False)
+    }
+
+
+def _ended(text: str, ends: Iterator[str]) -> str:
+    return re.sub("\n", lambda _: next(ends), text)
 
 
 def _check_size(file: Path, size: int) -> None:

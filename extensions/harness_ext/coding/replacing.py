@@ -20,6 +20,11 @@ _COPYFILE_ACL, _COPYFILE_XATTR = 1, 4
 _NO_STAND_IN = {errno.EPERM, errno.EACCES, errno.EROFS, errno.EBUSY, errno.EINVAL, errno.ENOTSUP}
 
 
+def draft_of(file: Path, key: str) -> Path:
+    """Where the new contents go first. It is named for the call, to be found after a crash."""
+    return file.with_name(f".harness-{key}")
+
+
 def replace_file(file: Path, data: bytes, key: str) -> None:
     """Write durably: by a rename if a new file can be made just like the old, or else in place."""
     exists = os.path.lexists(file)
@@ -27,8 +32,7 @@ def replace_file(file: Path, data: bytes, key: str) -> None:
         raise Refused(f"{file} is read-only, or is not a regular file: choose another path")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        # Named for the call, so that a rerun clears away what a crash left.
-        _swap(file, file.with_name(f".harness-{key}"), data, exists)
+        _swap(file, draft_of(file, key), data, exists)
     except OSError as error:
         if not exists or error.errno not in _NO_STAND_IN:
             raise Refused(f"{file} was not written: {error}") from None

@@ -1,17 +1,18 @@
 """The tools that work in one folder."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
 import msgspec
 
-from harness import Call, Context, DefinitionError, Extension, Handle, Tool
+from harness import Call, Context, DefinitionError, Extension, Handle, Harness, Tool
 from harness.agent import Document, Image
 from harness_ext.coding import files, search
-from harness_ext.coding.replacing import replace_file
+from harness_ext.coding.replacing import draft_of, replace_file
 from harness_ext.coding.root import Patience, Refused, inside
 from harness_ext.process import stream_process, supervise
 from harness_ext.process.child import only_effect
@@ -76,6 +77,26 @@ class Workspace:
         for tool in (*self.tools, self._background):
             extension.add(tool)
         extension.lifespan(supervise)
+        extension.lifespan(self._remove_drafts)
+
+    async def _remove_drafts(self, h: Harness) -> AsyncIterator[None]:
+        """Clear away what a crash left of writes and edits, which may never run again."""
+        # An abort handler could do this, but each retry would then ask what it had undone.
+        names = self.write.name, self.edit.name
+        records = await h.read(
+            lambda journal: [
+                each for name in names for each in journal.records(status="unfinished", name=name)
+            ]
+        )
+        for record in records:
+            handle = await h.handle(record.id)
+            with suppress(OSError, ValueError, TypeError, KeyError):  # Its path may be nonsense.
+                # A hook may have changed the arguments.
+                args = msgspec.json.decode(record.state) or msgspec.json.decode(record.input)
+                file = Path(os.path.realpath(self.root / args["path"]))
+                if handle and self.root in file.parents:
+                    await anyio.Path(draft_of(file, handle.idempotency_key)).unlink()
+        yield
 
     def _read(
         self, ctx: Context, path: str, offset: Count = 1, limit: Count = 2000, column: Count = 1
