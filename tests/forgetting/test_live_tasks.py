@@ -252,6 +252,21 @@ async def test_what_a_young_failure_names_stays_for_its_retry(opened, app, clock
         assert await (await h.retry("f")).result() == "old"
 
 
+async def test_an_old_signal_keeps_what_it_names_only_if_its_own_work_stays(opened, app, clock):
+    async with opened(app, clock=clock) as h:
+        await h.call(app.charge("x"), id="named")
+        for id, name in {"self": "self", "a": "b", "b": "a", "kept": "named"}.items():
+            handle = await h.start(app.Rounds(), id=id)
+            await h.send(id, Go("fail"))
+            await handle.outcome()
+            assert await h.send(id, Go(name)) == "kept"
+        await h.start(app.Rounds(), id="live", metadata={"follows": "kept"})
+        await h.idle()
+        clock.seconds += 2 * DAY
+        await h.prune(DAY)
+        assert {*ids(h)} == {"named", "kept", "live"}
+
+
 async def test_keys_are_remembered_and_their_values_are_not(opened, app, location):
     async with opened(app) as h:
         handle = await h.start(app.Rounds(), id="t")

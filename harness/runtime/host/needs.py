@@ -72,6 +72,8 @@ class Needs:
         self._seen: tuple[int, int] | None = None
         self._unchecked: list[str] = []  # Names that may be those of roots.
         self._untraced: list[str] = []  # Trees that stay, and whose own needs are still unknown.
+        # What the pending signals of each finished root name. It matters only if the root stays.
+        self._in_signals: dict[str, set[str]] = {}
 
     @contextmanager
     def following_changes(self) -> Iterator[None]:
@@ -107,7 +109,11 @@ class Needs:
                 read = functools.partial(self._store.signals_between, chunk[0].seq, chunk[-1].seq)
                 for signal in await pace.read(read):
                     value = signal.value.encode() * signal.pending
-                    named |= dict.fromkeys(forgetting.names_in(value))
+                    names, top = forgetting.names_in(value), signal.task.partition("/")[0]
+                    if top in live:
+                        named |= dict.fromkeys(names)
+                    elif value:
+                        self._in_signals.setdefault(top, set()).update(names)
         failed = ([row for row in page if "/" not in row.id] for page in pace.outlines.failed())
         async for root, _ in pace.records(failed):
             if not self.is_old(root):  # It can yet be retried.
@@ -181,6 +187,7 @@ class Needs:
 
     async def _trace(self, id: str) -> None:
         pace = self._pace
+        self.keep(sorted(self._in_signals.pop(id, ())))
         for pages in (map(pace.outlines.by_id, [[id]]), pace.outlines.below(id)):
             async for record, _ in pace.records(pages):
                 self.keep(forgetting.names_of(record))
