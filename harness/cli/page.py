@@ -99,7 +99,7 @@ def _page(content: _Content) -> str:
         '<meta name="viewport" content="width=device-width">'
     )
     name = view.journal.rpartition("/")[2]
-    state = terminal.RUNNERS[view.runner][0]
+    state = terminal.runner_of(view)[0]
     if view.halted is not None:
         state = f"{terminal.HALTS[view.halted.cause]} · {view.halted.next}"
     state += f" · as of {moment(view.now_ms)[:19]}"

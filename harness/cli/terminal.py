@@ -34,7 +34,7 @@ Lines = Iterator[Text]
 VALUE_CHARS_MAX = 4000
 _OUTPUT_LINES = 8
 
-RUNNERS = {
+_RUNNERS = {
     "running": ("a runner is up", "green"),
     "crashed": ("NO RUNNER: the last one didn't close the journal", "bold red"),
     "closed": ("no runner: closed cleanly", "yellow"),
@@ -186,10 +186,17 @@ def _more(complete: bool) -> Lines:
         yield line("  ", ("(there is more: raise --limit, or pass --all)", "dim"))
 
 
+def runner_of(view: View) -> tuple[str, str]:
+    """Whether anything runs the journal, and the style for that."""
+    if view.runner == "closed" and "://" in view.journal:
+        return "no worker holds it: one takes it up whenever work is due", "yellow"
+    return _RUNNERS[view.runner]
+
+
 def heading(view: View) -> Lines:
     """The start of every view."""
     if view.halted is None:
-        yield line((view.journal, "bold"), "  ", RUNNERS[view.runner])
+        yield line((view.journal, "bold"), "  ", runner_of(view))
     else:
         yield line((view.journal, "bold"), "  ", (HALTS[view.halted.cause], "bold red"))
         yield from _steps([view.halted.next], "  ")

@@ -13,6 +13,7 @@ from harness.journal.withdrawing import withdraw_command
 from harness.rules import partitions
 from harness.rules.commands import (
     REPLIES,
+    Command,
     Reply,
     Start,
     decode_command,
@@ -35,6 +36,7 @@ __all__ = [
     "Ask",
     "Backend",
     "Batch",
+    "Command",
     "Draft",
     "Event",
     "Inbox",

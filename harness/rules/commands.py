@@ -22,6 +22,7 @@ class _Command(Struct, frozen=True, tag=str.lower, omit_defaults=True):
 
 class _Aimed(_Command, frozen=True, kw_only=True):
     exact: bool = False  # Its `id` is a handle's, so it is a stored id and no other.
+    twofold: bool = False  # Its `id` fits two pieces of work, which one partition may not see.
 
 
 class About(_Aimed, frozen=True):
@@ -262,7 +263,7 @@ def replied(command: Command, reply: Reply) -> Replied | None:
 
 
 def places_of(command: Command) -> list[str]:
-    """The stored ids that say which partition applies a command: the first that has a record, or
+    """The stored ids that say which partition applies a command: the one that has a record, or
     else the last. There are none if every partition does.
     """
     match command:

@@ -48,11 +48,16 @@ def meanings(text: str) -> list[str]:
 def either(text: str, given: T | None, stored: T | None = None) -> T | None:
     """Choose between the work that was given `text` as its id and the work stored under it."""
     if given is not None and stored is not None:
-        raise BadValue(
-            f"the id {text!r} fits two pieces of work: pass a Handle, or {escape(text)!r} for the "
-            "one that the host started with that id"
-        )
+        raise ambiguity(text)
     return stored if given is None else given
+
+
+def ambiguity(text: str) -> BadValue:
+    """The refusal of an id that has both its `meanings`."""
+    return BadValue(
+        f"the id {text!r} fits two pieces of work: pass a Handle, or {escape(text)!r} for the "
+        "one that the host started with that id"
+    )
 
 
 def check_stream(name: object, chars_max: int) -> None:

@@ -93,6 +93,7 @@ def test_work_is_started_signalled_aborted_shown_and_pruned(url):
     harness("send", url, "sent", "Packed", '{"parcel": "p"}')
     harness("abort", url, "dropped")
     run(url)
+    assert "no worker holds it" in harness("inspect", url)
     assert "completed" in harness("inspect", url, "sent")
     assert "aborted" in harness("inspect", url, "dropped")
     assert "removed 2" in harness("prune", url, "--older-than", "0s")

@@ -89,6 +89,22 @@ def test_python_and_sql_give_an_id_the_same_place(url):
     assert "k" not in map(partitions.key_of, others)
 
 
+@on("asyncio")
+async def test_an_id_that_fits_work_in_two_partitions_is_refused(url):
+    def home(id):
+        return partitions.slot_of(escape(id)) % 4
+
+    id = next(id for n in range(99) if home(id := f"till/{n}") != home(escape(id)))
+    async with working(url) as client:
+        first, second = await client.start_all({id: Till(), escape(id): Till()})
+        await first.reply(), await second.reply()
+        with pytest.raises(BadValue, match="fits two"):
+            await (await client.send(escape(id), Add(1))).reply()
+        await client.send(second, Add(2))
+        await client.send(id, Close()), await client.send(second, Close())
+        assert [await first.result(), await second.result()] == [0, 2]
+
+
 @on("trio", "asyncio")
 async def test_work_is_spread_by_id_and_kept_together_by_key(url):
     async with working(url) as client:

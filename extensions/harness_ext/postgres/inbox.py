@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from harness.journal import (
+    Command,
     decode_command,
     encode_command,
     is_scattered,
@@ -83,9 +84,12 @@ def route(
 ) -> Iterator[tuple[int, str, str]]:
     """A partition's number and a command for it, with the `uid` of one that is for it alone."""
 
-    def home(ids: list[str]) -> int:
-        found = (id for id in ids[:-1] if connection.rows(_EXISTS, journal, id))
-        return partitions.slot_of(next(found, ids[-1])) % count
+    def letter(command: Command, text: str) -> tuple[int, str, str]:
+        ids = places_of(command)
+        found = [id for id in ids if len(ids) > 1 and connection.rows(_EXISTS, journal, id)]
+        if len(found) > 1:
+            text = encode_command(msgspec.structs.replace(command, twofold=True))
+        return partitions.slot_of((found or ids)[-1]) % count, text, command.uid
 
     for text in commands:
         command = None
@@ -95,8 +99,8 @@ def route(
             yield 0, text, ""
         elif is_scattered(command):
             for start in starts_of(command):
-                yield home(places_of(start)), encode_command(start), start.uid
-        elif places := places_of(command):
-            yield home(places), text, command.uid
+                yield letter(start, encode_command(start))
+        elif places_of(command):
+            yield letter(command, text)
         else:
             yield from ((number, text, "") for number in range(count))

@@ -300,6 +300,8 @@ class Listener:
                 assert_never(command)
 
     def _target(self, command: commands.About) -> Target:
+        if command.twofold:
+            raise keys.ambiguity(command.id)
         return Handle(command.id, self._runner.handles) if command.exact else command.id
 
     def _sent_ms(self, command: commands.Send | commands.Answer) -> int:
