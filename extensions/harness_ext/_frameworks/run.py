@@ -92,7 +92,8 @@ class Run:
         self._stem, self._beginning = "", anyio.Lock(fast_acquire=True)
         self._uses: Counter[str] = Counter()
         self._calls: dict[str, tuple[str, str | None]] = {}  # Each one's step, and its error.
-        self.awaited: dict[str, tuple[int, Record]] = {}  # Stored calls, with their turns, by id.
+        self.awaited: dict[str, tuple[int, str]] = {}  # The turns and names of stored calls, by id.
+        self.misfit: str | None = None  # Why it may replay, but make no new request or call.
         self._unanswered = self._has_run_a_step = False
         self.tokens = 0  # Of the last request and its reply.
 
@@ -181,13 +182,13 @@ class Run:
             with watch.under_way():
                 result = await self._step(name, run, args, terms)
         except Failed as failed:
-            notes = self._restore(key, deps, written)
+            notes = await self._restore(key, deps, written)
             if failed.code == "error" and _RAISED in notes:
                 error = raised[-1] if raised else thaw_error(notes[_RAISED])
                 raise error  # noqa: B904  It keeps its cause, and `failed` is its context.
             raise
         if deps is not None:
-            self._restore(key, deps, written)
+            await self._restore(key, deps, written)
         return result
 
     async def _step(
@@ -210,12 +211,12 @@ class Run:
         notes = {name: own.pop(name) for name in _NOTES if name in own}
         return own, notes
 
-    def _restore(self, key: str, deps: Any, written: list[dict[str, Any]]) -> dict[str, Any]:
+    async def _restore(self, key: str, deps: Any, written: list[dict[str, Any]]) -> dict[str, Any]:
         """The notes of a step that has ended. Unless it has just run, make its changes."""
         id, (_, notes) = self.owner.keys.id(key), self._details(key)
         latest = written[-1] if written else notes
         if REFUSAL in latest:
-            raise DefinitionError(latest[REFUSAL])
+            await self._refuse(key + ".refusal", latest[REFUSAL])
         if CHANGES in latest and CHANGES not in notes:
             raise DefinitionError(
                 f"a hook replaced the `details` of {id}, which held its changes to `deps` (or "
@@ -231,20 +232,48 @@ class Run:
                 ) from error
         return notes
 
+    async def _refuse(self, key: str, why: str) -> None:
+        """Fail in a step of its own, which a retry reopens. The call before it stays made."""
+        stored = self.owner.keys.record(key)
+        is_retried = stored is not None and stored.redo is not None
+
+        async def refuse() -> None:
+            if not is_retried:
+                raise DefinitionError(why)
+
+        try:
+            await self.ctx.step("refuse_change", refuse, key=key, replay="safe", read_only=True)
+        except Failed as failed:
+            raise DefinitionError(
+                f"{why}. A retry goes on from the stored result, without that change"
+            ) from failed
+
     def expect(self, turn: int, calls: Mapping[str, str]) -> None:
-        """Note which calls of a reply, given as names by their ids, may have had an effect."""
+        """Note which calls of a reply, given as names by their ids, were made or asked about."""
         for id, name in calls.items():
-            if (call := self.ahead(turn, id, name)) and call.effect != "none":
-                self.awaited[id] = turn, call
+            stored = filter(None, [self.ahead(turn, id, each) for each in (name, "approve", "ask")])
+            if any(each.redo is None or each.effect != "none" for each in stored):
+                self.awaited[id] = turn, name
 
     def check_reached(self, turn: int) -> None:
         """Block the work if the model is about to be told that such a call was never made."""
-        for earlier, call in self.awaited.values():
+        for earlier, name in self.awaited.values():
             if earlier < turn:
-                raise self.owner.keys.misfit(
-                    f"{call.id} was made, and the agent no longer offers {call.name} there, so the "
-                    "model might repeat its effect: restore the tool, under that name"
-                )
+                raise self.gone(name)
+
+    def gone(self, name: str) -> KeyConflict:
+        """The error that blocks the work when a stored reply calls what is no longer there."""
+        return self.owner.keys.misfit(
+            f"a stored reply in {self.owner.keys.id(self._stem)} calls {name}, and the agent "
+            f"{self.agent!r} no longer offers {name} there: restore that tool or handoff, under "
+            "that name"
+        )
+
+    def _check_fit(self, key: str) -> None:
+        if self.misfit is not None:
+            stored = self.owner.keys.record(key)
+            if stored is None or stored.ending is None or stored.redo is not None:
+                raise self.owner.keys.misfit(self.misfit)
 
     def check_ended(self, call: Record) -> None:
         """Block the work if a stored call, whose arguments its tool now refuses, has yet to run."""
@@ -265,6 +294,7 @@ class Run:
         deps: Any = None,
     ) -> Any:
         """Make a request. `news` gives its new messages, and `send` closes the exchange."""
+        self._check_fit(key)
         repeated, self._unanswered = self._unanswered, True
 
         async def body(step: Context, _: object) -> Any:
@@ -291,14 +321,19 @@ class Run:
         deps: Any,
     ) -> tuple[Any, str | None]:
         """Call a tool, as unsafe by default. Gives its result, or else what to tell the model."""
+        self._check_fit(key)
         self.awaited.pop(id, None)
-        self._calls[id] = task, _ = self.owner.keys.id(key), None
+        self._calls[id] = self.owner.keys.id(key), None
         options = {"replay": "unsafe", **options}
         try:
             return await self.step(name, key, body, args, options, deps=deps), None
         except Failed as failed:
-            self._calls[id] = task, failed.code
-            return None, result_of(ToolCall(id, name), failed.outcome, _TOLD_CHARS_MAX).text
+            return None, self.failure(id, name, failed)
+
+    def failure(self, id: str, name: str, failed: Failed) -> str:
+        """Note that a call has failed, and give what Harness's own agents would tell the model."""
+        self._calls[id] = self._calls[id][0], failed.code
+        return result_of(ToolCall(id, name), failed.outcome, _TOLD_CHARS_MAX).text
 
     def result(self, id: str, name: str, words: str, *, failed: bool = False) -> ToolResult:
         """What the model is told of a call, as the transcript has it."""

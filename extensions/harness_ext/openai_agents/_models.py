@@ -16,6 +16,9 @@ from harness_ext._frameworks.ledger import Exchange, Listed
 from harness_ext.openai_agents import _transcript
 from harness_ext.openai_agents._run import AgentRun, current_run
 
+Json = dict[str, Any]
+_PARAMETERS = "system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs"
+_OFFERED = "@offered"  # Which of the tools and handoffs that a reply calls were there to call.
 _usage = TypeAdapter(agents.Usage)
 _REPLY_FIELDS = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
 # The rest of a response only repeats the request, with its instructions and tools.
@@ -52,14 +55,14 @@ def durable_model(model: Model) -> Model:
     async def get_response(*args: Any, **named: Any) -> ModelResponse:
         if (run := current_run()) is None:
             return await model.get_response(*args, **named)
-        input = named["input"] if "input" in named else args[1]
-        return await _whole(run, model, input, lambda: model.get_response(*args, **named))
+        given = dict(zip(_PARAMETERS, args, strict=False)) | named
+        return await _whole(run, model, given, lambda: model.get_response(*args, **named))
 
     def stream_response(*args: Any, **named: Any) -> AsyncIterator[Any]:
         if (run := current_run()) is None:
             return model.stream_response(*args, **named)
-        input = named["input"] if "input" in named else args[1]
-        return _streamed(run, model, input, lambda: model.stream_response(*args, **named))
+        given = dict(zip(_PARAMETERS, args, strict=False)) | named
+        return _streamed(run, model, given, lambda: model.stream_response(*args, **named))
 
     stand_in = copy.copy(model)
     vars(stand_in).update(
@@ -69,21 +72,60 @@ def durable_model(model: Model) -> Model:
 
 
 async def _request(
-    run: AgentRun, model: Model, input: Any, send: Callable[[Exchange], Awaitable[Any]]
+    run: AgentRun, model: Model, given: Json, send: Callable[[Exchange], Awaitable[Any]]
 ) -> Any:
+    input = given["input"]
+    offered = {tool.name for tool in given["tools"]} | {h.tool_name for h in given["handoffs"]}
+
+    async def send_and_note(exchange: Exchange) -> Any:
+        sent = await send(exchange)
+        called = sorted(offered.intersection(_names(sent).values()))
+        return sent | {_OFFERED: called} if called else sent
+
     items = [{"role": "user", "content": input}] if isinstance(input, str) else input
     name = getattr(model, "model", None)
     listed = Listed(name, "openai") if isinstance(name, str) else Listed(type(model).__name__, None)
     key, run.turn = await run.key("request"), run.turn + 1
     run.check_reached(run.turn)
     data = await run.request(
-        key, listed, lambda: _transcript.news(run, items), len(items), send, run.requests
+        key, listed, lambda: _transcript.news(run, items), len(items), send_and_note, run.requests
     )
     reply = data.get("response", data)
     run.tokens = (reply.get("usage") or {}).get("total_tokens", 0)
-    run.names = {item.get("call_id"): item.get("name") for item in reply.get("output", ())}
+    run.names = _names(data)
     run.expect(run.turn, run.names)
-    return data
+    made = [name for turn, name in run.awaited.values() if turn == run.turn]
+    if gone := {*data.get(_OFFERED, ()), *made} - offered:
+        raise run.gone(min(gone))
+    return {name: value for name, value in data.items() if name != _OFFERED}
+
+
+def _names(data: Json) -> dict[str, str]:
+    output = data.get("response", data).get("output", ())
+    return {item.get("call_id"): item.get("name") for item in output}
+
+
+def _as_whole(run: AgentRun, data: Json) -> Json:
+    """A stored reply as `run` stores it, though `run_streamed` may have."""
+    if "type" not in data:
+        return data
+    if data["type"] == _ABANDONED:
+        raise run.owner.keys.misfit("an earlier run cancelled this stream: restore `run_streamed`")
+    if data["type"] != "response.completed":
+        raise agents.ModelBehaviorError(f"the stored reply ended with `{data['type']}`")
+    response = data["response"]
+    used = {name: each for name, each in (response.get("usage") or {}).items() if each is not None}
+    usage = {"requests": 1} | used
+    return {"response_id": response.get("id"), "output": response["output"], "usage": usage}
+
+
+def _as_streamed(data: Json) -> Json:
+    """A stored reply as `run_streamed` stores it, though `run` may have."""
+    if "type" in data:
+        return data
+    response = {"id": data.get("response_id"), "output": data["output"], "usage": data["usage"]}
+    response["status"] = "completed"
+    return {"type": "response.completed", "sequence_number": 0, "response": response}
 
 
 def _dumped(model: Any, **options: Any) -> dict[str, Any]:
@@ -94,7 +136,7 @@ def _dumped(model: Any, **options: Any) -> dict[str, Any]:
 
 
 async def _whole(
-    run: AgentRun, model: Model, input: Any, ask: Callable[[], Awaitable[ModelResponse]]
+    run: AgentRun, model: Model, given: Json, ask: Callable[[], Awaitable[ModelResponse]]
 ) -> ModelResponse:
     reply, sent = None, None
 
@@ -109,7 +151,7 @@ async def _whole(
         _transcript.close(exchange, sent)
         return sent
 
-    data = await _request(run, model, input, send)
+    data = _as_whole(run, await _request(run, model, given, send))
     if reply is not None and data == sent:
         return reply
     fields = {name: data.get(name) for name in _REPLY_FIELDS}
@@ -119,7 +161,7 @@ async def _whole(
 
 
 async def _streamed(
-    run: AgentRun, model: Model, input: Any, ask: Callable[[], AsyncIterator[Any]]
+    run: AgentRun, model: Model, given: Json, ask: Callable[[], AsyncIterator[Any]]
 ) -> AsyncIterator[Any]:
     """Passes events on as they come, and the last one once it is stored."""
     queue: asyncio.Queue[Any] = asyncio.Queue()
@@ -158,14 +200,14 @@ async def _streamed(
             step.exception()  # Or asyncio would log it, if the reader has gone.
 
     # Never cancelled, since a rerun would wait for that to happen again.
-    step = asyncio.ensure_future(_request(run, model, input, send))
+    step = asyncio.ensure_future(_request(run, model, given, send))
     step.add_done_callback(end)
     try:
         while (event := await queue.get()) is not None:
             yield event
     finally:
         abandoned = True
-    data = step.result()
+    data = _as_streamed(step.result())
     if data["type"] == _ABANDONED:  # The reader gets what made it cancel, and time to do so again.
         yield _delta(data["text"], item_id="", output_index=0, content_index=0)
         await asyncio.sleep(_CANCEL_SECONDS_MAX)

@@ -71,7 +71,12 @@ class DurableSession:
         for end in range(len(now), count - 1, -1):
             if _digest([digests[end - 1]]) == last and _digest(digests[end - count : end]) == whole:
                 return now[end - count : end]
-        return await self._ask("get_items", wrapper, limit)  # type: ignore[no-any-return]  # Rewritten.
+        if not any(map(self._run.ahead, ("run_compaction", "pop_item"))):  # Its own rewriting.
+            self._run.misfit = (
+                f"the session {self.session_id!r} no longer has the {count} items that this run "
+                "began with, so it would go on from another history: put them back, or abort it"
+            )
+        return await self._ask("get_items", wrapper, limit)  # type: ignore[no-any-return]
 
     async def add_items(self, items: list[Any], *, wrapper: Wrapper = None) -> None:
         async def body(step: Context, _: object) -> None:

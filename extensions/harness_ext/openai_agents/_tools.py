@@ -18,7 +18,8 @@ from agents.tool_context import ToolContext
 from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 
-from harness import Context, DefinitionError, KeyConflict
+from harness import Context, DefinitionError, Failed, KeyConflict
+from harness.extend import storable
 from harness_ext._frameworks.run import Options, ToolTimeout, is_unsafe, settles
 from harness_ext._frameworks.values import freeze, is_same, thaw
 from harness_ext.openai_agents._run import AgentRun, current_run
@@ -27,6 +28,7 @@ Guardrail = TypeVar("Guardrail")
 _usage = TypeAdapter(agents.Usage)
 _OPTIONS = "harness_options"
 _WHOLE = "@openai_agents"
+_BAD_ARGUMENTS = "Invalid JSON input"  # A subagent raises that class too, after its effects.
 _RUN_HERE = (agents.ApplyPatchTool, agents.ComputerTool, agents.CustomTool, agents.LocalShellTool)
 
 
@@ -117,21 +119,25 @@ async def _told_of(error: Exception, tool: FunctionTool, context: Any) -> str | 
     )
 
 
+def _words_errors(tool: FunctionTool) -> bool:
+    """Whether the SDK catches its errors. It doesn't for a `FunctionTool` that is built by hand."""
+    return hasattr(tool.on_invoke_tool, "__agents_bind_function_tool__")
+
+
 async def _invoke(
     tool: FunctionTool, context: ToolContext[Any], text: str, chosen: dict[str, Any]
 ) -> Any:
     """The SDK makes a result of a timeout or an error, which would hide that a call is in doubt."""
 
     async def only_bad_arguments(context: Any, error: Exception) -> Any:
-        is_bad = isinstance(error, agents.ModelBehaviorError)
+        is_bad = isinstance(error, agents.ModelBehaviorError) and _BAD_ARGUMENTS in str(error)
         return await _told_of(error, tool, context) if is_bad else None
 
     hides_timeout = bool(tool.timeout_seconds) and tool.timeout_behavior != "raise_exception"
-    if not (is_unsafe(chosen) and (hides_timeout or settles(chosen))):
+    if not is_unsafe(chosen):
         return await invoke_function_tool(function_tool=tool, context=context, arguments=text)
     (strict := copy.copy(tool)).timeout_behavior = "raise_exception"
-    if settles(chosen):
-        set_function_tool_failure_error_function(strict, only_bad_arguments)
+    set_function_tool_failure_error_function(strict, only_bad_arguments)
     try:
         return await invoke_function_tool(function_tool=strict, context=context, arguments=text)
     except agents.ToolTimeoutError as error:
@@ -172,9 +178,15 @@ async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -
         )
     except Exception as error:
         passes = isinstance(error, DefinitionError | KeyConflict | agents.ToolTimeoutError)
-        if passes or not settles(chosen) or (told := await _told_of(error, tool, context)) is None:
+        is_ours = settles(chosen) or (is_unsafe(chosen) and _words_errors(tool))
+        if passes or not is_ours or not isinstance(failed := error.__context__, Failed):
             raise
-        return told
+        if (told := await _told_of(error, tool, context)) is None:
+            raise
+        ours = run.failure(id, tool.name, failed)
+        if failed.in_doubt and told == agents.default_tool_error_function(context, error):
+            told = ours
+        return await run.ctx.memo(key + ".told", storable(str(told)))
     if failure is not None:
         return failure
     if not _is_whole(data):

@@ -17,6 +17,7 @@ from pydantic_ai import (
     RunContext,
     ToolCallPart,
     ToolDefinition,
+    UnexpectedModelBehavior,
     UserError,
     durable_exec,
 )
@@ -35,6 +36,7 @@ from harness_ext.pydantic_ai._run import AgentRun
 from harness_ext.pydantic_ai._stream import pieces_of
 
 Deps = TypeVar("Deps")
+_UNKNOWN = "Unknown tool name"  # The only sign of why a run has used up its retries.
 _running = ContextVar[AgentRun]("the run that is in progress")
 
 
@@ -126,6 +128,8 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
             with durable_exec.replay_scope():
                 result = await super().wrap_run(ctx, handler=handler)
         except Exception as error:
+            if isinstance(error, UnexpectedModelBehavior) and _UNKNOWN in str(error.__cause__):
+                run.check_reached(run.turn + 1)
             run.fail(error)
             raise
         finally:
