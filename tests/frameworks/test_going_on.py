@@ -55,7 +55,7 @@ async def test_an_error_that_the_sdk_words_keeps_its_doubt(error, own, told, sim
 
     first, again = await twice(sim, code)
     (call,) = [each for each in sim.journal.below("job") if each.name == "charge"]
-    assert told in first and first == again
+    assert told in first and first == again and "the reply was lost" not in first
     assert (call.status, call.in_doubt) == ("failed", error is not NoEffect)
 
 

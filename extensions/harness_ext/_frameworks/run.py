@@ -12,7 +12,7 @@ from typing import Any, cast
 import anyio
 import msgspec
 
-from harness import Context, DefinitionError, Failed, HarnessError, KeyConflict
+from harness import Context, DefinitionError, Failed, HarnessError, KeyConflict, Outcome
 from harness.agent import Budget, Ended, Message, Model, ToolCall, ToolResult, result_of
 from harness.extend import Duration, Keys, Record, StepOptions, current_context
 from harness_ext._frameworks.changes import CHANGES, REFUSAL, Watch
@@ -328,12 +328,12 @@ class Run:
         try:
             return await self.step(name, key, body, args, options, deps=deps), None
         except Failed as failed:
-            return None, self.failure(id, name, failed)
+            return None, self.failure(id, name, failed.outcome)
 
-    def failure(self, id: str, name: str, failed: Failed) -> str:
+    def failure(self, id: str, name: str, outcome: Outcome[Any]) -> str:
         """Note that a call has failed, and give what Harness's own agents would tell the model."""
-        self._calls[id] = self._calls[id][0], failed.code
-        return result_of(ToolCall(id, name), failed.outcome, _TOLD_CHARS_MAX).text
+        self._calls[id] = self._calls[id][0], outcome.code
+        return result_of(ToolCall(id, name), outcome, _TOLD_CHARS_MAX).text
 
     def result(self, id: str, name: str, words: str, *, failed: bool = False) -> ToolResult:
         """What the model is told of a call, as the transcript has it."""

@@ -183,7 +183,8 @@ async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -
             raise
         if (told := await _told_of(error, tool, context)) is None:
             raise
-        ours = run.failure(id, tool.name, failed)
+        # The SDK keeps an exception's own text from the model.
+        ours = run.failure(id, tool.name, failed.outcome.replace(message=str(told), output=""))
         if failed.in_doubt and told == agents.default_tool_error_function(context, error):
             told = ours
         return await run.ctx.memo(key + ".told", storable(str(told)))
