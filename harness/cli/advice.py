@@ -166,15 +166,32 @@ def for_failure(reader: Reader, top: Record) -> list[Step]:
         if not may_start_over and all(each.id not in doubts or _reconciles(each) for each in below):
             steps.append(Step(_LOOK_AGAIN, retry))
         return steps
+    unrecorded = (it for it in (top, *below) if it.kind == "tool" and it.effect == "unrecorded")
+    unknown = [
+        it.id
+        for it in unrecorded
+        if it.status != "completed" and (may_start_over or it.id in waived)
+    ]
+    steps = [step for each in unknown[:_IDS_NAMED_MAX] for step in _for_unrecorded(journal, each)]
     if may_start_over:
-        return [
+        return steps + [
             Step(when, command("retry", journal, id, flag))
             for when, flag in (
                 ("if an abort handler undid its calls, to start over", "--repeat-compensated"),
                 ("if none did, to go on", "--reuse-compensated"),
             )
         ]
-    return [Step("once the cause is mended", retry)]
+    return [*steps, Step("once the cause is mended", retry)]
+
+
+def _for_unrecorded(journal: str, id: str) -> list[Step]:
+    """Only its code says whether a call that failed in format 1 was unsafe."""
+    with_result = command("settle", journal, id, "--result", "JSON")
+    return [
+        Step(f"{id} failed under 0.1: if its tool is unsafe, settle it before a retry or a prune"),
+        Step("if it had an effect, with its result as JSON", with_result),
+        Step("if it had none", command("settle", journal, id, "--no-effect")),
+    ]
 
 
 def _reconciles(ended: Record) -> bool:

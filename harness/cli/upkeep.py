@@ -45,12 +45,19 @@ def restore(journal: str) -> None:
     try:
         with open_reader(journal) as reader:
             name, is_backup = reader.name, reader.awaits_restore()
+            is_old = reader.stored_format() == 1
     except JournalError as error:
         if not isinstance(error, NoJournal):
             open_store(journal).close()  # It can tell damage from another journal's WAL.
         raise
+    if is_old:
+        raise HarnessError(
+            f"{name} is from Harness 0.1, which didn't mark its backups. If it is one, running it "
+            "repeats each unsafe call that its original went on to make: to have those held, copy "
+            "it with this release's `harness backup`, and restore the copy"
+        )
     if not (is_backup and sum(trio.run(confirm, each) for each in partitions_of(journal))):
-        raise HarnessError(f"{name} is not a backup, or has been restored: it can run as it is")
+        raise HarnessError(f"{name} is not a backup of this release, or has been restored")
     say(f"restored {name}: a runner can now start")
 
 
