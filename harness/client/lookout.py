@@ -44,13 +44,14 @@ class Sent:
 
     uid: str
     doubt_at: float = attrs.field(factory=lambda: time.monotonic() + _DOUBT_SECONDS)
+    kind: type | None = None
 
     @classmethod
     def of(cls, command: commands.Command) -> "Sent":
         """For a command that is being sent now."""
         if isinstance(command, commands.Delete | commands.Erase):  # Dropped ahead of its reply.
             return cls(command.uid, time.monotonic() + _ERASURE_SECONDS_MAX)
-        return cls(command.uid)
+        return cls(command.uid, kind=type(command))
 
 
 @attrs.define(eq=False, kw_only=True)

@@ -9,16 +9,27 @@ import trio
 
 from harness.client.lookout import Sent
 from harness.client.waiting import seconds_until, settle
+from harness.define.errors import HarnessError
 from harness.journal import Inbox, Location, Store, open_inbox
 from harness.rules.commands import Command, Prune, encode_command
+from harness.rules.old_commands import lacking_in_format_1
 from harness.rules.partitions import EVERYWHERE
 
 
 class _Letter(NamedTuple):
     text: str
     sent: Sent | None  # None for a command that isn't applied in its turn.
+    lacking: str | None  # What a runner of format 1 would pass over.
     deadline: float
     stored: Future[bool]
+
+
+def _refusal(letter: _Letter) -> HarnessError:
+    return HarnessError(
+        "the journal still has the format of Harness 0.1, whose runner would ignore "
+        f"{letter.lacking}, so nothing was stored: upgrade the runner first, and open the journal "
+        "with it once"
+    )
 
 
 class Outbox:
@@ -42,7 +53,8 @@ class Outbox:
     def put(self, command: Command, deadline: float, *, may_block: bool) -> Future[bool]:
         """A future that is done when the command is durable. Cancelling it may keep that back."""
         sent = None if isinstance(command, Prune) else Sent.of(command)
-        letter = _Letter(encode_command(command), sent, deadline, Future())
+        lacking = lacking_in_format_1(command)
+        letter = _Letter(encode_command(command), sent, lacking, deadline, Future())
         with self._lock:
             self._letters.append(letter)
             was_busy, self._busy = self._busy, True
@@ -83,6 +95,12 @@ class Outbox:
             with self.using_inbox:
                 inbox = self._inbox = self._inbox or open_inbox(self._location)
                 seconds = seconds_until(max(letter.deadline for letter in lot))
+                if any(letter.lacking for letter in lot) and inbox.awaits_migration(seconds):
+                    refused = [letter for letter in lot if letter.lacking]
+                    lot = [letter for letter in lot if not letter.lacking]
+                    settle((letter.stored, _refusal(letter)) for letter in refused)
+                    if not lot:
+                        return
                 uids = inbox.put(*(letter.text for letter in lot), seconds=seconds)
         except Exception as error:
             settle((letter.stored, error) for letter in lot)

@@ -23,6 +23,7 @@ from harness.define.values import storable
 from harness.journal import Reader, Record, browsing
 from harness.rules import commands, keys, loading, orders, transitions
 from harness.rules.commands import Reply
+from harness.rules.old_commands import upgrade_reply
 from harness.rules.records import NULL
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ class Remote:
             raise _not_yet("no runner has replied")
         self.link.note_applied(sent.uid)
         self.retries.pop(sent, None)
-        return reply
+        return upgrade_reply(sent.kind, reply)
 
     async def end_of(
         self, target: Target, deadline: float, *, must_exist: bool = True, start: Sent | None = None

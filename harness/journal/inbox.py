@@ -11,8 +11,10 @@ import apsw
 import msgspec
 
 from harness.journal import bell, locking, sqlite_file, turns
+from harness.journal.formats import FORMAT
 from harness.journal.placement import Placement, identity
 from harness.journal.sqlite_file import beside, explained
+from harness.journal.sqlite_reader import SqliteReader
 from harness.journal.store import Store
 
 _PENDING = "SELECT number, command FROM commands WHERE number > ? ORDER BY number"
@@ -27,6 +29,7 @@ class SqliteInbox:
     def __init__(self, journal: Path) -> None:
         self._journal, self._bell = journal, str(beside(journal, "bell"))
         self._path = beside(journal, "inbox")
+        self._format: int | None = None
         sqlite_file.check_place(journal)
         self._open()
 
@@ -52,6 +55,13 @@ class SqliteInbox:
         """Whether the files that this has open are still the ones that others would open."""
         with explained(self._path):
             return not self._placement.displaced()
+
+    def awaits_migration(self, seconds: float | None = None) -> bool:
+        """Whether the journal has an older format. One that isn't there yet has none."""
+        if self._format != FORMAT:
+            with SqliteReader(self._journal, missing_ok=True) as reader:
+                self._format = reader.poll(lambda reader: reader.stored_format())
+        return self._format not in (None, FORMAT)
 
     def put(self, *commands: str, seconds: float | None = None) -> None:
         """Store commands durably, in one commit, and wake the runner if there is one."""

@@ -190,6 +190,9 @@ class Store(Reader):
 class Inbox(Protocol):
     """Where other processes leave commands, whether or not a runner is up."""
 
+    def awaits_migration(self, seconds: float | None = None) -> bool:
+        """Whether a runner of an older format may be the one to take its commands."""
+
     def put(self, *commands: str, seconds: float | None = None) -> dict[int, str] | None:
         """Store commands durably and in order, in one commit, and ring the runner's doorbell.
 

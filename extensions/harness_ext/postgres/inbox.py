@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from harness.journal import (
+    FORMAT,
     Command,
     decode_command,
     encode_command,
@@ -23,6 +24,11 @@ from harness_ext.postgres.queries import POSTGRES
 
 _PUT_IN_FORMAT_1 = f"SELECT harness.put($1, command, $3) FROM {DURABLE}, unnest($2::text[]) command"
 _PUT = "CALL harness.post($1, $2, $3, $4, $5, $6)"
+# A journal is made in format 1. While it is empty and free, this keeps older workers from it.
+_RESERVE = f"""UPDATE harness.journals j SET format = {FORMAT}
+    WHERE name = {{0}} AND format < {FORMAT} AND owner IS NULL
+        AND NOT EXISTS (SELECT FROM harness.tasks WHERE journal = j.id)"""
+_IS_OLD = f"SELECT FROM harness.journals WHERE name = {{0}} AND format < {FORMAT}"
 _PENDING = """SELECT number, command FROM harness.commands WHERE journal = (
     SELECT id FROM harness.journals WHERE name = {0}) ORDER BY number"""
 _PENDING_IN_PART = """SELECT number, command FROM harness.commands WHERE journal = (
@@ -39,13 +45,25 @@ class PostgresInbox:
     """A journal's commands. This makes the journal if there is none."""
 
     def __init__(self, server: Server, place: Place) -> None:
-        self._place = place
+        self._place, self._is_migrated = place, False
         with ExitStack() as on_failure:
             self._database = Database.shared(server)
             on_failure.callback(self._database.close)
             schema.prepare(self._database, migrate=False)
             self._count = schema.create_journal(self._database, place)
             self._opened = on_failure.pop_all()
+
+    def awaits_migration(self, seconds: float | None = None) -> bool:
+        """Whether a worker of an older format can have the journal."""
+
+        def is_migrated(connection: Connection) -> bool:
+            if schema.format_of(self._database, connection) < FORMAT:
+                return False
+            connection.rows(_RESERVE, self._place.journal)
+            return not connection.rows(_IS_OLD, self._place.journal)
+
+        self._is_migrated = self._is_migrated or self._database.run(is_migrated, seconds)
+        return not self._is_migrated
 
     def put(self, *commands: str, seconds: float | None = None) -> dict[int, str] | None:
         """Store commands durably, in one commit, and wake their owners or else a worker."""
