@@ -90,7 +90,7 @@ def upgrade(data: Raw, version: int, definition: Definition, host: Host | None) 
         # Code that dropped a field which it doesn't know would erase it at its next checkpoint.
         return definition.input.decode_whole(data, host)
     except BadValue as error:
-        remedy = "restore the old types, or give what is new a default"
+        remedy = "install the types that stored it, or give what is new a default"
         raise BadValue(f"what is stored no longer fits {error}: {remedy}") from None
 
 

@@ -65,7 +65,7 @@ class ScheduleState(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=
     looks: tuple[int, ...] = ()
     fired: tuple[Stretch, ...] = ()
     restored: int = 0  # The latest restore of a backup that it knows of...
-    suspect: Stretch | None = None  # ...and the times at which the original may have fired.
+    restored_ms: int | None = None  # ...and when that was.
 
     @property
     def status(self) -> str:
@@ -285,15 +285,14 @@ def backfill(state: ScheduleState, times: list[int], repeat_pruned: bool) -> Sch
 
 
 def restore(state: ScheduleState, restored: int, restored_ms: int) -> ScheduleState:
-    """Note the times that the original of this backup may have gone on to fire for."""
-    waiting = (*state.owed, *state.ordered, *(state.suspect or ()))
-    from_ms = min((state.looks[-1] + 1, *waiting))
-    return replace(state, restored=restored, suspect=(from_ms, restored_ms))
+    """Note until when the original of this backup may have gone on."""
+    until_ms = max(restored_ms, state.restored_ms or restored_ms)
+    return replace(state, restored=restored, restored_ms=until_ms)
 
 
 def is_suspect(state: ScheduleState, at_ms: int) -> bool:
-    """Whether the original of this backup may have fired for this time."""
-    return state.suspect is not None and state.suspect[0] <= at_ms <= state.suspect[1]
+    """Whether the original of this backup may have fired for this time, if only in a backfill."""
+    return state.restored_ms is not None and at_ms <= state.restored_ms
 
 
 def next_try_ms(state: ScheduleState, now_ms: int) -> int | None:

@@ -204,8 +204,7 @@ class World:
         await self.restore(mode)
 
     async def see_to_schedule(self, verb, which, client):
-        if not (self.restored and verb == "backfill"):  # The original may have done just that.
-            await self.ask(verb, self.timetables.choose(which), client)
+        await self.ask(verb, self.timetables.choose(which), client)
 
     async def pass_a_firing(self, mode, periods):
         """Let the next times of the schedules go by, with the process up or stopped."""

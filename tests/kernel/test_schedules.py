@@ -513,12 +513,17 @@ async def test_a_restored_backup_suspects_what_the_original_may_have_fired(
     async with opened(ext, clock=wall) as h:
         await h.backup(tmp_path / "backup.db")
         await anyio.sleep(2 * HOUR)
+        await h.backfill("bill", *(long_ago := [utc("2020-01-01T00:00")] * 2))
+        await h.idle()
     wall.shift(HOUR)
     async with open_harness(tmp_path / "backup.db", ext, clock=wall, paused=True) as h:
         await h.restore()
         await h.resume()
         await anyio.sleep(HOUR)
-        assert len(log) == len(set(log)) == 4
+        (again,) = await h.backfill("bill", *long_ago)
+        await anyio.sleep(60)
+        assert h.record(again).status == "completed"
+        assert len(log) == len(set(log)) == 5
         assert [record.in_doubt for record in h.list(name="mail")] == [False, True]
 
 
