@@ -174,6 +174,8 @@ def for_failure(reader: Reader, top: Record) -> list[Step]:
     ]
     steps = [step for each in unknown[:_IDS_NAMED_MAX] for step in _for_unrecorded(journal, each)]
     if may_start_over:
+        if any(each.cleanup_error and each.compensated for each in (top, *below)):
+            steps.append(Step("an abort handler failed: first finish any undoing that it began"))
         return steps + [
             Step(when, command("retry", journal, id, flag))
             for when, flag in (

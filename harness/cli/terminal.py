@@ -374,6 +374,9 @@ def _fate(fate: Fate, now_ms: int, limit: int | None) -> Lines:
 def restart(view: Restart, limit: int | None) -> Lines:
     """What a restart would do, with at most `limit` records for each action."""
     yield from heading(view)
+    if view.queued_commands:
+        unseen = f"commands that wait, and may change this plan: {view.queued_commands:,}"
+        yield line((f"{unseen} (`harness withdraw` lists them)", "yellow"))
     start = "A restart after a crash" if view.crashed else "A restart"
     start = start if view.halted is None else "The first start that is allowed"
     firing = [fate for fate in view.schedules if fate.firings]

@@ -137,6 +137,7 @@ class Restart(View):
     counts: dict[str, int]
     decisions: list[Fate]
     schedules: list[ScheduleFate]
+    queued_commands: int
 
 
 def _heading(reader: Reader) -> tuple[str, Runner, int, Halted | None]:
@@ -300,7 +301,7 @@ def restart(
     going_on = {each.after.id for each in plan if each.after.handler or not each.after.stopping}
     declared = code.schedules if code else None
     firings = [] if top else schedule_fates(reader, declared, going_on, heading[2])
-    return Restart(*heading, crashed, counts, fates, firings)
+    return Restart(*heading, crashed, counts, fates, firings, len(reader.pending_commands()))
 
 
 def _fate(

@@ -29,7 +29,7 @@ from harness.define.questions import Question
 from harness.define.registry import Registry
 from harness.define.signals import Query, Signal, reply_codec
 from harness.define.tool import Work
-from harness.journal import Event, Location, Reader, Record, browsing, copy_journal
+from harness.journal import Event, Location, Reader, Record, browsing, copy_journal, cursors
 from harness.rules import commands, forgetting, keys, loading, orders, partitions
 from harness.rules.commands import NOT_GIVEN
 from harness.runtime.core.questions import Answered
@@ -433,4 +433,5 @@ class AsyncClient(Scheduling):
         It starts after the event whose `seq` is `after`, and by default from now. With `until`, it
         stops where that work ends.
         """
-        return follow(self._remote, self._link.mark() if after is None else after, stream, until)
+        start = self._link.mark() if after is None else cursors.checked(after)
+        return follow(self._remote, start, stream, until)

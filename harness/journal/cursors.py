@@ -12,6 +12,18 @@ def is_past(heads: list[int], seqs: list[int]) -> bool:
     return any(head > seqs[number % len(seqs)] for number, head in enumerate(heads))
 
 
+def checked(after: int, last_seq: int = 2**62) -> int:
+    """A watcher's `after`. One that no event had would make it skip events in silence."""
+    if type(after) is not int or after < 0:
+        raise BadValue(f"`after` is an event's `seq` or an item's `cursor`, not {after!r:.100}")
+    if after > last_seq:
+        raise BadValue(
+            "`after` is past the last event, so it is from another journal, or from before this "
+            "one was restored: watch from 0 or from now"
+        )
+    return after
+
+
 class Cursor:
     """Gives all events, or the entries of a stream, that come after a `seq` in each partition."""
 
@@ -22,7 +34,8 @@ class Cursor:
     @classmethod
     def after(cls, reader: Reader, seq: int, stream: str | None) -> "Cursor":
         """The cursor that one number stands for. It is refused if that doesn't say enough."""
-        heads = reader.heads([stream])[stream]
+        found = reader.heads([*{stream, None}])
+        heads, seq = found[stream], checked(seq, max(found[None]))
         if len(heads) == 1 or not seq:
             return cls([seq], stream)
         if stream is None or sum(map(bool, heads)) > 1 or 0 < max(heads) < seq:

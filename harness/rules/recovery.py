@@ -117,7 +117,8 @@ def _fate(
     if doubt.cut_off(record, definition):
         after = doubt.interrupt(record, definition)
         why = "it had begun, and is not replay-safe"
-        return "interrupt", why + (": it is in doubt until settled" if after.doubt else ""), after
+        until = ": it is in doubt until its `reconcile`, or else a person, settles it"
+        return "interrupt", why + (until if after.doubt else ""), after
     if record.doubt is not None:
         return "settle", "it is in doubt, and is being reconciled", record
     if record.wait is not None or record.held or not record.has_code:

@@ -122,8 +122,10 @@ class _Tree:
         # Only a person knows what a handler undid. A wrong guess charges twice, or not at all.
         if stakes and told is None:
             more = f" and {len(stakes) - 3:,} more" if len(stakes) > 3 else ""
+            how = ", and failed, so first finish by hand any undoing that it began"
             raise HarnessError(
-                f"the abort handler of {record.id} ran after {', '.join(stakes[:3])}{more}: say "
+                f"the abort handler of {record.id} ran after {', '.join(stakes[:3])}{more}"
+                f"{how if record.cleanup_error else ''}: say "
                 "whether it undid that. With `repeat_compensated=True` the work starts over and "
                 "makes all its calls again, and with `repeat_compensated=False` it goes on"
             )
@@ -255,7 +257,9 @@ def plan_retry(
             f"and otherwise start {top.name} anew with the arguments that `inspect` shows"
         )
     if top.ended_ms is None or top.status == "completed":
-        raise HarnessError(f"{top.id} is {top.status}: only work that has failed can be retried")
+        raise HarnessError(
+            f"{top.id} is {top.status}: only work that has failed, or was aborted, can be retried"
+        )
     return _with_account(_Tree(below, definitions, told).plan(top))
 
 

@@ -87,6 +87,12 @@ def test_the_preview_of_a_restart_is_what_the_restart_then_does(cli, night, code
     assert (done["paying"][0], done["paying/charge"][0]) == ("rerun", "interrupt")
 
 
+def test_the_preview_of_a_restart_says_that_it_leaves_out_queued_commands(cli, night):
+    before = cli.json("--if-restarted")["queued_commands"]
+    cli("abort", "shop.db", "paying")
+    assert f"change this plan: {before + 1}" in cli("inspect", "shop.db", "--if-restarted")
+
+
 def test_new_code_that_would_block_work_fails_the_check(cli, night):
     Path("next_release.py").write_text(Path(app.__file__).read_text().replace("post", "mail"))
     assert "leave 1 blocked" in cli("inspect", "shop.db", "--app", "next_release.py", status=1)

@@ -230,6 +230,14 @@ async def test_signals_questions_and_entries_go_alike(opened, through):
             await door.append("@runs", 1)
 
 
+async def test_a_cursor_that_no_event_had_is_refused_alike(opened, through):
+    async with opened(shop) as h, through(h) as door:
+        await door.append("notes", "first")
+        for after in ("", "undefined", "0", -1, 1.5, 10**9, 10**30):
+            with pytest.raises(BadValue, match="`after` is"):
+                await door.next(await door.watch(after, stream="notes"))
+
+
 async def test_doubt_is_settled_and_work_retried_alike(opened, through):
     async with opened(shop) as h, through(h) as door:
         with pytest.raises(Failed) as failure:

@@ -280,6 +280,8 @@ async def test_a_retry_that_is_aborted_in_its_queue_is_owed_what_still_stands(
         first = await h.start(Provision(2) if form == "task" else tool(1), id="p")
         assert "the cloud is down" in (await first.outcome()).cleanup_error
         await h.start(Other(), id="other")
+        with pytest.raises(HarnessError, match="and failed, so first finish"):
+            await h.retry("p")
         await h.retry("p", repeat_compensated=undone)
         await h.idle()
         assert h.record("p").status == "pending"

@@ -26,7 +26,7 @@ from harness.define.policies import Duration, seconds_of
 from harness.define.questions import Question
 from harness.define.signals import Query, Signal, reply_codec
 from harness.define.tool import Work
-from harness.journal import Event, Location, Reader, Record, Wanted, browsing, copy_journal
+from harness.journal import Event, Location, Reader, Record, Wanted, browsing, copy_journal, cursors
 from harness.rules import forgetting, keys, loading, orders, retries
 from harness.rules.commands import NOT_GIVEN, check_settlement
 from harness.rules.recovery import Recovery
@@ -358,7 +358,8 @@ class Harness(Locals, Scheduling):
         It starts after the event whose `seq` is `after`, and by default from now. With `until`, it
         stops where that work ends.
         """
-        cursor = self._runner.writer.durable_seq if after is None else after
+        writer = self._runner.writer
+        cursor = writer.durable_seq if after is None else cursors.checked(after, writer.seq)
         if self._remote and until is not None:
             return self._watch_once_fetched(cursor, stream, until)
         id = None if until is None else self._do.existing(until).id
