@@ -224,9 +224,10 @@ class Context(Protocol[Deps]):
     ) -> Delivery:
         """Send a signal exactly once, as `Harness.send` does. `key` is this operation's."""
 
-    def reply(self, value: Any) -> None:
-        """Give the sender of the signal that this code last received its reply.
+    def reply(self, value: Any, *, to: Signal | None = None) -> None:
+        """Answer a signal that this code has received, by default the last.
 
+        `to` is needed while an earlier `Query` is unanswered.
         A phase's reply is stored with its checkpoint, and a tool's at once.
         """
 

@@ -13,7 +13,6 @@ from harness.journal.withdrawing import withdraw_command
 from harness.rules import partitions
 from harness.rules.commands import (
     REPLIES,
-    Command,
     Reply,
     Start,
     decode_command,
@@ -36,7 +35,6 @@ __all__ = [
     "Ask",
     "Backend",
     "Batch",
-    "Command",
     "Draft",
     "Event",
     "Inbox",

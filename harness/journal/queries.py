@@ -11,7 +11,7 @@ class Queries:
 
     RECORD: ClassVar = "seq, id, record"
     EVENT: ClassVar = "seq, at_ms, task, kind, detail, previous, stream"
-    SIGNAL: ClassVar = "seq, task, name, key, value, pending"
+    SIGNAL: ClassVar = "seq, task, name, key, value, pending, sent_ms"
     EVENT_OUTLINE: ClassVar = "seq, task, octet_length(detail), false, at_ms, stream"
     SIGNAL_OUTLINE: ClassVar = "seq, task, octet_length(value), pending, 0, key"
     FILTERS: ClassVar = "/* filters */"
@@ -79,8 +79,7 @@ _LARGE = "FROM large_values WHERE large_values.seq = tasks.seq"
 _WITH_LARGE = f"""substr(record, 1, length(record) - 2)
     || (SELECT group_concat(',' || json_quote(field) || ':' || value, '') {_LARGE}) || '}}}}'"""
 _RECORDS = f"SELECT seq, id, iif(EXISTS (SELECT 1 {_LARGE}), {_WITH_LARGE}, record) FROM tasks"
-NO_LARGE_VALUES = "WITH large_values (seq, field, value) AS (SELECT 0, '', '' WHERE false) "
-"""What lets a query run on format 1."""
+_NO_LARGE_VALUES = "WITH large_values (seq, field, value) AS (SELECT 0, '', '' WHERE false) "
 _EVENTS = f"SELECT {Queries.EVENT} FROM events"
 _SIGNALS = f"SELECT {Queries.SIGNAL} FROM signals"
 _RECORD_OUTLINES = f"""SELECT seq, id,
@@ -127,3 +126,8 @@ SQLITE = Queries(
     outline_signals_within=f"""{_SIGNAL_OUTLINES}
         WHERE task = ? OR (task > ? AND task < ?) LIMIT ?""",
 )
+
+
+def in_format_1(sql: str) -> str:
+    """One of `SQLITE`, for tables that keep no value apart, and no signal's time."""
+    return _NO_LARGE_VALUES + sql if "large_values" in sql else sql.replace("sent_ms", "0")

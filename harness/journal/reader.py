@@ -33,7 +33,7 @@ STATUSES = ("pending", "held", "running", "waiting", "blocked", "ending", *FINAL
 Dormant = tuple[int, int, str]  # A row's `dormant_until_ms`, `seq` and `id`.
 _PAGE_ROWS = 500
 _FAR = 2**62
-_SIGNAL_ROWS = list[tuple[int, str, str, str | None, str, bool | int]]
+_SIGNAL_ROWS = list[tuple[int, str, str, str | None, str, bool | int, int]]
 
 
 class _EventRow(msgspec.Struct, array_like=True):
@@ -353,7 +353,7 @@ class Reader(abc.ABC):
 
     def _signals(self, sql: str, *given: Any) -> list[Queued]:
         rows = self.typed(self.rows(sql, given), _SIGNAL_ROWS)
-        return [Queued(*row[:5], bool(row[5])) for row in rows]
+        return [Queued(*row[:5], bool(row[5]), row[6]) for row in rows]
 
     def decoded(self, entry: Event, shape: Any) -> Any:
         """What an entry of one of the runner's own streams holds."""

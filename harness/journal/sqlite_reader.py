@@ -12,7 +12,7 @@ import apsw
 from harness.define.errors import JournalError
 from harness.journal import bell, locking, sqlite_file, turns
 from harness.journal.lingering import Lingering
-from harness.journal.queries import NO_LARGE_VALUES
+from harness.journal.queries import in_format_1
 from harness.journal.reader import Move, NoJournal, Reader
 from harness.journal.sqlite_file import beside, explained, retry_soon
 from harness.journal.sqlite_tables import read_move
@@ -163,7 +163,7 @@ class SqliteReader(Reader):
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         def fetch() -> list[tuple[Any, ...]]:
             connection, format = self._snapshots[threading.get_ident()]
-            query = NO_LARGE_VALUES + sql if format == 1 and "large_values" in sql else sql
+            query = in_format_1(sql) if format == 1 else sql
             try:
                 with turns.without_forks():
                     return connection.execute(query, parameters).fetchall()

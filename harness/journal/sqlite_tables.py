@@ -53,6 +53,7 @@ CREATE INDEX signals_pending ON signals (seq) WHERE pending;
 CREATE TABLE place (path TEXT, move TEXT);
 INSERT INTO place VALUES (NULL, NULL);
 CREATE TABLE commands (number INTEGER PRIMARY KEY, command TEXT NOT NULL);
+ALTER TABLE signals ADD sent_ms INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD dormant_until_ms INTEGER;
 DROP INDEX tasks_not_completed;
 CREATE INDEX tasks_not_completed ON tasks (status, dormant_until_ms IS NULL)
@@ -129,7 +130,7 @@ def write_batch(cursor: apsw.Cursor, batch: Batch, apart: Apart) -> None:
     if batch.events:
         many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, batch.events))
     if batch.signals:
-        many("INSERT INTO signals VALUES (?, ?, ?, ?, ?, ?)", map(astuple, batch.signals))
+        many("INSERT INTO signals VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, batch.signals))
     if batch.consumed:
         many("UPDATE signals SET pending = 0 WHERE seq = ?", [(n,) for n in batch.consumed])
 

@@ -62,7 +62,6 @@ class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     policy: WaitPolicy | None = None  # When `ids` count as ended. None if it waits for no work.
     on_timeout: str | None = None
     span_ms: int = 0  # The length of a timeout, which a retry gives it again.
-    late_from: int = 0  # Signals from this `seq` on were sent after its time, and can't end it.
 
     @property
     def is_pause(self) -> bool:
@@ -343,6 +342,7 @@ class Queued(Struct, frozen=True, gc=False):
     key: str | None
     value: str
     pending: bool = True
+    sent_ms: int = 0  # It is 0 if it counts as in time for any wait.
 
 
 # The stream that says when runners came and went, with these entries.

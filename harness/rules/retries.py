@@ -278,7 +278,7 @@ def reopen(record: Record, now_ms: int) -> Record:
     """Make a marked record unfinished again, where it had got to."""
     span_ms, wait = record.timeout_ms, record.wait if record.attempt == 1 else None
     if wait is not None and wait.span_ms and record.abort_reason is None:  # It had run out.
-        wait = replace(wait, until_ms=now_ms + wait.span_ms, late_from=0)
+        wait = replace(wait, until_ms=now_ms + wait.span_ms)
     if record.joined is not None and not set(record.reopens).isdisjoint(_joined_ids(record)):
         wait = Wait(ids=_joined_ids(record), policy=record.joined)
     kept = {name: getattr(record, name) for name in _KEPT}

@@ -20,6 +20,7 @@ _ABORT_MESSAGES: dict[Reason, str] = {
     "leftover": "its owner ended, or went on, without it",
     "budget": "its budget ran out",
 }
+_REQUEST_KEPT = ". A retry of its task may still receive it, so ask again only with the same key"
 _PUBLISHED_NAMES_MAX = 16  # One would do for a rerun. The others are for `inspect`.
 # All that `begin` and `claim` change.
 _BEGUN = (
@@ -257,7 +258,10 @@ def final_ending(record: Record) -> Ending:
     code: Code = "timeout" if reason == "timeout" else "aborted"
     if reason == "restart":
         code = "abandoned" if record.began_ms is None else "interrupted"
-    return Ending("aborted", NULL, code, _ABORT_MESSAGES[reason])
+    kept = (
+        _REQUEST_KEPT if record.kind == "request" and record.swept and reason != "leftover" else ""
+    )
+    return Ending("aborted", NULL, code, _ABORT_MESSAGES[reason] + kept)
 
 
 def finish(record: Record, now_ms: int) -> Record:

@@ -90,9 +90,9 @@ def ran_out_before(wait: Wait | None, sent_ms: int) -> bool:
     return wait is not None and wait.until_ms is not None and wait.until_ms < sent_ms
 
 
-def miss(record: Record, wait: Wait, seq: int) -> Record:
-    """No runner ended the wait in time, and a signal has been sent since."""
-    return replace(record, wait=replace(wait, late_from=seq))
+def is_late(signal: Queued, wait: Wait, now_ms: int) -> bool:
+    """Whether a signal came after a wait's time. One from the future is from a wrong clock."""
+    return ran_out_before(wait, signal.sent_ms) and signal.sent_ms <= now_ms
 
 
 def winner(wait: Wait, signal: Queued | None, joined: Joined | None, now_ms: int) -> Woken | None:

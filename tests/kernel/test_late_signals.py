@@ -1,9 +1,11 @@
 """A signal that was acknowledged reaches code or a person, whenever it came."""
 
+from datetime import UTC, datetime
+
 import anyio
 import pytest
 
-from harness import Done, Receive, Signal, Task, phase
+from harness import Done, Failed, Next, Receive, Signal, Task, phase
 from harness.cli.views import overview
 from harness.runtime.host.needs import Needs
 
@@ -144,3 +146,43 @@ async def test_one_that_comes_during_a_prune_keeps_its_failed_run(
         await (await h.start(invoice(1, fails_at=0), id="i")).outcome()
         await anyio.sleep(100)
         assert await h.prune(50) == 0
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("inline", [False, True])
+async def test_one_that_comes_after_the_deadline_loses_though_the_task_was_busy(
+    ending, opened, ext, autojump_clock, inline, restarts
+):
+    @ext.task
+    class Sale(Task[list[int]]):
+        ends: datetime
+        bids: list[int] = []
+
+        @phase
+        async def listen(self, ctx):
+            if not inline:
+                return Receive(Paid, then=self.take, timeout=self.ends, on_timeout=self.close)
+            try:
+                return await self.take(ctx, await ctx.receive(Paid, timeout=self.ends))
+            except Failed:
+                return Done(self.bids)
+
+        @phase
+        async def take(self, ctx, paid: Paid):
+            self.bids.append(paid.cents)
+            await ctx.sleep(100)
+            return Next(self.listen)
+
+        @phase
+        async def close(self, ctx):
+            return Done(self.bids)
+
+    async with ending(ext) as h:
+        await h.start(Sale(datetime.fromtimestamp(h.now_ms() / 1000 + 10, UTC)), id="s")
+        for cents in (1, 2, 3):
+            await h.send("s", Paid(cents))
+            await anyio.sleep(7)
+        await anyio.sleep(0 if restarts else 500)
+    async with opened(ext) as h:
+        assert await (await h.handle("s")).result() == [1, 2]
+        assert [each.value for each in h.journal.signals()] == ['{"cents":3}']

@@ -240,13 +240,52 @@ async def test_a_reply_is_stored_with_the_checkpoint_and_a_key_gives_it_again(
             await h.request("t", Add(1))
 
 
-@pytest.mark.parametrize(("cents", "why"), [(0, "without calling `ctx.reply`"), (-1, "aborted")])
+@pytest.mark.parametrize(("cents", "why"), [(0, "without a `ctx.reply` to it"), (-1, "aborted")])
 async def test_a_request_with_no_fitting_reply_fails(opened, ext, tally, cents, why):
     async with opened(ext) as h:
         with pytest.raises(Failed, match=why):
             await h.request("t", Add(cents), start=tally())
         if cents:
             assert "the reply to Add" in (await (await h.handle("t")).outcome()).message
+
+
+@pytest.mark.parametrize("names", [True, False])
+@pytest.mark.parametrize("between", [Paid(5), Add(5)], ids=["signal", "request"])
+async def test_a_reply_never_goes_to_a_later_sender_by_mistake(opened, ext, between, names):
+    @ext.task
+    class Relay(Task[None]):
+        @phase
+        async def wait(self, ctx):
+            return Receive(Add, then=self.add)
+
+        @phase
+        async def add(self, ctx, first: Add):
+            second = await ctx.receive(Paid | Add)
+            ctx.reply(Total(first.cents + second.cents), to=first if names else None)
+            if isinstance(second, Add):
+                ctx.reply(Total(0))
+            return Done(None)
+
+    replies = {}
+
+    async def ask(signal):
+        try:
+            replies[signal.cents] = await h.request("r", signal)
+        except Failed as failed:
+            replies[signal.cents] = failed.message
+
+    async with opened(ext) as h:
+        relay = await h.start(Relay(), id="r")
+        async with anyio.create_task_group() as group:
+            group.start_soon(ask, Add(1))
+            while not h.list(name="Add"):
+                await h.idle()
+            await (ask(between) if isinstance(between, Add) else h.send("r", between))
+        if names:
+            assert (replies[1], replies.get(5, Total(0))) == (Total(6), Total(0))
+        else:
+            assert "with `to=`" in (await relay.outcome()).message
+            assert all("only with the same key" in reply for reply in replies.values())
 
 
 async def test_a_tool_replies_at_once(opened, ext):

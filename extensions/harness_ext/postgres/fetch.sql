@@ -1,5 +1,6 @@
 -- All that an owner is about to read, at one moment. A row past a bound comes without its text.
--- The kinds are [r]ecord, [s]ignal, [e]ntry, and the [l]ast event.
+-- The kinds are [r]ecord, [s]ignal, [e]ntry, and the [l]ast event. A signal's `_number` is twice its
+-- `sent_ms`, and one more if it is pending.
 CREATE OR REPLACE FUNCTION harness.fetch(_journal bigint, _asked jsonb) RETURNS TABLE (
     _kind text, _for text, _seq bigint, _id text, _text text, _name text, _key text, _number bigint
 ) LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
@@ -17,7 +18,7 @@ BEGIN
     RETURN QUERY SELECT kind, top, seq, id::text COLLATE "default",
         CASE WHEN fits AND sum(bytes * fits::int) OVER (ROWS UNBOUNDED PRECEDING) <= _bytes_max
             THEN CASE WHEN kind = 'r' THEN harness.record(_journal, seq, body) ELSE body END END,
-        name, key::text COLLATE "default", pending::int::bigint
+        name, key::text COLLATE "default", sent_ms * 2 + pending::int
     FROM (
         SELECT each ->> 0 AS top, (each -> 1)::bigint AS rows_max, (each -> 2)::bigint AS bytes_max
         FROM jsonb_array_elements(_asked -> 'trees') each
@@ -25,13 +26,13 @@ BEGIN
         SELECT *, count(*) OVER so_far <= rows_max AND sum(bytes) OVER so_far <= bytes_max AS fits
         FROM (
             SELECT 'r' AS kind, seq, id, record AS body, harness.bytes(_journal, seq, record) AS bytes,
-                NULL AS name, NULL AS key, false AS pending
+                NULL AS name, NULL AS key, false AS pending, NULL::bigint AS sent_ms
             FROM harness.tasks WHERE journal = _journal AND starts_with(id, top || '/')
                 AND harness.head(id) BETWEEN harness.head(top || '/') AND harness.head(top || '0')
-            UNION ALL SELECT 's', seq, task, value, octet_length(value), name, key, pending
+            UNION ALL SELECT 's', seq, task, value, octet_length(value), name, key, pending, sent_ms
             FROM harness.signals WHERE journal = _journal AND task = top
                 AND harness.head(task) = harness.head(top)
-            UNION ALL SELECT 's', seq, task, value, octet_length(value), name, key, pending
+            UNION ALL SELECT 's', seq, task, value, octet_length(value), name, key, pending, sent_ms
             FROM harness.signals WHERE journal = _journal AND starts_with(task, top || '/')
                 AND harness.head(task) BETWEEN harness.head(top || '/') AND harness.head(top || '0')
             LIMIT rows_max + 1
@@ -39,7 +40,8 @@ BEGIN
     ) found;
 
     IF _asked -> 'keys' != '[]' THEN
-        RETURN QUERY SELECT 's', NULL, seq, each ->> 0, found.value, name, each ->> 1, pending::int::bigint
+        RETURN QUERY SELECT 's', NULL, seq, each ->> 0, found.value, name, each ->> 1,
+            sent_ms * 2 + pending::int
         FROM jsonb_array_elements(_asked -> 'keys') each, LATERAL (
             SELECT * FROM harness.signals WHERE journal = _journal AND task = each ->> 0
                 AND harness.head(task) = harness.head(each ->> 0)

@@ -11,6 +11,8 @@ ALTER TABLE harness.journals
     ADD CONSTRAINT "a journal has a later format: upgrade Harness"
         CHECK (format = 1 OR owner IS NULL OR claimed = epoch);
 
+ALTER TABLE harness.signals ADD sent_ms bigint NOT NULL DEFAULT 0;
+
 ALTER TABLE harness.tasks ADD dormant_until_ms bigint;
 ALTER TABLE harness.tasks ALTER dormant_until_ms SET STATISTICS 0;
 CREATE INDEX tasks_awake ON harness.tasks (journal, seq)

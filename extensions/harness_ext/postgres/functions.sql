@@ -137,7 +137,8 @@ BEGIN
         FROM json_populate_recordset(NULL::harness.events, _events);
     IF _signals IS NOT NULL OR _consumed IS NOT NULL THEN
         INSERT INTO harness.signals
-            SELECT _journal, seq, task, name, key, harness.unfold(value, _long), pending
+            SELECT _journal, seq, task, name, key, harness.unfold(value, _long), pending,
+                coalesce(sent_ms, 0)
             FROM json_populate_recordset(NULL::harness.signals, _signals);
         UPDATE harness.signals SET pending = false WHERE journal = _journal
             AND seq = ANY (ARRAY(SELECT json_array_elements_text(_consumed)::bigint));

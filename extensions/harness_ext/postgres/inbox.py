@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import msgspec
 
 from harness.journal import (
     FORMAT,
-    Command,
     decode_command,
     encode_command,
     is_scattered,
@@ -102,7 +102,7 @@ def route(
 ) -> Iterator[tuple[int, str, str]]:
     """A partition's number and a command for it, with the `uid` of one that is for it alone."""
 
-    def letter(command: Command, text: str) -> tuple[int, str, str]:
+    def letter(command: Any, text: str) -> tuple[int, str, str]:
         ids = places_of(command)
         found = [id for id in ids if len(ids) > 1 and connection.rows(_EXISTS, journal, id)]
         if len(found) > 1:

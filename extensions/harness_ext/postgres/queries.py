@@ -97,7 +97,8 @@ _ABOUT = {
 
 
 def in_format_1(sql: str) -> str:
-    """A query, for tables that keep no value apart."""
+    """A query, for tables that keep no value apart, and no signal's time."""
+    sql = sql.replace("sent_ms", "0")
     return sql.replace(RECORD, "record").replace(_BYTES, "octet_length(record)")
 
 

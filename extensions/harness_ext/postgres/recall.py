@@ -171,9 +171,10 @@ class Recalling(Store):
         memory = self._memory
         yield from map(memory.put_record, records)
         yield from map(memory.put_absent, asked["ids"])
-        for _, seq, task, value, name, key, pending in found["s"]:
+        for _, seq, task, value, name, key, number in found["s"]:
             if value is not None:
-                yield memory.put_signal(Queued(seq, task, name, key, value, bool(pending)))
+                sent_ms, pending = divmod(number, 2)
+                yield memory.put_signal(Queued(seq, task, name, key, value, bool(pending), sent_ms))
         for task, key in asked["keys"]:
             (tree := memory.tree(task)).keys.setdefault((task, key), False)
             tree.bytes += len(task) + len(key)

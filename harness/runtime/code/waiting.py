@@ -14,7 +14,7 @@ from harness.define.handle import Handle
 from harness.define.outcome import Failed
 from harness.define.policies import Duration, until_ms_of
 from harness.define.schema import schema_of
-from harness.define.signals import Family, Signal, awaited_classes, family_of, reply_codec
+from harness.define.signals import Family, Query, Signal, awaited_classes, family_of, reply_codec
 from harness.define.values import Codec, codec_of, storable
 from harness.journal import Wanted
 from harness.rules import keys, loading, transitions, waits
@@ -28,7 +28,7 @@ from harness.runtime.io.loop import protected
 
 T = TypeVar("T")
 Timeout = Duration | datetime | None
-_NO_REPLY = failure("error", "the phase that received it ended without calling `ctx.reply`")
+_NO_REPLY = failure("error", "the phase that received it ended without a `ctx.reply` to it")
 
 
 @protected
@@ -36,7 +36,9 @@ class WaitingContext(Keyed):
     """The half of a context that waits."""
 
     in_unsafe_tool = False
-    _received: tuple[type[Signal], str | None] | None = None  # The last signal, and its request.
+    # Each signal with its request, and the queries that are unanswered, by their `id()`.
+    _received: dict[int, tuple[Signal, str | None]] | None = None
+    _unanswered: set[int] | None = None
     _replies: dict[str, Ending] | None = None
 
     async def sleep(self, seconds: Duration | datetime, *, key: str | None = None) -> None:
@@ -81,27 +83,46 @@ class WaitingContext(Keyed):
         except BadValue as error:
             unfit = KeyConflict(f"{record.id} can't read the signal {error}: restore its type")
             raise self.mismatch(unfit, False) from None
-        id = record.delivered_key and keys.request_id(self.node.record.id, record.delivered_key)
-        self._received = cls, id if id in (self.node.children or ()) else None
-        if (request := self._received[1]) is not None:
+        key, self._received = record.delivered_key, self._received or {}
+        request = key and keys.request_id(self.node.record.id, key)
+        request = request if request in (self.node.children or ()) else None
+        self._received[id(signal)] = signal, request
+        if isinstance(signal, Query):
+            self._unanswered = self._unanswered or set()
+            self._unanswered.add(id(signal))
+        if request is not None:
             self._replies = (self._replies or {}) | {request: _NO_REPLY}
         return signal
 
-    def reply(self, value: Any) -> None:
+    def _replied_to(self, to: Signal | None) -> tuple[Signal, str | None]:
+        own, received = self.node.record.id, self._received or {}
+        chosen = next(reversed(received), 0) if to is None else id(to)
+        if chosen not in received:
+            what = "no signal to reply to" if to is None else f"no such object as {to!r:.100}"
+            raise DefinitionError(f"{own} has received {what}")
+        if to is None and self._unanswered and (others := self._unanswered - {chosen}):
+            earlier, last = (type(received[each][0]).__name__ for each in (min(others), chosen))
+            raise DefinitionError(
+                f"{own} has yet to answer a {earlier}, and has received a {last} since: say which "
+                "this reply is for, with `to=`"
+            )
+        return received[chosen]
+
+    def reply(self, value: Any, *, to: Signal | None = None) -> None:
         self.check_active()
-        if self._received is None:
-            raise DefinitionError(f"{self.node.record.id} has received no signal to reply to")
-        services, (cls, id) = self.services, self._received
-        codec = reply_codec(cls)
+        services, (signal, request) = self.services, self._replied_to(to)
+        codec = reply_codec(cls := type(signal))
         try:
             codec = codec_of(type(value)) if codec.annotation is Any else codec
             data = codec.dump(value, services.bounds.value_bytes_max, services.handles)
         except BadValue as error:
             raise BadValue(f"the reply to {cls.__name__} doesn't fit {error}") from None
-        if id is not None and self._replies is not None:
-            self._replies[id] = Ending("completed", data)
+        if self._unanswered:
+            self._unanswered.discard(id(signal))
+        if request is not None and self._replies is not None:
+            self._replies[request] = Ending("completed", data)
             if self.definition.kind == "tool" or self.space != "body":
-                self._end_request(id, self._replies.pop(id))
+                self._end_request(request, self._replies.pop(request))
 
     def commit_replies(self) -> None:
         """Add the replies to the commit that ends a phase."""

@@ -16,9 +16,9 @@ from harness.define.signals import Family
 from harness.define.task import TaskDefinition
 from harness.define.values import codec_of
 from harness.journal import Store
-from harness.rules import keys, retries, transitions
+from harness.rules import keys, retries, transitions, waits
 from harness.rules.forgetting import PRUNED_VALUE
-from harness.rules.records import UNEXPECTED, Queued, Record
+from harness.rules.records import UNEXPECTED, Queued, Record, Wait
 from harness.runtime.core.agenda import Agenda
 from harness.runtime.core.node import Node
 from harness.runtime.core.table import Table
@@ -68,7 +68,7 @@ class Mail:
             elif starts_over and queued.value != PRUNED_VALUE:
                 # Its sender won't send it again, and would be told `duplicate`.
                 (batch := self._writer.touch()).dropped.append(queued.seq)
-                batch.signals.append(again := replace(queued, pending=True))
+                batch.signals.append(again := replace(queued, pending=True, sent_ms=0))
                 self.restore([again])
 
     def _sent_to(self, id: str) -> list[Queued]:
@@ -108,18 +108,24 @@ class Mail:
         return definition.expects(signal)
 
     def queue(
-        self, node: Node, name: str, value: Raw, key: str | None, expected: bool = True
+        self,
+        node: Node,
+        name: str,
+        value: Raw,
+        key: str | None,
+        sent_ms: int,
+        expected: bool = True,
     ) -> None:
         """Store a signal, and hand it over if its task is waiting for it."""
         detail = name if expected else name + UNEXPECTED
         self._table.save(node, transitions.note(node.record), "signal", detail)
-        self.restore([self._store_signal(node.record.id, name, value, key)])
+        self.restore([self._store_signal(node.record.id, name, value, key, sent_ms)])
         self._agenda.advance(node)
         self._offer(node.record.id)
 
     def put_back(self, node: Node, name: str, value: Raw) -> None:
         """Queue a signal again that was consumed, and that no code has seen."""
-        self.queue(node, name, value, f"{_PUT_BACK}{self._writer.seq}")
+        self.queue(node, name, value, f"{_PUT_BACK}{self._writer.seq}", 0)
 
     def undo_put_backs(self, node: Node, since_seq: int) -> None:
         """Use up those that were put back after this, since their waits will have them again."""
@@ -127,15 +133,17 @@ class Mail:
             if (queued.key or "").startswith(_PUT_BACK):
                 self.consume(node, queued)
 
-    def keep(self, ended: Record, name: str, value: Raw, key: str | None) -> None:
+    def keep(self, ended: Record, name: str, value: Raw, key: str | None, sent_ms: int) -> None:
         """Store a signal for the retry of work that has failed."""
         # Outside its history, whose last event says where its end stands among the others.
         self._writer.event(ended.id, "signal", name, 0)
-        self._note_unsaved(self._store_signal(ended.id, name, value, key))
+        self._note_unsaved(self._store_signal(ended.id, name, value, key, sent_ms))
 
-    def _store_signal(self, id: str, name: str, value: Raw, key: str | None) -> Queued:
+    def _store_signal(
+        self, id: str, name: str, value: Raw, key: str | None, sent_ms: int
+    ) -> Queued:
         writer = self._writer
-        queued = Queued(writer.seq, id, name, key, bytes(value).decode())
+        queued = Queued(writer.seq, id, name, key, bytes(value).decode(), True, sent_ms)
         writer.batch.signals.append(queued)
         if key is not None:
             self._unsaved_keys.add((id, key))
@@ -185,12 +193,12 @@ class Mail:
         for queue in self._queues.get(id, {}).values():
             yield from takewhile(lambda queued: queued.seq > seq, reversed(queue))
 
-    def peek(self, node: Node, family: Family, late_from: int = 0) -> Queued | None:
+    def peek(self, node: Node, family: Family, wait: Wait, now_ms: int) -> Queued | None:
         """A task's oldest signal among these, unless it is late. Raises `Unreadable`."""
         queues = self._queues.get(node.record.id, {})
         heads = [queue[0] for name, queue in queues.items() if name in family]
-        queued = min(heads, key=lambda each: each.seq, default=None)
-        if queued is None or 0 < late_from <= queued.seq:
+        in_time = (each for each in heads if not waits.is_late(each, wait, now_ms))
+        if (queued := min(in_time, key=lambda each: each.seq, default=None)) is None:
             return None
         try:
             codec_of(family[queued.name]).decode_whole(queued.value.encode(), self._host)
@@ -221,8 +229,8 @@ class Mail:
         self.consume(node, queued)
         self._table.save(node, transitions.note(node.record), "rejected", queued.name)
         self._agenda.advance(node)
-        for waits in list(self._listeners.get(queued.task, {}).values()):
-            self._agenda.advance(next(iter(waits), node))
+        for listeners in list(self._listeners.get(queued.task, {}).values()):
+            self._agenda.advance(next(iter(listeners), node))
         return True
 
     def discard_unread(self, ended: Record) -> bool:
@@ -257,4 +265,4 @@ class Mail:
         """Leave a signal for a person, if the phase that was given it has been called off."""
         if not retries.awaits_retry(ended):
             key = f"{_IN_HAND}{self._writer.seq}.{ended.delivered_key or ''}"
-            self.keep(ended, name, ended.delivery, key)
+            self.keep(ended, name, ended.delivery, key, 0)

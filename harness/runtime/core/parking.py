@@ -101,7 +101,7 @@ class Parking:
         if isinstance(node.definition, TaskDefinition):
             family = node.definition.phases[node.record.phase or ""].takes(wait.signals)
         if family is not None:
-            return self._mail.peek(recipient, family, wait.late_from)
+            return self._mail.peek(recipient, family, wait, self._now_ms())
         if self._mail.has(recipient.record.id, wait.signals):
             raise Unreadable  # Its code isn't back yet to say the signal's type.
         return None

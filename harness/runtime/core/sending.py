@@ -13,10 +13,9 @@ from harness.define.outcome import Failed, Outcome
 from harness.define.policies import Bounds
 from harness.define.signals import Signal
 from harness.define.values import codec_of
-from harness.rules import keys, waits
+from harness.rules import keys
 from harness.rules.orders import Order
 from harness.runtime.core.mail import Mail
-from harness.runtime.core.node import Node
 from harness.runtime.core.starter import Starter
 from harness.runtime.core.table import Table
 
@@ -28,7 +27,7 @@ class Message(Struct, frozen=True):
     value: Raw
     key: str | None = None
     checked: bool = True
-    sent_ms: int = 0  # When a client sent it.
+    sent_ms: int | None = None  # When a client sent it.
 
 
 class Recipient(Struct, frozen=True):
@@ -51,9 +50,15 @@ class Sending:
     """All is checked before anything is stored."""
 
     def __init__(
-        self, table: Table, mail: Mail, starter: Starter, bounds: Bounds, host: Host
+        self,
+        table: Table,
+        mail: Mail,
+        starter: Starter,
+        bounds: Bounds,
+        host: Host,
+        now_ms: Callable[[], int],
     ) -> None:
-        self._table, self._mail = table, mail
+        self._table, self._mail, self._now_ms = table, mail, now_ms
         self._starter, self._bounds, self._host = starter, bounds, host
 
     def send(
@@ -98,27 +103,17 @@ class Sending:
         self._check(record.id, record.name, message, wants_reply and delivery == "unexpected")
         if wants_reply and record.stopping:
             return "closed", record.id
+        sent_ms = self._now_ms() if message.sent_ms is None else message.sent_ms
+        signal = message.name, message.value, message.key, sent_ms
         if record.ended_ms is not None:
-            self._mail.keep(record, message.name, message.value, message.key)
+            self._mail.keep(record, *signal)
             return delivery, record.id
         node = self._table.node_of(record)
         if wants_reply:
             order = Order("request", message.name, message.value)
             self._starter.child(node, keys.request_id(record.id, message.key or ""), order, "body")
-        if message.sent_ms and node.attempt is None:
-            self._miss_waits(node, message.sent_ms)
-        self._mail.queue(node, message.name, message.value, message.key, delivery != "unexpected")
+        self._mail.queue(node, *signal, delivery != "unexpected")
         return delivery, record.id
-
-    def _miss_waits(self, task: Node, sent_ms: int) -> None:
-        """Keep a late signal from winning just because no runner was up to end the wait."""
-        seq = task.record.last_event + 1
-        keyed = () if task.record.wait else map(self._table.live, task.children or ())
-        for node in filter(None, (task, *keyed)):
-            wait, its_own = node.record.wait, node is task or not node.record.has_code
-            open_to_signals = its_own and wait and wait.signals and not wait.late_from
-            if wait and open_to_signals and waits.ran_out_before(wait, sent_ms):
-                self._table.save(node, waits.miss(node.record, wait, seq))
 
     def _check(self, id: str, work: str, message: Message, must_be_taken: bool) -> None:
         if not message.checked:

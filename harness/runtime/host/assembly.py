@@ -101,7 +101,8 @@ class Runner:
         starter = self.starter = Starter(
             table, writer, now_ms, registry, host, agenda, endings, mail, questions, accounts
         )
-        self.questions, self.sending = questions, Sending(table, mail, starter, bounds, host)
+        self.questions = questions
+        self.sending = Sending(table, mail, starter, bounds, host, now_ms)
         suspects = self.suspects = Suspects(loop, life, table, agenda, restart_limit)
         supervisor = self.supervisor = Supervisor(
             loop, life, reads, writer, barrier, table, agenda, gates, admission, deadlocks, suspects

@@ -405,6 +405,7 @@ class Harness(Locals, Scheduling):
     async def idle(self) -> None:
         """Wait until all work has ended, or waits for a time, a signal, an answer or code."""
         supervisor = self._runner.supervisor
+        await self._runner.loop.pause()  # Or a loop around this would let nothing else run.
         while True:
             self._life.check_alive()
             await self._durable()
