@@ -151,6 +151,21 @@ async def test_a_slow_callback_loses_nothing_and_is_not_the_commands_silence(run
     assert (summary.status, sum(sizes)) == ("success", 300_000)
 
 
+@pytest.mark.parametrize(
+    ("last", "limit", "reason"),
+    [
+        ("sleep 30", "timeout", "backstop"),
+        (":", "timeout", "backstop"),
+        ("sleep 30", "idle_timeout", "idle"),
+    ],
+)
+async def test_a_limit_ends_the_run_while_a_callback_waits(run, last, limit, reason):
+    options = {limit: 0.2, "grace": 0.1, "json_lines": True}
+    script = sh(f"printf '1\\n2\\n'; {last}")
+    summary = await run(script, on_meaningful=lambda _: trio.sleep_forever(), **options)
+    assert (summary.status, summary.reason, summary.result) == ("timeout", reason, 2)
+
+
 @pytest.mark.parametrize(("given", "ratio"), [(0.5, 0.5), (None, 0.75), (1.5, 0.75), (0, 0.75)])
 async def test_one_warning_comes_before_the_backstop(run, given, ratio):
     warnings, before_ms = [], time.time() * 1000

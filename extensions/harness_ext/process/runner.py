@@ -2,11 +2,13 @@
 
 import codecs
 import copy
+import fcntl
 import inspect
 import logging
 import math
 import os
 import subprocess
+import termios
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -25,6 +27,7 @@ from harness_ext.process.secrets import Redactor, child_environment
 
 BACKSTOP_SECONDS = 4 * 3600.0
 _WARNING_RATIO = 0.75
+_LAST_CALLS_SECONDS_MIN = 0.1
 _STDERR_CHARS_KEPT = 4096
 _CHUNK_BYTES = 2**16
 _PIPE_BYTES_MAX = 2**20
@@ -80,21 +83,29 @@ async def stream_process(
             err_end.close()
             run = _Run(ctx, redactor, kept, JsonLines() if json_lines else None)
             run.callbacks = {"event": on_event, "meaningful": on_meaningful, "warning": on_warning}
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(run.pump, out, "text")
-                tasks.start_soon(run.pump, err, "stderr")
-                try:
-                    reason = await run.wait(process, data, limits)
-                finally:
-                    await stop()
-                run.drain()
-    return run.summary(process.returncode, reason)
+            async with anyio.create_task_group() as watchdog:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(run.pump, out, "text")
+                    tasks.start_soon(run.pump, err, "stderr")
+                    try:
+                        reason = await run.wait(process, data, limits)
+                        left = grace_seconds if reason else limits.backstop - run.seconds
+                    finally:
+                        await stop()
+                    run.drain(max(left, _LAST_CALLS_SECONDS_MIN))
+                    watchdog.start_soon(run.cut_off_callbacks)
+                watchdog.cancel_scope.cancel()
+    return run.summary(process.returncode, reason or ("backstop" if run.was_cut_off else None))
 
 
 def _pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     return stack.enter_context(FileIO(reader)), stack.enter_context(FileIO(writer, "w"))
+
+
+def _has_unread(pipe: FileIO) -> bool:
+    return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
 
 
 class _Limits:
@@ -129,12 +140,19 @@ class _Run:
         self._ctx, self._redactor, self._stdout, self._lines = ctx, redactor, stdout, lines
         self._stderr = Excerpt(0, _STDERR_CHARS_KEPT)
         self._began = self._heard = time.monotonic()
-        self._events = self._delivering = 0
+        self._events = 0
         self._result: Any = None
         self._failed: set[str] = set()
         self._turn = anyio.Lock(fast_acquire=True)
         self._waits: dict[FileIO, anyio.CancelScope] = {}
-        self._draining = False
+        self._draining = self.was_cut_off = False
+        self._calls: set[anyio.CancelScope] = set()
+        self._calls_until = math.inf
+
+    @property
+    def seconds(self) -> float:
+        """How long ago the command began."""
+        return time.monotonic() - self._began
 
     async def wait(
         self, process: Process, data: bytes | None, limits: _Limits
@@ -149,7 +167,9 @@ class _Run:
             while process.returncode is None:
                 now = time.monotonic()
                 # While a slow callback holds up the pipe, the silence isn't the child's.
-                due = min(backstop, (now if self._delivering else self._heard) + limits.idle)
+                if any(map(_has_unread, self._waits)):
+                    self._heard = now
+                due = min(backstop, self._heard + limits.idle)
                 if due <= now:
                     break
                 with anyio.move_on_after(due - now):
@@ -189,16 +209,25 @@ class _Run:
             bytes_left -= len(data or b"") * self._draining
             final = not data or bytes_left <= 0
             text = redactor.feed(decoder.decode(data or b"", final), final=final)
-            self._delivering += 1
+            self._heard = time.monotonic()
             await self._deliver(self._take(text, kind, final))
-            self._delivering -= 1
             self._heard = time.monotonic()
 
-    def drain(self) -> None:
-        """Let the pumps end once the pipes are empty, even if something still holds them open."""
-        self._draining = True
+    def drain(self, seconds: float) -> None:
+        """Let the pumps end once the pipes are empty, even if something still holds them open.
+
+        The callbacks have `seconds` for what is left. After that it goes only to the summary.
+        """
+        self._draining, self._calls_until = True, time.monotonic() + seconds
         for wait in self._waits.values():
             wait.cancel()
+
+    async def cut_off_callbacks(self) -> None:
+        """Cancel any that is still waiting when the time given to `drain` is up."""
+        await _sleep_until(self._calls_until)
+        for call in self._calls:
+            self.was_cut_off = True
+            call.cancel()
 
     def _take(
         self, text: str, kind: Literal["text", "stderr"], final: bool
@@ -222,9 +251,17 @@ class _Run:
     async def _call(self, name: str, argument: object) -> None:
         if (callback := self.callbacks[name]) is None:
             return
+        if time.monotonic() >= self._calls_until:
+            self.was_cut_off = True
+            return
         try:
             if (waiting := callback(argument)) is not None and inspect.isawaitable(waiting):
-                await waiting
+                with anyio.CancelScope() as call:
+                    self._calls.add(call)
+                    try:
+                        await waiting
+                    finally:
+                        self._calls.remove(call)
         except Exception:
             # A callback that fails once tends to fail for each of a million lines.
             level = logging.DEBUG if name in self._failed else logging.ERROR
@@ -237,7 +274,7 @@ class _Run:
             status="timeout" if limit else "success" if code == 0 else "error",
             reason=limit or ("signal" if code and code < 0 else "exit"),
             exit_code=code,
-            duration_seconds=round(time.monotonic() - self._began, 3),
+            duration_seconds=round(self.seconds, 3),
             events=self._events,
             stdout=str(self._stdout),
             stderr=str(self._stderr),
