@@ -11,6 +11,7 @@ import pytest
 from harness import (
     BadValue,
     Call,
+    Context,
     DefinitionError,
     Extension,
     Failed,
@@ -26,6 +27,7 @@ from harness import (
 from harness.agent import conversation, list_conversations
 from harness.extend import escape
 from harness.journal import move_journal, open_inbox, open_reader, partitions, withdraw_command
+from harness.journal.locations import partitions_of
 from harness_ext.postgres import Worker, delete_journal, journals
 from harness_ext.postgres.store import PostgresStore
 from harness_ext.postgres.tenure import Tenure
@@ -381,3 +383,27 @@ def test_a_change_to_all_partitions_reaches_those_whose_leases_are_being_renewed
     monkeypatch.setattr(PostgresStore, change, beside_a_renewal)
     delete_journal(url) if change == "delete" else move_journal(url, f"{database}?journal=k")
     assert execute(url, "SELECT id FROM harness.journals WHERE id <= 4 AND move IS NULL") == []
+
+
+@pytest.mark.parametrize("how", ["request", "abort", "ctx.send"])
+async def test_a_drain_does_not_wait_for_a_partition_that_nobody_runs(url, how, monkeypatch):
+    monkeypatch.setattr("harness.runtime.code.elsewhere._PROMPT_REPLY_MS", 20)
+    asking, begun = Extension("asking"), anyio.Event()
+
+    @asking.tool(replay="safe")
+    async def ask(ctx: Context) -> None:
+        begun.set()
+        if how == "request":
+            await ctx.harness.request(THERE, Add(1), key=ctx.id)
+        elif how == "abort":
+            await ctx.harness.abort(THERE)
+        else:
+            await ctx.send(THERE, Add(1))
+
+    open_inbox(url).close()
+    async with open_harness(partitions_of(url)[0], market, asking) as h:
+        await h.start(ask(), id=HERE)
+        await begun.wait()
+        assert await h.drain(5)
+    with open_reader(url) as reader:
+        assert reader.record(HERE).ended_ms is None

@@ -3,7 +3,8 @@
 import functools
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from harness.journal import Reader, Wanted
 from harness.rules import commands, keys, partitions, transitions
 from harness.rules.commands import Awaited, Reply
 from harness.rules.records import Record
-from harness.runtime.core.node import Node
+from harness.runtime.core.node import Attempt, Node
 from harness.runtime.core.table import Table
 from harness.runtime.core.waiters import Waiters
 from harness.runtime.io.loop import Flag, Loop, protected
@@ -24,6 +25,7 @@ from harness.runtime.io.writer import Writer
 
 # The least and the most seconds between looks at awaited work. A long look lengthens the pause.
 _PAUSES = 0.005, 0.2
+_PROMPT_REPLY_MS = 500  # A partition that is running replies well within this.
 
 
 @protected
@@ -45,6 +47,7 @@ class Elsewhere:
         self.partition, self._whole, self.reads = partition, whole, reads
         self._loop, self._writer, self._table, self._waiters = loop, writer, table, waiters
         self._replies: dict[str, Flag] = {}
+        self._asking: dict[object, tuple[Attempt | None, int]] = {}
         self.followed: set[str] = set()
         """The ids of work elsewhere whose end is awaited, which no command will tell of."""
         self.on_follow: Callable[[], None] = lambda: None
@@ -116,6 +119,20 @@ class Elsewhere:
             record = self._table.existing(record.id)
         state = commands.state_of_send(record)
         return state.unwrap() if isinstance(state, Reply) else state
+
+    @contextmanager
+    def asking(self, node: Node | None) -> Iterator[None]:
+        """Around a wait for another partition's reply, by the code of this work if any."""
+        self._asking[wait := object()] = node.attempt if node else None, self._loop.steady_ms()
+        try:
+            yield
+        finally:
+            del self._asking[wait]
+
+    def unanswered(self) -> set[Attempt]:
+        """The code that waits for a reply which is overdue, and so may be long in coming."""
+        before_ms = self._loop.steady_ms() - _PROMPT_REPLY_MS
+        return {attempt for attempt, ms in self._asking.values() if attempt and ms <= before_ms}
 
     def follow(self, id: str) -> None:
         """Have the waiters of some work elsewhere told of its end."""

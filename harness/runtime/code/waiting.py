@@ -161,7 +161,8 @@ class WaitingContext(Keyed):
             order.ending = Ending("completed", value)
 
         record, _ = await self._ended(self.attach(order, part, None, deliver))
-        return await elsewhere.delivery(record)  # type: ignore[no-any-return]
+        with elsewhere.asking(self.node):
+            return await elsewhere.delivery(record)  # type: ignore[no-any-return]
 
     def seed(self) -> str:
         """The start of the seed of each root that this code starts."""

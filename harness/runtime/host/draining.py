@@ -22,7 +22,9 @@ async def drain(runner: Runner, seconds: float) -> bool:
         unsafe = [node for node in nodes if node.record.replay == "unsafe"]
         _need(runner, unsafe, 2)
         _need(runner, [node for node in nodes if node.attempt is not None], 1)
-        if not supervisor.executing and not unsafe:
+        # Another partition may have been let go, so a late reply is waited for as other work is.
+        unanswered = runner.elsewhere.unanswered() & {node.attempt for node in nodes}
+        if supervisor.executing == sum(not each.idle for each in unanswered) and not unsafe:
             if not runner.writer.busy:
                 return True
         elif (left_ms := give_up_ms - loop.steady_ms()) > 0:

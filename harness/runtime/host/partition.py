@@ -10,6 +10,7 @@ from harness.define.questions import Question
 from harness.define.schedule import Schedule
 from harness.journal import Event, browsing
 from harness.rules import keys
+from harness.runtime.code.handles import current
 from harness.runtime.host.harness import Harness
 from harness.runtime.host.operations import Target
 
@@ -53,7 +54,8 @@ class PartitionHarness(Harness):
     async def _reply(self, receipt: Any) -> Any:
         # No partition takes commands until its lifespans are ready, so they can't wait for replies.
         unheard = self._life.stage == "starting" and isinstance(receipt, Handle)
-        result = receipt if unheard else await receipt.reply()
+        with self._elsewhere.asking(code.node if (code := current.get()) else None):
+            result = receipt if unheard else await receipt.reply()
         if isinstance(result, Handle):
             return Handle(result.id, self._host, result.definition)
         return result
