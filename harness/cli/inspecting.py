@@ -29,7 +29,7 @@ from harness.journal.locations import backend_of
 @click.option(
     "--conversation", "-c", is_flag=True, help="ID is a conversation, even if work has it."
 )
-@click.option("--status", multiple=True, help="List work with a status, or that is in_doubt.")
+@click.option("--status", multiple=True, help="A status, or unfinished, in_doubt or interrupted.")
 @click.option("--name", help="List the work of one task or tool.")
 @click.option("--newer-than", metavar="AGE", callback=seconds, help="List work this new, as in 2h.")
 @click.option("--older-than", metavar="AGE", callback=seconds, help="List work this old, as in 7d.")

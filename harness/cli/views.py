@@ -32,10 +32,11 @@ from harness.cli.work import (
     work_of,
 )
 from harness.define.definition import Definition
-from harness.define.errors import HarnessError
+from harness.define.errors import BadValue, HarnessError
 from harness.define.outcome import FinalStatus
 from harness.define.registry import Registry
 from harness.journal import Event, Reader, Record
+from harness.journal.reader import STATUSES
 from harness.rules.doubt import cut_off, is_suspect
 from harness.rules.records import RESTORED, Blocker
 from harness.rules.recovery import Decision, plan_recovery
@@ -210,6 +211,9 @@ def listing(
     **filters: Any,
 ) -> Listing:
     """Records by status, name and age. `in_doubt` and `interrupted` also count as statuses."""
+    choices = (*STATUSES, "unfinished", "in_doubt", "interrupted")
+    if unknown := set(statuses).difference(choices):
+        raise BadValue(f"{min(unknown)!r} is not a status: use one of {', '.join(choices)}")
     exact = set(statuses) - {"interrupted", "in_doubt"}
     wider = exact if exact == set(statuses) else exact | {"unfinished", *_UNSUCCESSFUL}
 

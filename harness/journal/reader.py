@@ -226,8 +226,8 @@ class Reader(abc.ABC):
         Without `dormant`, it skips the parked work that a restart leaves unread.
         """
         wanted = {status} if isinstance(status, str) else set(status or ())
-        if unknown := wanted - {"unfinished", *STATUSES}:
-            raise BadValue(f"{min(unknown)!r} is not a status: use one of {', '.join(STATUSES)}")
+        if unknown := wanted.difference(choices := (*STATUSES, "unfinished")):
+            raise BadValue(f"{min(unknown)!r} is not a status: use one of {', '.join(choices)}")
         stored = sorted({each if each in FINAL_STATUSES else "unfinished" for each in wanted})
         tests = ("AND depth = 0 " if roots else "") + self.status_tests(stored, dormant)
         sql = self.queries.records.replace(Queries.FILTERS, tests)

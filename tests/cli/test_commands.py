@@ -171,7 +171,7 @@ def test_a_mistake_gives_one_line_and_makes_no_file(cli, night):
         "inspect shop.db nil": "no work with the id 'nil'",
         "inspect shop.db \udcff": "no work with the id",
         "inspect shop.db -c nil": "no conversation",
-        "inspect shop.db --status stuck": "not a status",
+        "inspect shop.db --status stuck": "orphaned, unfinished, in_doubt, interrupted",
         "inspect shop.db --older-than 30x": "a duration such as",
         "prune shop.db --older-than 30": "needs a unit",
         "start shop.db Ship --at 2030-01-31T09:00": "with its offset",
