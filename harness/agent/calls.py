@@ -29,6 +29,7 @@ ANSWER = "final_answer"
 _LEFT_OUT = re.compile(r"\n\[([\d,]{1,20}) characters left out\]\n")
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _QUOTED_CHARS_MAX = 500
+_UNKNOWN = "The call had begun, so its effect is unknown. Check before you repeat it."
 _OUTPUT_CHARS_MAX = 4000
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -156,8 +157,8 @@ def _failure(outcome: Outcome[Any]) -> str:
     lines = [f"Error ({outcome.code}): {outcome.message}"]
     if not (outcome.began or outcome.in_doubt):
         lines.append("The call was not run.")
-    elif outcome.in_doubt or outcome.code != "error":
-        lines.append("The call had begun, so its effect is unknown. Check before you repeat it.")
+    elif (outcome.in_doubt or outcome.code != "error") and _UNKNOWN not in outcome.message:
+        lines.append(_UNKNOWN)
     if outcome.output:
         lines.append(f"Its output so far:\n{clip(outcome.output, _OUTPUT_CHARS_MAX)}")
     return "\n".join(lines)

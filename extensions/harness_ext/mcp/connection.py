@@ -24,7 +24,9 @@ with needs_extra("mcp"):
 IDEMPOTENCY_KEY = "durable-harness/idempotency-key"
 """The entry of a request's `_meta` that is the same whenever one call is sent again."""
 IN_DOUBT = "durable-harness/in-doubt"
-"""The entry of an error result's `_meta` that says whether the call may have had an effect."""
+"""The entry of an error result's `_meta` that says whether the call is in doubt."""
+NO_EFFECT = "durable-harness/no-effect"
+"""The entry that says whether it is known to have done nothing. A safe call may be neither."""
 # How the SDKs begin an error result for arguments that they have kept from the tool.
 NEVER_RAN = re.compile(
     r"(MCP error -32602: )?(Input validation error|Invalid arguments for tool)"
@@ -258,8 +260,8 @@ class Connection:
             return CallRefused(f"the MCP server {self.name} refused {tool} ({cause}){remedy}")
         if isinstance(error, ConnectionClosedError):
             return ConnectionLost(
-                f"the MCP server {self.name} failed during {tool} ({cause}), "
-                "so its effect is unknown: check before you repeat it"
+                f"the MCP server {self.name} failed during {tool} ({cause}). "
+                "The call had begun, so its effect is unknown. Check before you repeat it."
             )
         said = error.message if error.data in (None, "") else f"{error.message} ({error.data})"
         if error.code in _REFUSALS and not _RAN.search(error.message):

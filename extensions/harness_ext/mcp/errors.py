@@ -4,7 +4,7 @@ from harness import HarnessError, NoEffect
 
 
 class CallRefused(NoEffect):
-    """The server's tool never ran, so nothing has happened."""
+    """The server's tool never ran, or is known to have done nothing."""
 
 
 class ServerUnavailable(CallRefused):

@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 import msgspec
 
-from harness import Context, Failed, Retry, Tool
+from harness import Context, Failed, Outcome, Retry, Tool
 from harness.agent import agent_of
 from harness.extend import Duration, needs_extra
 from harness_ext.mcp.asking import Asker
-from harness_ext.mcp.connection import IN_DOUBT, NEVER_RAN, Connection
+from harness_ext.mcp.connection import IN_DOUBT, NEVER_RAN, NO_EFFECT, Connection
 from harness_ext.mcp.errors import CallRefused, ConnectionLost, ServerUnavailable, ToolError
 from harness_ext.mcp.results import CONTENT, Result, Shown, is_json
 from harness_ext.mcp.wire import Message
@@ -62,6 +62,7 @@ class RemoteTool(Tool[..., Any]):
         on_question: Callable[[], Awaitable[None]] | None,
     ) -> None:
         self.listed, self._connection, self._on_question = listed, connection, on_question
+        self._safe = policy.safe
         self.result_schema = schema = listed.output_schema or {}
         # Servers wrap what isn't an object in one, as the protocol long required.
         fields = schema.get("properties")
@@ -153,7 +154,12 @@ class RemoteTool(Tool[..., Any]):
         text, meta = Result(reply).text() or "it gave no reason", reply.get("_meta")
         if len(text) > _MESSAGE_CHARS_KEPT:
             ctx.output(text)
-        no_effect = isinstance(meta, dict) and meta.get(IN_DOUBT) is False
+        meta = meta if isinstance(meta, dict) else {}
+        if meta.get(IN_DOUBT) is True:
+            # A safe call has no doubt of its own, but shares that of the failure behind it.
+            theirs = Outcome[Any]("failed", code="error", message=text, id=ctx.id, in_doubt=True)
+            raise ToolError(text) from (Failed(theirs) if self._safe else None)
+        no_effect = meta.get(NO_EFFECT) is True
         raise (CallRefused if no_effect or NEVER_RAN.match(text) else ToolError)(text)
 
 

@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,10 +12,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from harness import Call, DefinitionError, Failed, Handle, Harness, HarnessError, Outcome, Tool
+from harness import DefinitionError, Failed, Handle, Harness, HarnessError, Outcome, Tool
 from harness.agent import Document, Image, Text, Toolbox, ToolCall, name_of, result_of
 from harness.extend import Definition, needs_extra, schema_of
-from harness_ext.mcp.connection import IDEMPOTENCY_KEY, IN_DOUBT
+from harness_ext.mcp.connection import IDEMPOTENCY_KEY, IN_DOUBT, NO_EFFECT
+from harness_ext.mcp.effects import had_no_effect
 
 with needs_extra("mcp"):
     import anyio
@@ -52,6 +54,7 @@ def as_server(
 class _Offer:
     def __init__(self, h: Harness, names: list[str], client_of: ClientOf) -> None:
         self._h, self._names, self._client_of = h, names, client_of
+        self._waiting = Counter[str]()  # The requests for each id.
         self._known = Toolbox(names, h.registry.definitions, None)
         if self._known.missing:
             raise DefinitionError(f"can't offer {self._known.missing[0]}: it is not installed")
@@ -88,10 +91,11 @@ class _Offer:
         id, code = self._id_of(ctx), types.INVALID_REQUEST
         work = toolbox.call_of(params.name, msgspec.json.encode(params.arguments or {}).decode())
         try:
+            asked_before = self._h.record(id) is not None
             with anyio.CancelScope(shield=True):  # Or a cancellation could miss the new work.
-                handle = await self._start(work, id, definition)
+                handle = await self._h.start(work, id=id)
             code = types.INTERNAL_ERROR  # A client takes the other to mean that nothing has run.
-            outcome = await self._wait(ctx, handle)
+            outcome = await self._see_through(ctx, handle, asked_before)
         except Failed as refusal:
             outcome = refusal.outcome
         except HarnessError as error:
@@ -113,29 +117,49 @@ class _Offer:
             )
         return f"mcp-{key}"
 
-    async def _start(self, work: Call[Any], id: str, definition: Definition) -> Handle[Any]:
-        h = self._h
-        handle = await h.start(work, id=id)
-        # A client that shuts down cancels its calls, and sends the safe ones again later.
-        while definition.replay == "safe" and (record := h.record(handle)):
-            if record.abort_reason != "requested" or (await handle.outcome()).status == "completed":
-                break
-            handle = await h.retry(handle)
-        return handle
+    async def _see_through(
+        self, ctx: ServerRequestContext[Any], handle: Handle[Any], asked_before: bool
+    ) -> Outcome[Any]:
+        """Wait for the work, with one retry if it had failed or been cancelled by this time."""
+        record = self._h.record(handle)
+        again = asked_before and record is not None and record.stopping
+        self._waiting[handle.id] += 1
+        try:
+            outcome = await self._wait(ctx, handle)
+            if not again or outcome.status == "completed" or self._was_withheld(handle):
+                return outcome
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._h.retry(handle)  # With no consent, it repeats no effect.
+            except HarnessError as refusal:
+                if (outcome := await self._wait(ctx, handle)).status == "completed":
+                    return outcome  # Another request has retried it.
+                why = f"This is the stored failure, since on the server {refusal}"
+                return outcome.replace(message=f"{outcome.message}\n{why}")
+            return await self._wait(ctx, handle)
+        except anyio.get_cancelled_exc_class():
+            if self._waiting[handle.id] == 1:  # A lost request may end after its successor came.
+                with anyio.CancelScope(shield=True), suppress(HarnessError):
+                    await handle.abort()  # A harness that is closing refuses.
+            raise
+        finally:
+            self._waiting -= Counter([handle.id])
+
+    def _was_withheld(self, handle: Handle[Any]) -> bool:
+        """Whether the call had its effect and then failed, as when a hook refuses its result."""
+        record = self._h.record(handle)
+        if record is None or record.settled or record.abort_reason:
+            return False
+        return record.effect == "certain"
 
     async def _wait(self, ctx: ServerRequestContext[Any], handle: Handle[Any]) -> Outcome[Any]:
         last, reports = "", 0
-        try:
-            while True:
-                with anyio.move_on_after(_REPORT_SECONDS):
-                    return await handle.outcome()
-                if (news := self._news(handle.id)) and news != last:
-                    last, reports = news, reports + 1
-                    await ctx.session.report_progress(reports, None, news[:_REPORT_CHARS_MAX])
-        except anyio.get_cancelled_exc_class():
-            with anyio.CancelScope(shield=True), suppress(HarnessError):  # Closing isn't aborting.
-                await handle.abort()
-            raise
+        while True:
+            with anyio.move_on_after(_REPORT_SECONDS):
+                return await handle.outcome()
+            if (news := self._news(handle.id)) and news != last:
+                last, reports = news, reports + 1
+                await ctx.session.report_progress(reports, None, news[:_REPORT_CHARS_MAX])
 
     def _news(self, id: str) -> str:
         """What the work waits for, or else its details and the last line of its output."""
@@ -149,10 +173,15 @@ class _Offer:
         return " ".join(each for each in (details, line) if each not in ("", "null"))
 
     def _result(self, outcome: Outcome[Any], definition: Definition) -> types.CallToolResult:
-        told = result_of(ToolCall("", definition.name), outcome, 2**62)
-        content = [_block_of(part) for part in told.parts]
+        no_effect = outcome.status != "completed" and had_no_effect(self._h, outcome)
+        if no_effect and outcome.began and outcome.code != "error":
+            text = f"Error ({outcome.code}): {outcome.message}\nThe call had no effect."
+            parts: Iterable[Text | Image | Document] = [Text(text)]
+        else:
+            parts = result_of(ToolCall("", definition.name), outcome, 2**62).parts
+        content = [_block_of(part) for part in parts]
         if outcome.status != "completed":
-            doubt = {IN_DOUBT: outcome.in_doubt}
+            doubt = {IN_DOUBT: outcome.in_doubt, NO_EFFECT: no_effect}
             return types.CallToolResult(content=content, is_error=True, _meta=doubt)
         schema, wrapped = _output_schema(definition)
         if schema is None:
