@@ -1,15 +1,17 @@
 """The kinds of argument that several commands take."""
 
+import functools
 import json
 import re
 import sys
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
 from harness.define.errors import BadValue
+from harness.runtime.host.retaining import Retain
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]+)?"
@@ -73,6 +75,17 @@ def when(ctx: click.Context, option: click.Parameter, text: str | None) -> float
 
 def runner_options(command: F) -> F:
     """Add the options that every command which runs work has, named as in Python."""
+
+    @functools.wraps(command)
+    def with_retain(
+        *given: Any, retain: Any, retain_stream: tuple[str, ...], retain_keys: bool, **options: Any
+    ) -> Any:
+        if retain_stream or retain_keys:
+            if retain is None:
+                raise BadValue("--retain-stream and --retain-keys need an age: add --retain 30d")
+            retain = Retain(retain, streams=retain_stream, keys=retain_keys)
+        return command(*given, retain=retain, **options)
+
     for option in (
         click.option(
             "--asyncio/--trio",
@@ -93,6 +106,17 @@ def runner_options(command: F) -> F:
             help="Keep pruning what is older than this, as in 30d.",
         ),
         click.option(
+            "--retain-stream",
+            multiple=True,
+            metavar="NAME",
+            help="Have --retain delete this stream's old entries too. NAME can end with *.",
+        ),
+        click.option(
+            "--retain-keys",
+            is_flag=True,
+            help="Have --retain forget the old keys of unfinished tasks too.",
+        ),
+        click.option(
             "--restart-limit",
             type=click.IntRange(1),
             default=5,
@@ -106,5 +130,5 @@ def runner_options(command: F) -> F:
             help="How long running code has to finish at the end (25s).",
         ),
     ):
-        command = option(command)
-    return command
+        option(with_retain)
+    return cast(F, with_retain)

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import click
 import pytest
 
+from harness import BadValue, Retain
 from harness.blocking import open_harness
+from harness.cli import runner_options
 from harness.journal import open_reader
 from tests.cli import shop as app
 from tests.forgetting.traces import traces
@@ -40,3 +43,12 @@ def test_prune_takes_streams_and_leaves_work_that_inspect_can_show(cli, night):
 @pytest.mark.parametrize("age, cause", [("30", "needs a unit"), ("0", "above zero")])
 def test_retain_refuses_an_age_that_would_lose_work(cli, age, cause):
     assert cause in cli("serve", "shop.db", "tests.cli.shop", "--retain", age, status=1)
+
+
+def test_retain_takes_the_options_of_prune():
+    command = click.command()(runner_options(lambda retain, **_: retain))
+    flags = ["--retain-keys", "--retain-stream", "a*"]
+    given = command.main(["--retain", "1m", *flags], standalone_mode=False)
+    assert given == Retain(60, streams=("a*",), keys=True)
+    with pytest.raises(BadValue, match="need an age"):
+        command.main(flags, standalone_mode=False)
