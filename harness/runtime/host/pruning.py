@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -37,12 +37,24 @@ class Pruning:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.eraser = Eraser(runner)
+        self._foreseen: Flag | None = None
         self._turn: Flag | None = None
         self._kept_out: Flag | None = None
 
     def under_way(self) -> Flag | None:
         """A flag for the end of a prune or an erasure, if there is one."""
-        return self.eraser.under_way() if self._turn is None else self._turn
+        own = self._foreseen if self._turn is None else self._turn
+        return self.eraser.under_way() if own is None else own
+
+    @contextmanager
+    def foreseen(self) -> Iterator[None]:
+        """A block that may come to a prune, and so counts as one that is under way."""
+        self._foreseen = flag = self._runner.loop.flag()
+        try:
+            yield
+        finally:
+            self._foreseen = None
+            flag.set()
 
     @asynccontextmanager
     async def kept_out(self) -> AsyncIterator[None]:

@@ -51,14 +51,16 @@ class Retention:
         """Prune whenever something may have grown old, until the runner closes."""
         loop, round_ms = runner.loop, self._patience_ms // _ROUNDS_PER_PATIENCE
         # A runner that lives for moments doesn't prune each time that it starts.
-        await runner.reads.fetch(Wanted(streams={CLOCK: 1}))  # `idle` waits for a fetch.
+        with pruning.foreseen():
+            await runner.reads.fetch(Wanted(streams={CLOCK: 1}))
         last = runner.store.latest(stream=CLOCK)
         due_ms = last[0].at_ms + round_ms if last else 0
         with suppress(Closing):
             while not runner.life.is_over:
                 # A time that is further ahead than it could be is from a wrong clock.
                 if not 0 < due_ms - runner.now_ms() <= max(1000 * self._seconds, round_ms):
-                    due_ms = await self._prune(runner, pruning)
+                    with pruning.foreseen():  # Or a worker could let go while this reads.
+                        due_ms = await self._prune(runner, pruning)
                 await loop.wait(loop.flag(), round_ms / 1000)
 
     async def _prune(self, runner: Runner, pruning: Pruning) -> int:
