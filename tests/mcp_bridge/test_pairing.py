@@ -88,3 +88,22 @@ async def test_a_call_that_a_close_cut_off_has_one_effect(path, paired, acted):
         async with open_harness(path, remote) as h:
             assert await (await h.handle("a")).result() == "done"
     assert effects == [1]
+
+
+async def test_asking_again_does_not_undo_an_operators_abort(path, paired):
+    app, runs = Extension("app"), []
+
+    @app.tool(replay="safe")
+    async def act() -> None:
+        runs.append(1)
+        await trio.sleep_forever()
+
+    remote = McpServer("s", url="http://127.0.0.1/unused", safe=["act"])
+    async with paired(app, act) as theirs, open_harness(path, remote) as h:
+        handle = await h.start(remote.call("act"), id="a")
+        while not (runs and theirs.list()):
+            await trio.sleep(0.01)
+        await theirs.abort(theirs.list()[0].id)
+        await handle.outcome()
+        assert "aborted" in (await (await h.retry("a")).outcome()).message
+    assert runs == [1]

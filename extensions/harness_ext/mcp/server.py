@@ -126,7 +126,7 @@ class _Offer:
         self._waiting[handle.id] += 1
         try:
             outcome = await self._wait(ctx, handle)
-            if not again or outcome.status == "completed" or self._was_withheld(handle):
+            if not again or outcome.status == "completed" or self._stands(handle):
                 return outcome
             try:
                 with anyio.CancelScope(shield=True):
@@ -140,17 +140,18 @@ class _Offer:
         except anyio.get_cancelled_exc_class():
             if self._waiting[handle.id] == 1:  # A lost request may end after its successor came.
                 with anyio.CancelScope(shield=True), suppress(HarnessError):
-                    await handle.abort()  # A harness that is closing refuses.
+                    await self._h.abort(handle, reason="leftover")  # A closing harness refuses.
             raise
         finally:
             self._waiting -= Counter([handle.id])
 
-    def _was_withheld(self, handle: Handle[Any]) -> bool:
-        """Whether the call had its effect and then failed, as when a hook refuses its result."""
-        record = self._h.record(handle)
-        if record is None or record.settled or record.abort_reason:
+    def _stands(self, handle: Handle[Any]) -> bool:
+        """Whether an operator aborted the call, or a hook refused its result after its effect."""
+        if (record := self._h.record(handle)) is None:
             return False
-        return record.effect == "certain"
+        if record.abort_reason is not None:
+            return record.abort_reason == "requested"
+        return record.effect == "certain" and not record.settled
 
     async def _wait(self, ctx: ServerRequestContext[Any], handle: Handle[Any]) -> Outcome[Any]:
         last, reports = "", 0
