@@ -14,7 +14,7 @@ demo: $(VENV)/.core
 
 # All tests, or some: make test ARGS="tests/kernel -k abort"
 test: dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
