@@ -5,6 +5,8 @@ PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo $$python && break; done)
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The tests start hundreds of processes, each of which would compile every library anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format bench dev lock
 
@@ -14,7 +16,7 @@ demo: $(VENV)/.core
 
 # All tests, or some: make test ARGS="tests/kernel -k abort"
 test: dev
-	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
