@@ -134,6 +134,11 @@ class Survey:
             return Attention(need, work, asked.prompt, steps, asked)
         if need == "signal" and record.ended_ms is not None:
             why = f"it was sent {', '.join(self._unread[id])}, and ended without receiving that"
+            if record.delivered in self._unread[id] and record.status != "completed":
+                why = (
+                    f"it was sent {', '.join(self._unread[id])}, and was aborted in the phase that "
+                    f"had taken {record.delivered}: it may have acted on it, so see its calls"
+                )
             return Attention(need, work, why, advice.for_unread(reader.name, id))
         if need == "signal":
             why = f"it was sent {', '.join(self._unexpected[id])}, which its code never receives"

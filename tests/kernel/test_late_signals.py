@@ -129,6 +129,7 @@ async def test_one_whose_phase_is_aborted_is_shown_and_a_retry_gets_it_once(
     async with opened(ext) as h:
         (item,) = overview(h.journal, 20).attention
         assert (item.need, item.work.id) == ("signal", "i")
+        assert "may have acted on it" in item.why
         assert [signal.value for signal in h.journal.signals()] == ['{"cents":7}']
         assert await (await h.retry("i", repeat_compensated=starts_over)).result() == [7]
         assert overview(h.journal, 20).attention == []
