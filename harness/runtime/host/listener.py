@@ -160,7 +160,8 @@ class Listener:
             try:
                 command = commands.decode_command(text)
             except (msgspec.DecodeError, RecursionError) as error:
-                log.error("dropped a command that this release can't read: %s", error)
+                name = self._store.name
+                log.error("%s: dropped a command that this release can't read: %s", name, error)
                 continue
             if (stream := commands.reply_stream(command.uid)) not in seen:
                 seen.add(stream)
@@ -188,7 +189,8 @@ class Listener:
         if reply.error is not None or reply.result in _IN_VAIN:  # Its sender may not be waiting.
             kind, why = type(command).__name__.lower(), reply.error or reply.result
             id = getattr(command, "id", "")
-            log.warning("a client's %s %r came to nothing (%s): see %s", kind, id, why, stream)
+            facts = self._store.name, kind, id, why, stream
+            log.warning("%s: a client's %s %r came to nothing (%s): see %s", *facts)
         # One that can quote some work's id or text names it, so as to be erased with it.
         quotes = isinstance(command, commands.Start | commands.Send) or reply.error is not None
         about = keys.escape(getattr(command, "id", "")) if quotes else ""

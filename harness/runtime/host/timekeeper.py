@@ -212,7 +212,7 @@ class Timekeeper:
                 state = self._look(state, now_ms)
             state = self._take_turns(state, now_ms)
         except DefinitionError as error:  # Its zone was known to the machine that stored it.
-            log.error("the schedule %r can't fire here: %s", name, error)
+            log.error("%s: the schedule %r can't fire here: %s", runner.store.name, name, error)
             return
         self._save(state)
         if state.next_ms is not None:
@@ -233,7 +233,8 @@ class Timekeeper:
     def _look(self, state: ScheduleState, now_ms: int) -> ScheduleState:
         after = schedules.look(state, self._is_held_up(state), now_ms)
         if after.skipped > state.skipped:
-            log.warning("skipped a firing of %r, since %r is unfinished", state.name, state.last)
+            facts = self._runner.store.name, state.name, state.last
+            log.warning("%s: skipped a firing of %r, since %r is unfinished", *facts)
         replaces = after.settings.overlap == "replace" and not after.by_hand
         if replaces and after.last and schedules.next_in_turn(after, now_ms) in after.owed:
             self._runner.endings.request_abort(self._runner.table.record(after.last), "leftover")
