@@ -14,12 +14,14 @@ from harness.client import waiting
 from harness.client.lookout import ForReply, Lookout, Sent, Waiter
 from harness.client.outbox import Outbox
 from harness.journal import Location, NoJournal, Reader, open_reader
+from harness.journal.cursors import Origin
 from harness.journal.locations import backend_of, path_of
 from harness.journal.sqlite_file import check_place
 from harness.journal.sqlite_reader import SqliteReader
 from harness.rules.commands import Command
 
 T = TypeVar("T")
+Mark = tuple[list[int], Origin | None]
 _READING_THREADS_MAX = 4
 _SERVER_SECONDS_MIN = 1  # Even a caller with no time to spare gives a server this long to answer.
 _RUNNER_SECONDS_MAX = 10  # How long a read waits for a live runner to apply its client's commands.
@@ -106,20 +108,21 @@ class Link:
     def _read(self, query: Callable[[Reader], T], deadline: float) -> T | None:
         return self.reader().poll(query, waiting.seconds_until(deadline))
 
-    def mark(self) -> Future[list[int]]:
+    def mark(self) -> Future[Mark]:
         """The last `seq` of each partition now. No later command is stored until that is read."""
 
-        def last_seq() -> list[int]:
-            return self._read(lambda reader: reader.heads([None])[None], math.inf) or [0]
+        def last_seq() -> Mark:
+            found = self._read(lambda it: (it.heads([None])[None], Origin.of(it)), math.inf)
+            return found or ([0], None)
 
         if self._blocks:
-            (mark := Future[list[int]]()).set_result(last_seq())
+            (mark := Future[Mark]()).set_result(last_seq())
             return mark
         self._marks.add(mark := self._threads.submit(last_seq))
         mark.add_done_callback(self._marks.discard)
         return mark
 
-    async def marked(self, mark: Future[list[int]]) -> list[int]:
+    async def marked(self, mark: Future[Mark]) -> Mark:
         """What `mark` has read."""
         return await self._result(mark, math.inf, "")
 

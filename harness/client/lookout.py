@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from harness.client.waiting import settle
 from harness.define.errors import HarnessError
 from harness.journal import NoJournal, Reader
 from harness.journal.bell import Ear
-from harness.journal.cursors import is_past
+from harness.journal.cursors import Origin, is_past
 from harness.rules import commands
 from harness.rules.commands import Reply, decode_reply, headings, reply_stream
 
@@ -74,10 +74,14 @@ class ForReply(Waiter):
 
 @attrs.define(eq=False)
 class ForEntry(Waiter):
-    """For the `heads` of a stream, or of all events, once those are past a cursor."""
+    """For the `heads` of a stream, or of all events, once those are past a cursor.
+
+    It also ends once the journal with this `origin` is gone.
+    """
 
     stream: str | None
     after: list[int]
+    origin: Origin | None
 
 
 @attrs.define(eq=False)
@@ -168,10 +172,12 @@ class Lookout:
         found: dict[Waiter, Any] = {}
         try:
             reader = self._reader()
-            with suppress(NoJournal):
+            try:
                 found = _look(reader, waiters)
                 if dropped := self._dropped(reader, [w for w in waiters if w not in found]):
                     found |= _look(reader, dropped)
+            except NoJournal:
+                found |= {w: None for w in waiters if isinstance(w, ForEntry) and w.origin}
         except Exception as error:
             found = dict.fromkeys(waiters, error)
         over = [waiter for waiter in waiters if waiter in found or waiter.deadline <= began]
@@ -256,7 +262,13 @@ def _replies(reader: Reader, waiters: list[Waiter]) -> dict[Waiter, Reply]:
 
 def _entries(reader: Reader, waiters: list[ForEntry]) -> dict[Waiter, Any]:
     heads = reader.heads([*{each.stream for each in waiters}]) if waiters else {}
-    return {each: heads[each.stream] for each in waiters if is_past(heads[each.stream], each.after)}
+    origin = Origin.of(reader) if waiters else None
+    return {
+        each: heads[each.stream]
+        for each in waiters
+        if is_past(heads[each.stream], each.after)
+        or (each.origin and not each.origin.leads_to(origin))
+    }
 
 
 def _ends(reader: Reader, waiters: list[ForEnd]) -> dict[Waiter, Any]:

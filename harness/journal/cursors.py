@@ -1,6 +1,7 @@
 """Follows the events of a journal, whose partitions each have an order of their own."""
 
 import heapq
+from typing import NamedTuple
 
 from harness.define.errors import BadValue
 from harness.journal.reader import Reader
@@ -22,6 +23,26 @@ def checked(after: int, last_seq: int = 2**62) -> int:
             "one was restored: watch from 0 or from now"
         )
     return after
+
+
+class Origin(NamedTuple):
+    """Tells a journal from a later one of the same name, by its oldest event and its `serial`."""
+
+    serial: int
+    seq: int
+    at_ms: int
+
+    @classmethod
+    def of(cls, reader: Reader) -> "Origin | None":
+        """None if the journal has no event. Call this in a snapshot."""
+        oldest = (event for part in reader.partitions() for event in part.events(0, 1))
+        return next((cls(reader.serial(), event.seq, event.at_ms) for event in oldest), None)
+
+    def leads_to(self, later: "Origin | None") -> bool:
+        """Whether both are of one journal, which may have lost its oldest events in between."""
+        if later is None or self.serial:
+            return later is not None and later.serial == self.serial
+        return later == self or later.seq > self.seq
 
 
 class Cursor:

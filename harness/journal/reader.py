@@ -127,6 +127,10 @@ class Reader(abc.ABC):
         """The one of `partitions` that has a stored id."""
         return next(each for each in self.partitions() if each is self or each.partition.has(id))
 
+    def serial(self) -> int:
+        """A number that no other journal of this name has had, or 0 if the store keeps none."""
+        return 0
+
     def revision(self) -> object:
         """A value that differs after each commit with an event."""
         return self.latest()

@@ -19,6 +19,30 @@ def client(location):
         yield client
 
 
+@pytest.fixture
+def delete(location):
+    return lambda: [file.unlink() for file in location.parent.glob(f"{location.name}*")]
+
+
+@pytest.mark.parametrize("entries", [0, 1, 9])
+def test_a_watch_raises_once_its_journal_is_deleted(client, location, delete, entries):
+    def fill(count):
+        with open_harness(location, app) as h:
+            for number in range(count):
+                h.append("notes", number)
+
+    assert client.list() == []
+    fill(3)
+    begun, unbegun = client.watch(0, stream="notes"), client.watch(stream="notes")
+    assert [next(begun).detail for _ in range(3)] == ["0", "1", "2"]
+    delete()
+    if entries:
+        fill(entries)
+    for watch in begun, unbegun:
+        with pytest.raises(HarnessError, match="deleted or replaced"):
+            next(watch)
+
+
 def test_every_client_finds_work_whose_start_is_queued(client, location):
     client.start(double(1), id="a/b", priority=2)
     client.start(double(1), id="a/b")

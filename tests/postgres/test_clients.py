@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from harness import connect_async
+from harness_ext.postgres import delete_journal
 from harness_ext.postgres.store import PostgresStore
 from tests.clients.counting import app, double
 from tests.clients.doors import door_to
@@ -23,6 +24,7 @@ from tests.clients.test_parity import (
 from tests.clients.test_reads import (
     client,
     test_a_read_shows_the_commands_that_came_before_it,
+    test_a_watch_raises_once_its_journal_is_deleted,
 )
 from tests.kernel.conftest import ext, log, opened
 
@@ -30,6 +32,11 @@ from tests.kernel.conftest import ext, log, opened
 @pytest.fixture
 def location(url):
     return url
+
+
+@pytest.fixture
+def delete(url):
+    return lambda: delete_journal(url)
 
 
 @pytest.fixture

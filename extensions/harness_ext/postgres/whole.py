@@ -75,6 +75,9 @@ class WholeReader(PostgresReader):
             return [self]
         return [_Part(self, partitions.Partition(number, count)) for number in range(count)]
 
+    def serial(self) -> int:
+        return int(self._seen().ids[1:-1].split(",")[0])
+
     def revision(self) -> object:
         return self._seen().revision
 
