@@ -34,11 +34,14 @@ class _Part(NamedTuple):
     contents: dict[Any, Any] | None
 
 
-def _is_declared(value: Any) -> bool:
+def is_declared(value: Any) -> bool:
+    """Whether its class lists its fields."""
     return isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value))
 
 
-def _contents(value: Any, *, is_top: bool = False, private: bool = False) -> dict[Any, Any] | None:
+def contents_of(
+    value: Any, *, is_top: bool = False, private: bool = False
+) -> dict[Any, Any] | None:
     """What a value holds, by key, index or name. None for one that is taken as a whole."""
     if isinstance(value, dict):
         return dict(value)
@@ -46,7 +49,7 @@ def _contents(value: Any, *, is_top: bool = False, private: bool = False) -> dic
         return dict(enumerate(value))
     if isinstance(value, set):
         return dict.fromkeys(value)
-    if _is_declared(value):
+    if is_declared(value):
         slots = _SLOTS_OF_A_MODEL if isinstance(value, BaseModel) else value.__dataclass_fields__
         names = [*getattr(value, "__dict__", ()), *slots]
     elif is_top and hasattr(value, "__dict__"):  # Further down, such an object is a client.
@@ -105,7 +108,7 @@ class Snapshot:
         queue: list[tuple[Any, Path]] = [(top, ())]
         for value, path in queue:
             if type(value) not in _SCALARS and id(value) not in self.parts:
-                contents = _contents(value, is_top=not path)
+                contents = contents_of(value, is_top=not path)
                 self.parts[id(value)] = _Part(value, path, contents)
                 queue += [(each, (*path, key)) for key, each in (contents or {}).items()]
 
@@ -124,7 +127,7 @@ class Snapshot:
         for part in self.parts.values():
             if (old := part.contents) is None:
                 continue
-            new = _contents(part.value, is_top=not part.path) or {}
+            new = contents_of(part.value, is_top=not part.path) or {}
             kept = [key for key in old if key in new]
             if isinstance(part.value, dict) and kept != [*new][: len(kept)]:  # Its order is new.
                 kept = []
@@ -140,12 +143,12 @@ class Snapshot:
             return {"made": made[id(value)]}
         if cls is tuple:
             return {"tuple": [self._write(each, (*path, n), made) for n, each in enumerate(value)]}
-        if not (cls in _COLLECTIONS or _is_declared(value)) or class_named(name_of(cls)) is not cls:
+        if not (cls in _COLLECTIONS or is_declared(value)) or class_named(name_of(cls)) is not cls:
             return {"is": _whole(value, path)}
         made[id(value)] = len(made)
         contents = [
             [_whole(key, path), self._write(each, (*path, key), made)]
-            for key, each in (_contents(value, private=True) or {}).items()
+            for key, each in (contents_of(value, private=True) or {}).items()
         ]
         return {"new": name_of(cls), "with": contents}
 
@@ -184,7 +187,7 @@ def _fill_in_defaults(value: Any) -> None:
     fields: dict[str, Any] = {}
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
-    elif _is_declared(value):
+    elif is_declared(value):
         fields = {each.name: each for each in dataclasses.fields(value) if each.init}
     for name, field in fields.items():
         if not hasattr(value, name):

@@ -1,6 +1,7 @@
 """One run of a framework's agent, whose requests and calls are steps of the running code."""
 
 import hashlib
+import inspect
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -18,8 +19,9 @@ from harness.extend import Duration, Keys, Record, StepOptions, current_context
 from harness_ext._frameworks.changes import CHANGES, REFUSAL, Watch
 from harness_ext._frameworks.edits import replay
 from harness_ext._frameworks.errors import freeze_error, thaw_error
+from harness_ext._frameworks.inputs import Given
 from harness_ext._frameworks.ledger import Exchange, Ledger, describe, text
-from harness_ext._frameworks.places import Places
+from harness_ext._frameworks.places import REWORDED, Places
 
 REQUEST = "model_request"
 Body = Callable[[Context, dict[str, Any]], Awaitable[Any]]
@@ -49,6 +51,18 @@ def is_unsafe(options: Mapping[str, Any]) -> bool:
 def settles(options: Mapping[str, Any]) -> bool:
     """Whether a call with these options may get its result from `reconcile` or from a person."""
     return bool(options.get("reconcile")) or options.get("on_doubt") == "hold"
+
+
+def storing(options: Mapping[str, Any], store: Callable[[Any], Any]) -> Mapping[str, Any]:
+    """These options, with a `reconcile` whose result goes through `store`, as its tool's does."""
+    find: Any = options.get("reconcile")
+    if not any(map(inspect.iscoroutinefunction, (find, type(find).__call__))):
+        return options
+
+    async def reconcile(ctx: Context, call: Any) -> Any:
+        return store(await find(ctx, call))
+
+    return {**options, "reconcile": reconcile}
 
 
 def _name_of(parts: Sequence[object]) -> str:
@@ -84,11 +98,13 @@ class Owner:
 
 
 class Run:
-    """`given` is all that a concurrent run was given, and is None for a run that is in order."""
+    """A run is `in_order` if the code's own task makes it, and is otherwise concurrent."""
 
-    def __init__(self, owner: Owner, agent: str, budget: Budget | None, given: Any) -> None:
+    def __init__(
+        self, owner: Owner, agent: str, budget: Budget | None, given: Given, in_order: bool
+    ) -> None:
         self.owner, self.ctx, self.agent = owner, owner.ctx, agent
-        self._budget, self._place = budget, owner.places.claim(agent, given)
+        self._budget, self._place = budget, owner.places.claim(agent, given, in_order=in_order)
         self._stem, self._beginning = "", anyio.Lock(fast_acquire=True)
         self._uses: Counter[str] = Counter()
         self._calls: dict[str, tuple[str, str | None]] = {}  # Each one's step, and its error.
@@ -115,7 +131,7 @@ class Run:
         return datetime.fromtimestamp(record.created_ms / 1000, UTC) if record else None
 
     async def _begin(self) -> None:
-        owner, (key, label) = self.owner, self._place
+        owner, (key, label, is_reworded) = self.owner, self._place
         async with self._beginning:
             if self._stem:
                 return
@@ -125,6 +141,8 @@ class Run:
             if owner.keys.record(key) is None:
                 owner.ledger.begin(self.agent)  # In the memo's commit, and so only once.
             await self.ctx.memo(key, label)
+            if is_reworded and owner.keys.record(key + ".end.1") is None:
+                await self.ctx.memo(key + REWORDED, True)  # Its steps may now be of both prompts.
             self._stem = key
 
     async def end(self) -> None:

@@ -1,9 +1,9 @@
 """The run that the SDK's callbacks belong to."""
 
 from contextvars import ContextVar
-from typing import Any
 
 from harness.agent import Budget
+from harness_ext._frameworks.inputs import Given
 from harness_ext._frameworks.run import Options, Owner, Run
 
 
@@ -14,11 +14,12 @@ class AgentRun(Run):
         self,
         owner: Owner,
         agent: str,
-        given: Any = None,
+        given: Given,
+        in_order: bool,
         budget: Budget | None = None,
         requests: Options | None = None,
     ) -> None:
-        super().__init__(owner, agent, budget, given)
+        super().__init__(owner, agent, budget, given, in_order)
         self.requests, self.turn = requests, 0
         self.names: dict[str, str] = {}  # Of the tools in the last reply, by the calls' ids.
 
@@ -34,5 +35,5 @@ def current_run() -> AgentRun | None:
         return run
     if AgentRun not in owner.runs:
         requests = run.requests if run else None
-        owner.runs[AgentRun] = AgentRun(owner, owner.ctx.name, requests=requests)
+        owner.runs[AgentRun] = AgentRun(owner, owner.ctx.name, Given(), True, requests=requests)
     return owner.runs[AgentRun]  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunResult, Ru
 
 from harness import DefinitionError
 from harness.agent import Budget
+from harness_ext._frameworks.inputs import Given
 from harness_ext._frameworks.run import Options, Owner
 from harness_ext.openai_agents._models import Provider, durable_model
 from harness_ext.openai_agents._run import AgentRun, current_run, running
@@ -84,8 +85,8 @@ def _prepare(
 ) -> tuple[AgentRun, Agent[Any]]:
     """A run and its first agent. The rest of what it needs is put in `named`."""
     session = named.get("session")
-    given = input, named.get("context"), getattr(session, "__dict__", {}).get("session_id")
-    run = AgentRun(owner, agent.name, None if owner.keys.in_order else given, *options)
+    given = Given(input, named.get("context"), getattr(session, "__dict__", {}).get("session_id"))
+    run = AgentRun(owner, agent.name, given, owner.keys.in_order, *options)
     named["run_config"] = _durable_config(named.get("run_config"))
     named["session"] = session if session is None else DurableSession(session, run)
     return run, _durable_agent(agent, {})

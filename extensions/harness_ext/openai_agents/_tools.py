@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 
 from harness import Context, DefinitionError, Failed, KeyConflict
 from harness.extend import storable
-from harness_ext._frameworks.run import Options, ToolTimeout, is_unsafe, settles
+from harness_ext._frameworks.run import Options, ToolTimeout, is_unsafe, settles, storing
 from harness_ext._frameworks.values import freeze, is_same, thaw
 from harness_ext.openai_agents._run import AgentRun, current_run
 
@@ -174,7 +174,7 @@ async def _call(tool: FunctionTool, context: ToolContext[Any], arguments: str) -
     key, chosen = await run.key(run.turn, id, tool.name), await _options_of(tool, context, args)
     try:
         data, failure = await run.call(
-            tool.name, id, key, body, args or {}, chosen, context.context
+            tool.name, id, key, body, args or {}, storing(chosen, _frozen), context.context
         )
     except Exception as error:
         passes = isinstance(error, DefinitionError | KeyConflict | agents.ToolTimeoutError)

@@ -15,7 +15,7 @@ from pydantic_ai.usage import RunUsage
 
 from harness import Context
 from harness_ext._frameworks.ledger import Exchange, Listed
-from harness_ext._frameworks.run import Options, ToolTimeout, is_unsafe
+from harness_ext._frameworks.run import Options, ToolTimeout, is_unsafe, storing
 from harness_ext._frameworks.values import plain
 from harness_ext.pydantic_ai import _asking, _transcript
 from harness_ext.pydantic_ai._run import AgentRun
@@ -158,16 +158,21 @@ class _Bound:
                 raise ToolTimeout(data["message"])
             if usage != before:
                 return {_WHOLE: data, "usage": JSON_CODEC.dump(RunUsage, usage - before)}
-            bare = _NO_FILES | data == _whole(data.get("result"))
-            # Hooks, `reconcile` and `inspect` deal in the bare value.
-            return data["result"] if bare and not _is_whole(data["result"]) else {_WHOLE: data}
+            return _bare(data)
+
+        def found(result: Any) -> Any:
+            return _bare(
+                _dumped(replace(_results.validate_python(_whole(None)), result=result), codec)
+            )
 
         id = about.tool_call_id or ""
         called = run.called.get(id, params.name)
         if not run.ahead(about.run_step, id, called):
             _asking.defer_as_before(run, about.run_step, id)
         key = await run.key(about.run_step, id, called)
-        data, failure = await run.call(params.name, id, key, body, shown, options, about.deps)
+        data, failure = await run.call(
+            params.name, id, key, body, shown, storing(options, found), about.deps
+        )
         if failure is not None:
             raise ToolFailed(failure)
         if not _is_whole(data):
@@ -184,6 +189,12 @@ def _dumped(outcome: Any, codec: Any) -> dict[str, Any]:
         rest = replace(_results.validate_python(_whole(None)), side_effects=outcome.side_effects)
         data["side_effects"] = codec.dump(rest)["side_effects"]
     return cast(dict[str, Any], data)
+
+
+def _bare(data: dict[str, Any]) -> Any:
+    """Hooks and `inspect` deal in the bare value, if there is no more to store."""
+    is_bare = _NO_FILES | data == _whole(data.get("result"))
+    return data["result"] if is_bare and not _is_whole(data["result"]) else {_WHOLE: data}
 
 
 def _whole(result: Any) -> dict[str, Any]:

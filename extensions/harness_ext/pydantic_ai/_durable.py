@@ -29,6 +29,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from harness import DefinitionError
 from harness.agent import Budget, Reasoning
 from harness.extend import current_context
+from harness_ext._frameworks.inputs import Given
 from harness_ext._frameworks.run import Options, Owner
 from harness_ext.pydantic_ai import _asking, _validating
 from harness_ext.pydantic_ai._backend import Backend, exchanges, is_in_a_step_of
@@ -93,8 +94,7 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
         place = f"{owner.keys.visit}.{len(owner.runs)}"
         id = str(uuid.uuid5(uuid.UUID(owner.ctx.idempotency_key), place))
         # The hooks that follow run in tasks of their own, and so can't tell.
-        in_order = owner.keys.in_order
-        owner.runs[id] = AgentRun(owner, self.name, self._budget, None) if in_order else None
+        owner.runs[id] = owner.keys.in_order
         return id
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
@@ -107,10 +107,10 @@ class Durable(durable_exec.BaseDurabilityCapability[Deps]):
 
     def _run_of(self, ctx: RunContext[Any]) -> AgentRun:
         owner = cast(Owner, Owner.current())
-        if owner.runs.get(ctx.run_id) is None:
+        if isinstance(in_order := owner.runs.get(ctx.run_id, False), bool):
             earlier = [[getattr(part, "content", None) for part in m.parts] for m in ctx.messages]
-            given = ctx.prompt, ctx.deps, earlier
-            owner.runs[ctx.run_id] = AgentRun(owner, self.name, self._budget, given)
+            given = Given((ctx.prompt, earlier), ctx.deps)
+            owner.runs[ctx.run_id] = AgentRun(owner, self.name, self._budget, given, in_order)
         return cast(AgentRun, owner.runs[ctx.run_id])
 
     async def wrap_run(

@@ -8,14 +8,17 @@ from typing import Any
 from pydantic_ai.messages import ModelMessage, ModelRequest
 
 from harness.agent import Budget
+from harness_ext._frameworks.inputs import Given
 from harness_ext._frameworks.run import Owner, Run
 
 
 class AgentRun(Run):
     """`checks` has the operation that validated each call's arguments, and what that was given."""
 
-    def __init__(self, owner: Owner, agent: str, budget: Budget | None, given: Any) -> None:
-        super().__init__(owner, agent, budget, given)
+    def __init__(
+        self, owner: Owner, agent: str, budget: Budget | None, given: Given, in_order: bool
+    ) -> None:
+        super().__init__(owner, agent, budget, given, in_order)
         self.checks: dict[str | None, tuple[Any, Any]] = {}
         self.called: dict[str, str] = {}  # The model's names for tools, by the calls' ids.
         self.turn = 0  # The `run_step` of its last request.
