@@ -27,7 +27,7 @@ from harness import (
 )
 from harness.journal import open_inbox, open_reader
 from harness.runtime.host.erasing import Eraser
-from harness_ext.postgres import Worker, journals
+from harness_ext.postgres import Worker, hosting, journals
 from tests.postgres.server import execute
 
 pytestmark = pytest.mark.timeout(60)
@@ -272,6 +272,21 @@ async def test_work_that_nobody_has_the_code_for_does_not_hold_up_the_rest(url):
             assert await wait(client.start(whose()).result) == "None"
             async with working(url, shop, billing):
                 assert await wait(stuck.result) == "invoiced"
+
+
+async def test_a_journal_that_is_never_quiet_is_passed_to_a_worker_with_the_code(
+    url, monkeypatch, caplog
+):
+    monkeypatch.setattr(hosting, "_OFFER_LEASES", (0.1,))
+    url += "&lease=0.5"
+    with connect(url) as client:
+        client.add_schedule(Schedule("often", whose(), every=1))
+        async with Worker(url, shop, linger=600).running():
+            await wait(client.start(whose()).result)
+            async with working(url, shop, billing):
+                stuck = client.start(Call("invoice"))
+                assert await wait(functools.partial(stuck.result, timeout=10)) == "invoiced"
+    assert "has blocked work" in caplog.text
 
 
 async def test_a_command_that_cannot_be_read_does_not_hold_up_the_rest(url, client):

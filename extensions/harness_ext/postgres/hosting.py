@@ -24,6 +24,7 @@ _TURN_SECONDS_MAX = 10  # How long a journal waits for its last try here before 
 _DUE_SECONDS_MAX = 1e9  # A later timer is found again then.
 _HANDOVER_SECONDS_MIN = 2.0
 _PAUSES_PER_TRY = 5  # New work waits during a try at a handover, so failed ones are far apart.
+_OFFER_LEASES = 2, 4, 8, 16  # How long a busy journal with blocked work stays, after each offer.
 
 
 class Parting(NamedTuple):
@@ -45,6 +46,8 @@ class House:
     restart_limit: int
     is_draining: bool = False
     has_backlog: bool = False
+    offers: dict[int, int] = attrs.field(factory=dict)
+    """How often in a row each busy journal has been offered to other code."""
     last_try: anyio.Lock = attrs.field(factory=anyio.Lock)
     # Plain `def` tools may have all the loop's usual threads.
     threads: anyio.CapacityLimiter = attrs.field(factory=lambda: anyio.CapacityLimiter(math.inf))
@@ -63,6 +66,7 @@ class Stay:
         self._settled_at = time.monotonic() + SETTLED_SECONDS
         self._kept_until = 0.0
         self.failed_handovers = 0
+        self._lingering: tuple[int, float] | None = None  # After which commit, and since when.
 
     @property
     def is_kept(self) -> bool:
@@ -82,6 +86,8 @@ class Stay:
     async def run(self, h: Harness) -> Parting:
         """Take a paused harness to where it is to be closed."""
         house, store = self._house, self.store
+        offers = house.offers.pop(store.id, 0)
+        offers = min(offers, len(_OFFER_LEASES) - 1) if store.was_passed else 0
         # If nobody took it after this worker passed it on, what can run here had better run.
         if not store.was_passed and await self._lacks_code(h):
             log.warning("%s has work whose code isn't here: left for another worker", store.name)
@@ -92,13 +98,26 @@ class Stay:
         elif not await self._give_last_try(h):
             return Parting(passed=not house.is_draining)
         while not house.is_draining:
-            with self._staying:
+            with self._staying, anyio.move_on_after(_OFFER_LEASES[offers] * store.lease_seconds):
                 return await self._until_only_waiting(h)
+            if not self._staying.cancel_called:  # It may never be quiet.
+                if await self._try_offer(h):
+                    house.offers[store.id] = offers + 1
+                    return PASSED_ON
+                continue
             if not house.is_draining and await self._try_handover(h):
                 return Parting()
             self._staying = anyio.CancelScope()
         await h.drain(house.grace)
         return Parting()
+
+    async def _try_offer(self, h: Harness) -> bool:
+        """Get ready to pass it on, if it has work that other code may be able to run."""
+        stuck = [it for it in await self._live() if it.blocked and _other_code_may_help(h, it)]
+        if not stuck or self.is_kept or self._house.is_draining:
+            return False
+        log.warning("%s has blocked work: %r", self.store.name, stuck[0].blocked)
+        return await self._try_handover(h)
 
     async def _try_handover(self, h: Harness) -> bool:
         """Let running code finish. If that takes too long, go on as before, and interrupt none."""
@@ -172,7 +191,10 @@ class Stay:
             await h.idle()
             commits = store.commits
             linger = 0 if self._house.has_backlog else self._house.linger
-            await anyio.sleep(linger)
+            if self._lingering is None or self._lingering[0] != commits:
+                self._lingering = commits, anyio.current_time()
+            await anyio.sleep_until(self._lingering[1] + linger)
+            self._lingering = None
             live = await self._live() if store.commits == commits else None
             # Nothing waits from here to the close, so no body can begin in between.
             await h.idle()

@@ -27,6 +27,7 @@ class Tenure(PostgresStore):
     def __init__(self, rounds: Rounds, database: Database, lease: Lease, row: Claimed) -> None:
         super().__init__(database, lease, row)
         self._rounds, self.outlives_close, self.is_new = rounds, True, row.is_new
+        self.lease_seconds = database.server.lease_seconds
         self.mail = Mailbox(lease, self._memory, lambda: rounds.include(self))
         self.read_ahead: dict[Query, Rows] = {}
         self.asked: set[Query] = set()
