@@ -51,5 +51,6 @@ $(VENV)/.core: pyproject.toml requirements.lock | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(INSTALL) --no-deps --no-compile --requirement requirements.lock
+	$(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --requirement requirements.lock
 	@touch $@
