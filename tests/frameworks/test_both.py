@@ -569,17 +569,18 @@ async def test_what_tools_did_to_the_deps_is_done_again_in_place(Driver, sim):
 
 @story
 async def test_a_change_to_the_deps_that_a_restart_would_lose_is_refused(Driver, sim):
-    basket = Basket([], {})
+    baskets = []
 
     async def connect() -> str:
-        basket.shop = Shop()
+        baskets[-1].shop = Shop()
         return "connected"
 
     driver = Driver([[("connect", {})], repeat], [connect])
 
     async def code():
+        baskets.append(Basket([], {}))  # A restart builds it anew.
         with pytest.raises(Exception, match=r"`deps\.shop` .* during connect"):
-            await run_with(driver, basket)
+            await run_with(driver, baskets[-1])
         return len(driver.requests)
 
     assert await twice(sim, code) == [1, 1]

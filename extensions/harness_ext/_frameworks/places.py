@@ -54,11 +54,7 @@ class Places:
     def _label_at(self, key: str) -> Label | None:
         if (ending := getattr(self._keys.record(key), "ending", None)) is None:
             return None
-        text = msgspec.json.decode(ending.value, type=str)
-        try:
-            return msgspec.json.decode(text, type=Label)
-        except msgspec.DecodeError:  # It has only the agent's name.
-            return Label(text)
+        return msgspec.json.decode(msgspec.json.decode(ending.value, type=str), type=Label)
 
     def claim(self, agent: str, given: Given, *, in_order: bool) -> Place:
         """The place of a run. It raises if the run might get what another has stored."""
