@@ -1,7 +1,6 @@
 """A journal of format 2 opens whole, in each store, and its unfinished work finishes."""
 
 import gzip
-import tomllib
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import get_args
@@ -13,20 +12,13 @@ import trio
 from harness import connect_async, open_harness
 from harness.rules.records import Kind
 from harness_ext.postgres import Worker
-from tests.docs.pages import ROOT
 from tests.journal_formats import app_2 as a
-from tests.journal_formats.make_2 import JOURNALS, contents, make
+from tests.journal_formats.make_2 import JOURNALS, contents
 from tests.postgres.server import execute
 
 
-@pytest.fixture(scope="module")
-def kept(request, tmp_path_factory):
-    """Reads the kept files. Until the format is released, today's code makes them."""
-    folder = Path(__file__).parent
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    if not (folder / "format-2.db.gz").exists() and "dev" in version:
-        make(folder := tmp_path_factory.mktemp("format-2"), request.getfixturevalue("server"))
-    return lambda name: gzip.decompress((folder / f"format-2.{name}.gz").read_bytes())
+def kept(name):
+    return gzip.decompress(Path(__file__).with_name(f"format-2.{name}.gz").read_bytes())
 
 
 @pytest.fixture(params=["file", *JOURNALS])
@@ -35,7 +27,7 @@ def name(request):
 
 
 @pytest.fixture
-def location(request, name, kept, tmp_path):
+def location(request, name, tmp_path):
     if name == "file":
         (tmp_path / "j.db").write_bytes(kept("db"))
         (tmp_path / "j.db-inbox").write_bytes(kept("inbox"))
@@ -56,7 +48,7 @@ async def running(location):
             worker.drain()
 
 
-async def test_it_opens_whole_and_its_work_finishes(location, name, kept):
+async def test_it_opens_whole_and_its_work_finishes(location, name):
     parts = msgspec.json.decode(kept("json"))[name]
     assert contents(location) == parts
     records = {id: record for part in parts for id, record in part["records"].items()}
