@@ -407,3 +407,28 @@ async def test_a_shared_rate_holds_when_all_its_sharers_go_and_another_comes(
         h.registry.uninstall(old)
         h.registry.install(new)
         assert await h.call(second()) == 60
+
+
+async def test_in_a_drain_queued_work_keeps_no_key_from_running_code(
+    opened, ext, log, autojump_clock
+):
+    @ext.tool(replay="safe", exclusive=lambda args: "key", limit=Limit(1, every=10))
+    async def rated(name: str) -> None:
+        log.append(name)
+
+    @ext.tool(replay="safe", exclusive=lambda args: "key")
+    async def inner() -> None:
+        log.append("inner")
+
+    @ext.tool(replay="safe")
+    async def outer(ctx: Context) -> None:
+        await anyio.sleep(2)
+        await ctx.call(inner())
+
+    async with opened(ext) as h:
+        await h.call(rated("first"))
+        await h.start(rated("queued"))
+        await h.start(outer())
+        await anyio.sleep(1)
+        assert await h.drain(60)
+    assert log == ["first", "inner"]

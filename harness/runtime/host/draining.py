@@ -11,6 +11,10 @@ async def drain(runner: Runner, seconds: float) -> bool:
     """Whether all was finished in time."""
     loop, supervisor = runner.loop, runner.supervisor
     runner.life.move("draining")
+    # What has yet to begin gives up its places now, or running code might come to need it.
+    for node in [*runner.table.nodes.values()]:
+        if node.claim is not None and node.record.unbegun:
+            runner.agenda.advance(node)
     give_up_ms = loop.steady_ms() + round(seconds * 1000)
     while True:
         runner.life.check_alive()
