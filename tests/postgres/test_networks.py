@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 
 import psycopg
 import pytest
+import trio
 
 from benchmarks.fleet import wait_for
 from harness import Context, Extension, JournalError, connect
@@ -134,6 +135,19 @@ async def test_a_worker_whose_loop_is_stuck_loses_its_journal(url, caplog):
         async with working(url, ext):
             assert (await wait(client.start(block()).outcome)).code == "interrupted"
     assert len(rivals) == 1 and "no longer this runner's" in caplog.text
+
+
+async def test_a_worker_keeps_a_journal_that_is_busy_for_many_leases(url):
+    ext, url = Extension("slow"), f"{url}&lease=0.5"
+
+    @ext.tool
+    async def slow() -> str:
+        await trio.sleep(2.5)
+        return "done"
+
+    with connect(url) as client:
+        async with working(url, ext):
+            assert await wait(client.start(slow()).result) == "done"
 
 
 def test_a_runner_and_a_client_find_the_new_primary_over_tls(server):

@@ -100,12 +100,11 @@ class Stay:
         while not house.is_draining:
             with self._staying, anyio.move_on_after(_OFFER_LEASES[offers] * store.lease_seconds):
                 return await self._until_only_waiting(h)
-            if not self._staying.cancel_called:  # It may never be quiet.
-                if await self._try_offer(h):
-                    house.offers[store.id] = offers + 1
-                    return PASSED_ON
-                continue
-            if not house.is_draining and await self._try_handover(h):
+            if not self._staying.cancel_called and await self._try_offer(h):  # It is never quiet.
+                house.offers[store.id] = offers + 1
+                return PASSED_ON
+            asked_to_leave = self._staying.cancel_called and not house.is_draining
+            if asked_to_leave and await self._try_handover(h):
                 return Parting()
             self._staying = anyio.CancelScope()
         await h.drain(house.grace)
