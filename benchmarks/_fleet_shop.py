@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import anyio
+from msgspec.structs import replace
 
 from benchmarks.measure import Figures
 from harness import Context, Done, Extension, Limit, Receive, Signal, Sleep, Step, Task, phase
-from harness.journal import Record, open_reader
+from harness.journal import Reader, Record, open_reader
 
 CHARGES_AT_ONCE, ORDERS_AT_ONCE = 5, 12
 LETTERS, PERIOD_SECONDS = 10, 1.2
@@ -131,11 +132,19 @@ def gather(
         with open_reader(f"{url}&journal={journal}") as reader:
             for record in reader.records():
                 if record.name in ("charge", "letter"):
-                    found.calls[record.id] = record
+                    found.calls[record.id] = _ended_at_recovery(reader, record)
                 elif record.name == "Order" and record.status == "completed":
                     found.results[record.id] = bytes(record.ending.value)
             found.paid.extend(entry.detail.strip('"') for entry in reader.entries("paid"))
     return found
+
+
+def _ended_at_recovery(reader: Reader, call: Record) -> Record:
+    """A recovery's commit reports a call and frees its slot. `ended_ms` is from a later one."""
+    if not (call.ending and call.ending.code == "interrupted"):
+        return call
+    times = [event.at_ms for event in reader.history(call) if event.kind == "recovered"]
+    return replace(call, ended_ms=max(times, default=call.ended_ms))
 
 
 def most_at_once(spans: Iterable[tuple[object, float, float]]) -> int:
