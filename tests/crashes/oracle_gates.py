@@ -56,7 +56,7 @@ def no_rate_is_exceeded(history):
                         beginnings[name, gate].append(note)
     set_ms = [note.ms for _, note in history.of_host("clock set")]
     for (name, gate), notes in beginnings.items():
-        notes.sort(key=lambda note: note.ms)
+        notes.sort(key=lambda note: (note.ms, note.life))
         for at, (first, last) in enumerate(zip(notes, notes[gate.count :], strict=False)):
             excused = any(first.ms <= ms <= last.ms for ms in set_ms)
             # A runner that opens without a definition can't know that it shared this rate.

@@ -286,7 +286,7 @@ class World:
         await self.install()
         for name in self.timetables.catch_up:
             while not await self.ask("pause_schedule", name):
-                pass
+                await anyio.sleep(0.01)  # After a failed commit, a close may wait for a thread.
         for round in range(200):
             h = await self._up()
             if not (live := h.live()):
