@@ -181,7 +181,9 @@ async def test_work_is_held_and_aborted_alike(opened, through):
     async with opened(shop) as h, through(h) as door:
         later = await door.start(ship(1), id="later", at=3600)
         assert [record.id for record in await door.live()] == ["later"]
-        assert (await door.hold(later), h.record(later).held) == (True, True)
+        assert await door.hold(later) is True
+        await h.idle()  # A client can see a commit on a server before the runner hears of it.
+        assert h.record(later).held is True
         assert (await door.release("later"), await door.release("later")) == (True, False)
         assert await door.discard("later") is False
         with pytest.raises(BadValue, match="reason"):
